@@ -1,0 +1,1 @@
+"""The agent: messages, the loop, `query()` and `AgentClient`."""

@@ -1,0 +1,1 @@
+"""Options, settings and config files. Nothing here knows Trio."""

@@ -1,0 +1,71 @@
+"""What an application can ask of a host."""
+
+import os
+import ssl
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import attrs
+
+from .servers import ServerEntry
+
+if TYPE_CHECKING:
+    import mcp_types
+
+StrPath: TypeAlias = str | os.PathLike[str]
+OnElicitation: TypeAlias = (
+    "Callable[[str, mcp_types.ElicitRequestParams], Awaitable[mcp_types.ElicitResult]]"
+)
+OnSampling: TypeAlias = (
+    "Callable[[str, mcp_types.CreateMessageRequestParams],"
+    " Awaitable[mcp_types.CreateMessageResult]]"
+)
+
+
+@attrs.frozen(kw_only=True)
+class HostOptions:
+    """Which servers a host runs, and how. Times are in seconds.
+
+    A setting left at `None` comes from its environment variable, or else takes its default.
+    """
+
+    mcp_servers: Mapping[str, ServerEntry] | StrPath = attrs.field(factory=dict, repr=False)
+    setting_sources: Sequence[Literal["local", "project", "user"]] | None = None
+    strict_mcp_config: bool = False
+    plugins: Sequence[Mapping[str, Any]] = ()
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    cwd: StrPath | None = None
+
+    mcp_timeout: float | None = None
+    startup_wait: float | None = None
+    nonblocking: bool | None = None
+    connect_timeout: float | None = None
+    tool_timeout: float | None = None
+    tool_idle_timeout: float | None = None
+    max_output_tokens: int | None = None
+    tool_search: bool | None = None
+    discovery_cache: bool | None = None
+
+    lazy: bool = False
+    close_grace: float = 2.0
+    term_grace: float = 1.0
+    max_message_size: int = 16 * 1024 * 1024
+    output_dir: StrPath | None = None
+    cache_dir: StrPath | None = None
+    token_dir: StrPath | None = None
+    ssl_context: ssl.SSLContext | None = None
+
+    stderr: Callable[[str], object] | None = None
+    roots: Sequence[StrPath] | None = None
+    on_elicitation: "OnElicitation | None" = None
+    on_sampling: "OnSampling | None" = None
+    on_log: Callable[[str, str, Any], object] | None = None
+    log_level: "mcp_types.LoggingLevel" = "info"
+
+    # An agent's options bear on start-up in two ways, which `AgentOptions` overrides.
+
+    def _prompt_tool(self) -> str | None:
+        return None
+
+    def _search_allowed(self) -> bool:
+        return True

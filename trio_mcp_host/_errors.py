@@ -1,0 +1,61 @@
+"""Every error that this package raises on purpose."""
+
+from typing import Any
+
+
+class HostError(Exception):
+    """The base of all our errors."""
+
+
+class ConfigError(HostError):
+    """An option, a setting or a config file cannot be used. Nothing was started."""
+
+
+class UnknownNameError(HostError, LookupError):
+    """The host has no server or tool of that name."""
+
+
+class AuthError(HostError):
+    """`login` or `logout` could not finish."""
+
+
+class CallError(HostError):
+    """A request to a server ended without a result.
+
+    `may_have_run` is false only when the server certainly did not act on the request, so that
+    sending it again is safe. `code` is the JSON-RPC error code, if the server answered with one.
+    """
+
+    def __init__(
+        self, message: str, *, server: str = "", may_have_run: bool = True, code: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.server = server
+        self.may_have_run = may_have_run
+        self.code = code
+
+
+class CallTimeoutError(CallError):
+    """A request ran into its deadline, or stayed silent for the idle timeout."""
+
+
+class ModelError(HostError):
+    """A model gave no usable reply. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ResultError(HostError):
+    """A one-shot query ended in an error result. `data` holds that `ResultMessage`'s fields."""
+
+    def __init__(self, message: str, data: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.data = data or {}
+        self.subtype: str | None = self.data.get("subtype")
+        self.errors: list[str] = self.data.get("errors") or []
+        self.result: str | None = self.data.get("result")
+        self.api_error_status: int | None = self.data.get("api_error_status")
+        self.terminal_reason: str | None = self.data.get("terminal_reason")
+        self.session_id: str | None = self.data.get("session_id")

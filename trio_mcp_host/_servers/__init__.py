@@ -1,0 +1,1 @@
+"""Servers: the protocol session, supervision, start-up and the `Host`."""

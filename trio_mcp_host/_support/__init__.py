@@ -1,0 +1,1 @@
+"""Small aids that several layers share."""

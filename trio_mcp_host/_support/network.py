@@ -1,0 +1,105 @@
+"""How we reach HTTP servers, MCP and model alike: trust, proxies and the words for a failure."""
+
+import functools
+import os
+import ssl
+import urllib.request
+from collections.abc import Mapping
+
+import httpx2
+
+from .concurrency import off_loop
+
+# Deadlines are cancel scopes, and a host may have any number of calls in flight.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=64)
+
+
+@functools.lru_cache(maxsize=8)
+def _trust(cafile: str | None, capath: str | None) -> ssl.SSLContext:
+    if cafile or capath:
+        return ssl.create_default_context(cafile=cafile, capath=None if cafile else capath)
+    return httpx2.create_ssl_context(trust_env=False)
+
+
+async def default_ssl_context(env: Mapping[str, str]) -> ssl.SSLContext:
+    """The context that `SSL_CERT_FILE` or `SSL_CERT_DIR` asks for. Built once: it takes 50 ms."""
+    cafile, capath = env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR")
+    try:
+        return await off_loop(lambda: _trust(cafile or None, capath or None))
+    except OSError as error:
+        raise httpx2.ConnectError(f"cannot read SSL_CERT_FILE ({cafile}): {error}") from None
+
+
+def proxy_for(url: httpx2.URL, env: Mapping[str, str]) -> str | None:
+    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` name for `url`."""
+
+    def variable(name: str) -> str:
+        return env.get(name) or env.get(name.upper(), "")
+
+    scheme = "https" if url.scheme in ("https", "wss") else "http"
+    proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
+    bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    if not proxy or bypass(url.netloc.decode(), {"no": variable("no_proxy")}):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+class Pool(httpx2.AsyncBaseTransport):
+    """Connections, pooled by origin, that follow the proxy and trust settings of `env`.
+
+    httpx's own client reads only the process environment, and builds an SSL context on the event
+    loop whether or not it needs one.
+    """
+
+    def __init__(
+        self, env: Mapping[str, str] = os.environ, ssl_context: ssl.SSLContext | None = None
+    ) -> None:
+        self._env = env
+        self._ssl_context = ssl_context
+        self._origins: dict[tuple[str, bytes], httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        origin = request.url.scheme, request.url.netloc
+        if origin not in self._origins:
+            self._origins.setdefault(origin, await self._open(request.url))
+        return await self._origins[origin].handle_async_request(request)
+
+    async def _open(self, url: httpx2.URL) -> httpx2.AsyncHTTPTransport:
+        if url.scheme == "https":
+            context = self._ssl_context or await default_ssl_context(self._env)
+        else:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Never used, and trusts nobody.
+        try:
+            return httpx2.AsyncHTTPTransport(
+                verify=context, limits=_LIMITS, proxy=proxy_for(url, self._env)
+            )
+        except (ValueError, ImportError, httpx2.InvalidURL) as error:
+            raise httpx2.ProxyError(f"the proxy setting cannot be used: {error}") from None
+
+    async def aclose(self) -> None:
+        for transport in self._origins.values():
+            await transport.aclose()
+
+
+def describe_failure(error: BaseException) -> str:
+    """What went wrong at the bottom: the outer errors say only that connecting failed."""
+    chain = [error]
+    while len(chain) < 16 and (inner := _beneath(chain[-1])):
+        chain.append(inner)
+    for link in reversed(chain):
+        if isinstance(link, ssl.SSLCertVerificationError):
+            return (
+                f"its certificate was refused ({link.verify_message}); "
+                "if a private CA signed it, set SSL_CERT_FILE"
+            )
+        if isinstance(link, ConnectionError) and link.errno:
+            return os.strerror(link.errno).lower()
+        if isinstance(link, OSError) and link.strerror:
+            return link.strerror
+    return str(error) or type(error).__name__
+
+
+def _beneath(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        return error.exceptions[0]
+    return error.__cause__ or error.__context__

@@ -1,0 +1,1 @@
+"""Tools: names, search, permissions and results. Nothing here touches the network."""

@@ -1,0 +1,1 @@
+"""Transports move JSON-RPC messages, and know nothing of tools."""
