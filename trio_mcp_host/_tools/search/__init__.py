@@ -1,0 +1,5 @@
+"""Finding a few tools among thousands."""
+
+from ._index import Index, Ranker
+
+__all__ = ["Index", "Ranker"]
