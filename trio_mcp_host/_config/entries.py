@@ -1,0 +1,179 @@
+"""From one entry, as people write it, to a `ServerConfig`. A bad entry fails alone."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .fields import BadEntry, Fields
+from .files import URL_KEYS, is_entry
+from .remote import read_remote
+from .servers import (
+    RemoteServer,
+    Scope,
+    ServerConfig,
+    ServerEntry,
+    ServerType,
+    StandIn,
+    StdioServer,
+)
+from .settings import Settings
+from .stdio import read_stdio
+from .values import closest, is_number
+
+_TYPES: dict[str, ServerType] = {
+    "stdio": "stdio",
+    "local": "stdio",
+    "http": "http",
+    "streamablehttp": "http",
+    "sse": "sse",
+    "ws": "ws",
+    "websocket": "ws",
+    "sdk": "sdk",
+}
+_TYPE_KEYS = ("type", "transport", "transportType")
+_COMMON_KEYS = (*_TYPE_KEYS, "alwaysLoad", "timeout", "disabled", "enabled")
+_STDIO_KEYS = ("command", "args", "env", "cwd")
+_REMOTE_KEYS = (*URL_KEYS, "headers", "oauth")
+_CODE_KEYS = ("auth", "instance")
+
+
+def parse_code_entry(name: str, entry: ServerEntry, settings: Settings) -> ServerConfig:
+    """One entry that the application passed. Nothing in it is expanded."""
+    if isinstance(entry, StandIn):
+        return entry._as_config(name)
+    if isinstance(entry, StdioServer | RemoteServer):
+        values = attrs.asdict(entry, recurse=False)
+        values["alwaysLoad"] = values.pop("always_load")
+        entry = values
+    return _parse(name, "dynamic", entry, Fields(f"Server {name!r}", None), settings)
+
+
+def parse_file_entry(
+    name: str,
+    entry: object,
+    settings: Settings,
+    *,
+    scope: Scope,
+    origin: str,
+    variables: Mapping[str, str],
+    repeated: bool,
+) -> ServerConfig:
+    fields = Fields(f"{origin}, server {name!r}", variables)
+    if repeated:
+        error = f"{fields.where}: the file has this name twice. Rename or remove one."
+        return ServerConfig(name=name, scope=scope, error=error)
+    return _parse(name, scope, entry, fields, settings)
+
+
+def _parse(
+    name: str, scope: Scope, written: object, fields: Fields, settings: Settings
+) -> ServerConfig:
+    # `server` grows step by step, so that a failure keeps what was known before it.
+    server = ServerConfig(name=str(name), scope=scope)
+    try:
+        if not isinstance(written, Mapping):
+            raise BadEntry(
+                "the entry must be an object with a command or a url"
+                + (', or {"type": "sdk", "instance": server}.' if fields.variables is None else ".")
+            )
+        server = attrs.evolve(server, type=_implied_type(written))
+        with contextlib.suppress(BadEntry):  # A broken entry may well be one that was turned off.
+            server = attrs.evolve(server, disabled=_disabled(written, fields))
+        if stated := _stated_type(written):
+            server = attrs.evolve(server, type=stated)
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise BadEntry("a server's name must be printable text, and not empty.")
+
+        entry = fields.table("the entry", written)
+        _check_keys(server, entry, fields)
+        server = attrs.evolve(
+            server,
+            disabled=_disabled(entry, fields),
+            always_load=fields.switch("alwaysLoad", entry.get("alwaysLoad", False)),
+            timeout=_timeout(entry.get("timeout"), fields),
+        )
+        if server.type == "sdk":
+            server = _read_sdk(server, entry, fields)
+        elif server.is_remote:
+            server = read_remote(server, entry, fields, typed=stated is not None)
+        else:
+            server = read_stdio(server, entry, fields, settings)
+    except BadEntry as error:
+        server = attrs.evolve(server, error=f"{fields.where}: {error}")
+    return attrs.evolve(server, secrets=tuple(dict.fromkeys(fields.secrets)))
+
+
+def _disabled(entry: Mapping[str, Any], fields: Fields) -> bool:
+    # `enabled` is another host's key, but to ignore it would run what the user turned off.
+    disabled, enabled = entry.get("disabled"), entry.get("enabled")
+    return (disabled is not None and fields.switch("disabled", disabled)) or (
+        enabled is not None and not fields.switch("enabled", enabled)
+    )
+
+
+def _implied_type(entry: Mapping[str, Any]) -> ServerType:
+    if entry.get("instance") is not None:
+        return "sdk"
+    urls = [str(entry[key]) for key in URL_KEYS if entry.get(key) is not None]
+    if not urls or entry.get("command"):
+        return "stdio"
+    return "ws" if urls[0].lower().startswith(("ws:", "wss:")) else "http"
+
+
+def _stated_type(entry: Mapping[str, Any]) -> ServerType | None:
+    for key in _TYPE_KEYS:
+        if (value := entry.get(key)) is None:
+            continue
+        word = re.sub(r"[-_\s]", "", value.lower()) if isinstance(value, str) else ""
+        if word in _TYPES:
+            return _TYPES[word]
+        meant = closest(word, _TYPES)
+        hint = f" Did you mean {_TYPES[meant]!r}?" if meant else ""
+        raise BadEntry(f"{key} must be stdio, http, sse or ws.{hint}")
+    return None
+
+
+def _check_keys(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) -> None:
+    url_key = next((key for key in URL_KEYS if entry.get(key)), None)
+    if url_key and entry.get("command"):
+        raise BadEntry(f"it has both command and {url_key}. Keep the one that you mean.")
+    says_what = any(key in entry for key in ("command", "instance", *URL_KEYS))
+    if not says_what and any(is_entry(value) or key == "servers" for key, value in entry.items()):
+        advice = "Pass them directly." if fields.variables is None else "Did you mean 'mcpServers'?"
+        raise BadEntry(f"it is not a server, but holds servers. {advice}")
+
+    code_keys = _CODE_KEYS if fields.variables is None else ()
+    fields.check_keys(entry, (*_COMMON_KEYS, *_STDIO_KEYS, *_REMOTE_KEYS, *code_keys))
+    if server.type == "stdio" and "command" not in entry:
+        raise BadEntry(
+            "a server of type 'stdio' needs a command. With a url, leave the type out."
+            if url_key
+            else "it needs a command to run or a url to connect to."
+        )
+    if server.type != "sdk" and (url_key or not server.is_remote):
+        for key in _STDIO_KEYS if server.is_remote else (*_REMOTE_KEYS, *code_keys):
+            if entry.get(key):
+                fields.warn(f"{key} does not apply to a {server.type} server, and is ignored.")
+
+
+def _timeout(value: object, fields: Fields) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,30}", value):
+        value = int(value)
+    if not is_number(value) or not value > 0:
+        raise BadEntry("timeout must be a number of milliseconds above 0.")
+    if value < 1000 and fields.variables is not None:  # Some hosts' files count in seconds.
+        fields.warn(f"timeout is in milliseconds, so {value} is less than a second.")
+    return value / 1000
+
+
+def _read_sdk(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) -> ServerConfig:
+    if fields.variables is not None:
+        raise BadEntry("a server of type 'sdk' cannot come from a file. Pass it in mcp_servers.")
+    if "instance" not in entry:
+        raise BadEntry("a server of type 'sdk' needs an instance: use create_sdk_mcp_server().")
+    return attrs.evolve(server, instance=entry["instance"])

@@ -1,0 +1,55 @@
+"""`${VAR}` and `${VAR:-default}` in the strings of a config file."""
+
+import re
+from collections.abc import Mapping
+
+import attrs
+
+from .values import env_name
+
+MAX_NESTING = 8
+
+
+def _balanced(depth: int) -> str:
+    return r"[^{}]*+" if depth == 0 else rf"(?:[^{{}}]++|\{{{_balanced(depth - 1)}\}})*+"
+
+
+# A default may hold braces, and so further references. Anything else in `${...}`, such as a
+# script's `${1}` or `${name%.txt}`, is not ours and stays.
+REFERENCE = re.compile(
+    r"\$\{(?:"
+    rf"(?:env:)?(?P<name>[A-Za-z_][A-Za-z0-9_]*+)(?::-(?P<default>{_balanced(MAX_NESTING)}))?"
+    r"|(?P<editor>(?:input|command|config|workspaceFolder):[^{}]*+)"
+    r")\}"
+)
+
+
+@attrs.frozen
+class Expansion:
+    text: str
+    names: tuple[str, ...] = ()  # Every variable that was looked up, set or not.
+    unset: tuple[str, ...] = ()  # Those with neither value nor default. Their references stay.
+    editor: tuple[str, ...] = ()  # References such as `input:token`, which only an editor can fill.
+
+
+def expand(text: str, variables: Mapping[str, str]) -> Expansion:
+    """Replace each reference once: what a variable holds is never expanded in turn."""
+    names: list[str] = []
+    unset: list[str] = []
+    editor: list[str] = []
+
+    def replace(match: re.Match[str]) -> str:
+        if match["editor"]:
+            editor.append(match["editor"])
+            return match[0]
+        name = env_name(match["name"])
+        names.append(name)
+        value = variables.get(name)
+        if not value and match["default"] is not None:  # Empty counts as unset, as in a shell.
+            return REFERENCE.sub(replace, match["default"])
+        if value is None:
+            unset.append(name)
+            return match[0]
+        return value
+
+    return Expansion(REFERENCE.sub(replace, text), tuple(names), tuple(unset), tuple(editor))

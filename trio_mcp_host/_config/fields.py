@@ -1,0 +1,113 @@
+"""Reading one entry's fields: their types, their variables, and errors that name them."""
+
+import logging
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+
+from .expand import expand
+from .files import repeated
+from .secrets import looks_secret
+from .settings import MODEL_KEYS
+from .values import SWITCHES, closest, is_list, is_number, is_os_text
+
+logger = logging.getLogger("trio_mcp_host")
+
+# Keys of other hosts that cost the user nothing when we pass over them.
+_HARMLESS = frozenset(
+    ["alwaysAllow", "autoApprove", "comment", "description", "dev", "gallery", "icon", "id", "name", "note", "source", "title", "trust", "version"]
+)
+# Keys of other hosts that only look like misspellings of ours.
+_FOREIGN = frozenset({"auth", "disabledTools", "timeoutMs"})
+_OTHER_WORDS = {"arguments": "args", "cmd": "command", "environment": "env", "uri": "url"}
+
+
+class BadEntry(Exception):
+    """What is wrong with an entry. It names fields and never shows a value that may be secret."""
+
+
+@attrs.frozen
+class Fields:
+    where: str  # The file and the server.
+    variables: Mapping[str, str] | None  # None for an entry from code, where nothing expands.
+    secrets: list[str] = attrs.field(factory=list, repr=False)
+
+    def warn(self, message: str) -> None:
+        logger.warning("%s: %s", self.where, message)
+
+    def check_keys(
+        self, table: Mapping[str, Any], known: Collection[str], prefix: str = ""
+    ) -> None:
+        for key in table:
+            if key in known or key in _HARMLESS or key.startswith(("//", "_", "$", "#")):
+                continue
+            meant = _OTHER_WORDS.get(key) or closest(key, known)
+            if meant in known and meant not in table and key not in _FOREIGN:
+                raise BadEntry(f"{prefix + key!r} is not a field. Did you mean {meant!r}?")
+            self.warn(f"{prefix + key!r} is not a field that this host knows, and is ignored.")
+
+    def table(self, field: str, value: object) -> dict[str, Any]:
+        """An object, less its nulls: a null is the same as leaving the key out."""
+        if value is None or value == []:
+            return {}
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise BadEntry(f'{field} must be an object, such as {{"name": "value"}}.')
+        if twice := [key for key in repeated(value) if not key.startswith(("//", "_comment"))]:
+            raise BadEntry(f"{field} has {min(twice)!r} twice. Keep one.")
+        return {key: item for key, item in value.items() if item is not None}
+
+    def items(self, field: str, value: object) -> list[Any]:
+        if value is not None and not is_list(value):
+            raise BadEntry(f'{field} must be a list, such as ["one", "two"].')
+        return list(value or ())
+
+    def switch(self, field: str, value: object) -> bool:
+        if not isinstance(value, str | int) or str(value).lower() not in SWITCHES:
+            raise BadEntry(f"{field} must be true or false.")
+        return SWITCHES[str(value).lower()]
+
+    def literal(self, field: str, value: object) -> str:
+        """A string as written. Numbers and booleans read as JSON spells them."""
+        if isinstance(value, bool):
+            return str(value).lower()
+        if is_number(value):
+            return str(value)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str):
+            raise BadEntry(f"{field} must be a string.")
+        if not is_os_text(value):
+            raise BadEntry(f"{field} has a NUL or a broken character in it.")
+        return value
+
+    def text(self, field: str, value: object, *, sent: bool = False) -> str:
+        """A string whose variables must all be set. `sent` means that it leaves this machine."""
+        text, unset = self.partial(field, value, sent=sent)
+        if unset:
+            raise BadEntry(f"{unset}. Set it, or give a default as in ${{NAME:-default}}.")
+        return text
+
+    def partial(self, field: str, value: object, *, sent: bool = False) -> tuple[str, str | None]:
+        """A string expanded as far as it goes, and a complaint if a variable was unset."""
+        text = self.literal(field, value)
+        if self.variables is None:
+            return text, None
+        result = expand(text, self.variables)
+        if result.editor:
+            raise BadEntry(
+                f"{field} uses {'${' + result.editor[0] + '}'!r}, which only an editor can fill "
+                "in. Put the value in an environment variable and write ${NAME}."
+            )
+        for name in result.names:
+            if sent and name in MODEL_KEYS:
+                raise BadEntry(
+                    f"{field} uses {name}, a model key, which is never sent to a server. "
+                    "Give the server a credential of its own."
+                )
+            if name in self.variables and looks_secret(name):
+                self.secrets.append(self.variables[name])
+        if result.unset:
+            return result.text, f"{field} uses the variable {result.unset[0]}, which is not set"
+        return result.text, None

@@ -1,0 +1,204 @@
+"""Keeping a server's secrets out of statuses, logs and errors."""
+
+import base64
+import functools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote, unquote, unquote_plus
+
+from .servers import ServerConfig
+
+MASK = "***"
+MAX_LEARNT = 64  # Tokens rotate for as long as a host lives. The oldest have long expired.
+
+# Masking "1" or "true" wherever it occurs would garble every message and protect nothing.
+_SHORTEST_SECRET = 4
+_SHORTEST_GUESS = 6  # For a header or query value whose name does not say that it is secret.
+_TRIVIAL = frozenset({"true", "false", "none", "null", "enabled", "disabled", "bearer", "basic"})
+_PLAIN_HEADERS = frozenset({"accept", "content-type", "mcp-protocol-version", "user-agent"})
+
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|credential|token|authorization|cookie|webhook|(api|access)key"
+    r"|(^|_)(keys?|pat|pass|auth|jwt|sig|signature)(_|$)|_pwd$"
+)
+_PLAIN_NAME = re.compile(r"max_.*tokens|tokeniz|^no_|_(file|path|dir|sock|type|mode|method)$")
+
+# Each pattern is anchored on a literal and stops where the next match could begin: linear time.
+_PATTERNS = (
+    re.compile(r"://[^\s:/\"]*+:([^\s/\"]+)@"),
+    re.compile(
+        r"\bbearer[ \t]++"
+        r"(?!(?:realm|scope|error\w*+|resource_metadata)="  # A challenge, which helps the user.
+        r"|(?:tokens?|auth|authentication|authorization|scheme|challenge)(?![.]?[\w~+/=-]))"
+        r"([\w.~+/-]++=*+)",
+        re.IGNORECASE,
+    ),
+)
+# Bolder than the pattern above, as it runs on config values: people leave "/" in passwords.
+_URL_PASSWORD = re.compile(r"://[^\s:/]*+:(?![0-9]++/)(\S{1,512})@")
+_LABEL = re.compile(r"(?<![\w-])([\w-]++)[\"']?[=:] *+[\"']?(?:(?i:bearer|basic|token) ++)?")
+_LABELLED = re.compile(r"[^\s&;\"']{1,4096}")
+_QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&?#]*+)=([^&#]++)")
+_USER_INFO = re.compile(r"(?<=://)[^/?#]+(?=@)")
+
+
+@functools.lru_cache(maxsize=1024)  # Every server asks about the same inherited names.
+def looks_secret(name: str) -> bool:
+    """Whether a variable, flag or parameter of this name is likely to hold a secret."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-200:].lstrip("-")).lower()
+    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
+
+
+class Redactor:
+    """Masks one server's secrets in text. It looks for them when first used."""
+
+    def __init__(self, server: ServerConfig, env: Mapping[str, str]) -> None:
+        self._server = server
+        self._env = env
+        self._learnt: dict[str, frozenset[str]] = {}
+
+    def add(self, secret: str) -> None:
+        """Mask `secret` from now on."""
+        # Moved to the end, so that a token still in use is the last to be forgotten.
+        self._learnt[secret] = self._learnt.pop(secret, None) or _spellings([secret])
+        if len(self._learnt) > MAX_LEARNT:
+            del self._learnt[next(iter(self._learnt))]
+
+    def __call__(self, text: str) -> str:
+        if not text:
+            return text
+        # Find everything before replacing anything: secrets can overlap.
+        spans = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
+        for secret in self._configured.union(*self._learnt.values()):
+            start = text.find(secret)
+            while start >= 0:
+                spans.append((start, start + len(secret)))
+                start = text.find(secret, start + len(secret))
+        pieces: list[str] = []
+        done = 0
+        for start, end in sorted(spans):
+            if start > done or not pieces:
+                pieces += text[done:start], MASK
+            done = max(done, end)
+        return "".join(pieces) + text[done:]
+
+    @functools.cached_property
+    def _configured(self) -> frozenset[str]:
+        return _spellings(_secrets_of(self._server, self._env))
+
+
+def public_config(server: ServerConfig, redact: Redactor) -> dict[str, Any]:
+    """The entry as a status shows it."""
+    config: dict[str, Any] = {"type": server.type}
+    if server.command:
+        config["command"] = redact(server.command)
+        config["args"] = [
+            MASK if _follows_secret_flag(before, arg) else redact(_public_argument(arg))
+            for before, arg in zip(("", *server.args), server.args, strict=False)
+        ]
+    if server.url:
+        config["url"] = redact(_public_url(server.url))
+    for key, values in (("env", server.env), ("headers", server.headers)):
+        if values:
+            config[key] = dict.fromkeys(values, MASK)
+    return config
+
+
+# Where a secret's place is known it goes by position, however short it is.
+
+
+def _public_url(url: str) -> str:
+    def user_info(match: re.Match[str]) -> str:
+        user, colon, _ = match[0].partition(":")
+        return f"{user}:{MASK}" if colon else MASK
+
+    return _QUERY_VALUE.sub(rf"\1={MASK}", _USER_INFO.sub(user_info, url))
+
+
+def _public_argument(arg: str) -> str:
+    if _is_web_url(arg):
+        return _public_url(arg)
+    name, _, value = arg.partition("=")
+    return f"{name}={MASK}" if value and _is_secret_word(name) else arg
+
+
+def _is_web_url(text: str) -> bool:
+    return text.startswith(("http://", "https://", "ws://", "wss://"))
+
+
+def _is_secret_word(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]+", text)) and looks_secret(text)
+
+
+def _follows_secret_flag(before: str, arg: str) -> bool:
+    return before.startswith("-") and _is_secret_word(before) and not arg.startswith("--")
+
+
+def _secrets_of(server: ServerConfig, env: Mapping[str, str]) -> Iterator[str]:
+    yield from server.secrets
+    yield server.oauth.client_secret or ""
+    yield from _in_url(server.url)
+    for name, value in server.headers.items():
+        if name.lower() not in _PLAIN_HEADERS and _worth_masking(name, value):
+            yield value
+            yield value.partition(" ")[2]  # The token after a scheme.
+            if name.lower() == "cookie":
+                yield from re.findall(rf"=([^;]{{{_SHORTEST_GUESS},}})", value)
+    for name, value in (*env.items(), *server.env.items()):
+        if looks_secret(name):
+            yield value
+        yield from _embedded(value)
+    yield from _in_arguments((server.command, *server.args))
+
+
+def _in_arguments(args: Sequence[str]) -> Iterator[str]:
+    for before, arg in zip(("", *args), args, strict=False):
+        name, _, value = arg.partition("=")
+        if _follows_secret_flag(before, arg):
+            yield arg
+        elif _is_secret_word(name):
+            yield value
+        yield from _in_url(arg) if _is_web_url(arg) else _embedded(arg)
+        if len(words := arg.split()) > 1:  # A script for `sh -c`.
+            yield from _in_arguments([word.strip("\"'") for word in words])
+
+
+def _worth_masking(name: str, value: str) -> bool:
+    return len(value) >= _SHORTEST_GUESS or looks_secret(name)
+
+
+def _in_url(url: str) -> Iterator[str]:
+    if match := _USER_INFO.search(url):
+        user, colon, password = match[0].partition(":")
+        yield from (password or user, unquote(password or user))
+        if colon:  # As it travels in a Basic header.
+            yield base64.b64encode(unquote(match[0]).encode(errors="replace")).decode()
+    for name, value in _QUERY_VALUE.findall(url):
+        if _worth_masking(name, value):
+            yield from (value, unquote(value), unquote_plus(value))
+
+
+def _embedded(value: str) -> Iterator[str]:
+    """Secrets inside a larger value: a database URL, a connection string, a header line, JSON."""
+    for password in _URL_PASSWORD.findall(value):
+        yield from (password, unquote(password))
+    for label in _LABEL.finditer(value):
+        if looks_secret(label[1]) and (match := _LABELLED.match(value, label.end())):
+            yield match[0]
+
+
+def _spellings(secrets: Iterable[str]) -> frozenset[str]:
+    """Each secret as a program might print it: plain, in a URL, in JSON, or a line at a time."""
+    spellings = set()
+    for secret in map(str.strip, secrets):
+        if len(secret) >= _SHORTEST_SECRET and secret.lower() not in _TRIVIAL:
+            spellings |= {
+                secret,
+                quote(secret, safe="", errors="replace"),
+                json.dumps(secret)[1:-1],
+            }
+            lines = map(str.strip, secret.splitlines())
+            spellings.update(line for line in lines if len(line) >= _SHORTEST_GUESS)
+    return frozenset(spellings)

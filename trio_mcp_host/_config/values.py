@@ -1,0 +1,67 @@
+"""Small readers that options, variables and entries share."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeGuard
+
+SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether `value` is a number that fits a float. `True` is not."""
+    return isinstance(value, float) or (type(value) is int and abs(value) <= sys.float_info.max)
+
+
+def is_os_text(value: object) -> TypeGuard[str]:
+    """Whether `value` can be a path, an argument or a variable's value."""
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeEncodeError:
+        return False
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and is_os_text(os.fspath(value))
+
+
+def is_env_name(name: object) -> bool:
+    return is_os_text(name) and name != "" and "=" not in name
+
+
+def env_name(name: str) -> str:
+    """A variable's name as `os.environ` keeps it: Windows ignores case."""
+    return name.upper() if os.name == "nt" else name
+
+
+def home(env: Mapping[str, str]) -> str:
+    return env.get("HOME") or env.get("USERPROFILE") or os.path.expanduser("~")
+
+
+def expand_home(path: str, env: Mapping[str, str]) -> str:
+    # Not `expanduser`, which would overlook a HOME in `options.env`.
+    return home(env) + path[1:] if path[:2] in ("~", "~/", "~" + os.sep) else path
+
+
+def absolute(path: str | os.PathLike[str], base: str | Path, env: Mapping[str, str]) -> Path:
+    return Path(base, expand_home(os.fspath(path), env)).absolute()
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is probably a misspelling of."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    folded = word[:64].strip().lower()
+    for choice in by_folded:
+        if sorted(choice) == sorted(folded):  # Swapped letters score low in a short word.
+            return by_folded[choice]
+    matches = difflib.get_close_matches(folded, by_folded, n=1, cutoff=0.8)
+    return by_folded[matches[0]] if matches else None
