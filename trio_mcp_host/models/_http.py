@@ -1,0 +1,133 @@
+"""One streamed HTTP response, with a deadline on every read and a cap on their sum."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+import httpx2
+import trio
+
+from ._endpoint import Endpoint
+from ._failures import Failure, network_failure, response_failure
+
+CONNECT_TIMEOUT = 15.0
+# A reasoning model, or a local one that reads a long prompt, sends nothing for minutes.
+STALL_TIMEOUT = 600.0
+# A server that holds the stream open after its last event costs us only the connection.
+DRAIN_TIMEOUT = 0.25
+ERROR_TIMEOUT = 5.0
+# Chat Completions spends some 300 bytes on each token.
+MAX_REPLY_BYTES = 128 * 1024 * 1024
+MAX_ERROR_BYTES = 64 * 1024
+
+Events = AsyncIterator[httpx2.ServerSentEvent]
+
+
+@asynccontextmanager
+async def open_events(
+    transport: httpx2.AsyncBaseTransport, endpoint: Endpoint, content: bytes
+) -> AsyncIterator[Events]:
+    """POST `content`. What goes wrong, here or while iterating, is a `Failure`."""
+    response = await _post(transport, endpoint, content)
+    response.stream = body = _Body(response)
+    try:
+        media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if not response.is_success or media_type != "text/event-stream":
+            raise response_failure(response, await _read_error(body))
+        events = aiter(httpx2.EventSource(response, max_event_size=None))
+        try:
+            yield events
+            # Only a response that was read to its end gives its connection back to the pool.
+            await _finish(events, DRAIN_TIMEOUT)
+        finally:
+            await _unwind(events)
+    finally:
+        await body.aclose()
+
+
+async def _post(
+    transport: httpx2.AsyncBaseTransport, endpoint: Endpoint, content: bytes
+) -> httpx2.Response:
+    # Straight to the transport: a client would add cookies and redirects, and we want neither.
+    request = httpx2.Request(
+        "POST",
+        endpoint.url,
+        headers=endpoint.headers,
+        content=content,
+        extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
+    )
+    with trio.move_on_after(STALL_TIMEOUT):
+        try:
+            response = await transport.handle_async_request(request)
+        except httpx2.ConnectTimeout:
+            reason = f"could not be reached within {CONNECT_TIMEOUT:g} s"
+            raise Failure(reason, passing=True) from None
+        except httpx2.HTTPError as error:
+            raise network_failure(error, "could not be reached") from None
+        response.request = request
+        return response
+    raise _stalled()
+
+
+def _stalled() -> Failure:
+    return Failure(f"sent nothing for {STALL_TIMEOUT:g} s", passing=True)
+
+
+class _Body(httpx2.AsyncByteStream):
+    """Limits apply here, beneath httpx's generators, so that a failure passes through them all."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream = response.stream
+        self._chunks = aiter(response.stream)
+        self._size = 0
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        with trio.move_on_after(STALL_TIMEOUT):
+            try:
+                chunk = await anext(self._chunks)
+            except httpx2.HTTPError as error:
+                raise network_failure(error, "dropped the connection") from None
+            self._size += len(chunk)
+            if self._size > MAX_REPLY_BYTES:
+                raise Failure(f"sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes")
+            return chunk
+        raise _stalled()
+
+    async def aclose(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await _unwind(self._chunks)
+            await self._stream.aclose()
+
+
+async def _read_error(body: _Body) -> str:
+    data = bytearray()
+    with trio.move_on_after(ERROR_TIMEOUT), suppress(Failure):  # The status alone will do.
+        async for chunk in body:
+            data += chunk
+            if len(data) > MAX_ERROR_BYTES:
+                break
+    return data.decode(errors="replace")
+
+
+async def _finish(iterator: AsyncIterator[object], seconds: float) -> None:
+    with trio.move_on_after(seconds), suppress(Failure, httpx2.HTTPError):
+        async for _ in iterator:
+            pass
+
+
+async def _unwind(iterator: AsyncIterator[object]) -> None:
+    """End a stack of httpx's async generators, without waiting.
+
+    `aclose()` ends only the outermost, and leaves the rest to the garbage collector. A read that
+    is cancelled at the bottom ends every one on its way up.
+    """
+    with trio.CancelScope(deadline=-math.inf, shield=True), suppress(Failure, httpx2.HTTPError):
+        async for _ in iterator:
+            pass

@@ -1,0 +1,139 @@
+"""A `ModelRequest` as Chat Completions wants it."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from ._history import (
+    ERROR_MARK,
+    REASONING_MARK,
+    Block,
+    blocks_of,
+    legal_name,
+    limit_images,
+    text_block,
+)
+from ._json import Json, to_json
+from ._protocol import ModelRequest
+
+MAX_CALL_ID = 40
+
+# The keywords of JSON Schema that hold schemas: by name, or else one or a list of them.
+_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_SCHEMAS = frozenset({"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})
+_REFUSED_AT_TOP = ("enum", "const", "not")
+
+
+def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
+    """Built-in tools, then those last called or found, then the first; in the request's order."""
+    last_used: dict[str, int] = {}
+    for turn, message in enumerate(request.messages, 1):
+        for block in blocks_of(message):
+            if block["type"] == "tool_use":
+                names = (block["name"], *request.references.get(block["id"], ()))
+                last_used.update(dict.fromkeys(names, turn))
+    ranked = sorted(
+        (tool["name"] for tool in request.tools),
+        key=lambda name: (name.startswith("mcp__"), -last_used.get(name, 0)),
+    )
+    kept = set(ranked[:count])
+    return [tool for tool in request.tools if tool["name"] in kept]
+
+
+def chat_tool(tool: Block) -> Json:
+    schema = {"properties": {}, **_with_items(dict(tool["input_schema"]))}
+    function = {
+        "name": tool["name"],
+        "description": tool.get("description") or "",
+        "parameters": {key: value for key, value in schema.items() if key not in _REFUSED_AT_TOP},
+    }
+    return {"type": "function", "function": function}
+
+
+def _with_items(schema: Any) -> Any:
+    """OpenAI refuses an array that does not say what its items are, though anything will do."""
+    if isinstance(schema, list):
+        return [_with_items(inner) for inner in schema]
+    if not isinstance(schema, dict):
+        return schema
+    changes = {key: _with_items(schema[key]) for key in _SCHEMAS.intersection(schema)}
+    for key in _NAMED_SCHEMAS.intersection(schema):
+        if isinstance(schema[key], dict):
+            changes[key] = {name: _with_items(inner) for name, inner in schema[key].items()}
+    kind = schema.get("type")
+    if "items" not in schema and "array" in (kind if isinstance(kind, list) else (kind,)):
+        changes["items"] = {}
+    return schema | changes if changes else schema
+
+
+def chat_messages(request: ModelRequest) -> list[Json]:
+    messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
+    for message in limit_images(request.messages):
+        if message["role"] == "assistant":
+            messages.append(_assistant(blocks_of(message)))
+        else:
+            messages += _user(blocks_of(message))
+    return messages
+
+
+def _assistant(blocks: Sequence[Block]) -> Json:
+    message: Json = {"role": "assistant", "content": _text(blocks)}
+    for block in blocks:
+        if block["type"] == "tool_use":
+            function = {"name": legal_name(block["name"]), "arguments": to_json(block["input"])}
+            call = {"id": _call_id(block["id"]), "type": "function", "function": function}
+            if "extra_content" in block:
+                call["extra_content"] = block["extra_content"]
+            message.setdefault("tool_calls", []).append(call)
+        elif block["type"] == "thinking" and block.get("signature", "").startswith(REASONING_MARK):
+            field = block["signature"].removeprefix(REASONING_MARK)
+            message[field] = message.get(field, "") + block["thinking"]
+    if "tool_calls" in message and not message["content"]:
+        message["content"] = None
+    return message
+
+
+def _user(blocks: Sequence[Block]) -> list[Json]:
+    """A message for each tool result, then one for the rest, images included: theirs hold none."""
+    messages: list[Json] = []
+    rest: list[Block] = []
+    for block in blocks:
+        if block["type"] != "tool_result":
+            rest.append(block)
+            continue
+        call = _call_id(block["tool_use_id"])
+        lines = [ERROR_MARK] if block.get("is_error") else []
+        for inner in blocks_of(block):
+            if inner["type"] == "image":
+                rest += [text_block(f"An image from the result of call {call}:"), inner]
+                lines.append("[An image, shown in the next user message.]")
+            else:
+                lines.append(_text([inner]))
+        content = "\n".join(lines) or "(no output)"
+        messages.append({"role": "tool", "tool_call_id": call, "content": content})
+    if any(block["type"] == "image" for block in rest):
+        messages.append({"role": "user", "content": [_part(block) for block in rest]})
+    elif rest or not messages:
+        # A string where it will do: servers for text-only models may take nothing else.
+        messages.append({"role": "user", "content": "\n\n".join(_part(b)["text"] for b in rest)})
+    return messages
+
+
+def _part(block: Block) -> Json:
+    if block["type"] == "image":
+        source = block["source"]
+        url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+        return {"type": "image_url", "image_url": {"url": url}}
+    if block["type"] == "text":
+        return text_block(block["text"])
+    return text_block(f"[A {block['type']} block was left out: this model cannot take it.]")
+
+
+def _text(blocks: Sequence[Block]) -> str:
+    return "".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def _call_id(given: str) -> str:
+    if len(given) <= MAX_CALL_ID:
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:MAX_CALL_ID]
