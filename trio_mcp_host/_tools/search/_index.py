@@ -1,12 +1,22 @@
 """The index of every server's tools."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import trio
 
+from ..._support.concurrency import map_politely
 from ..info import ToolInfo
+from . import _document, _lexicon, _query, _words
+from ._postings import Postings
+from ._scoring import Entry, Scores
+
+_TERMS_PER_SLICE = 500
+_LEADERS = 100
+
+Visible = Callable[[ToolInfo], bool] | None
 
 
 class Ranker(Protocol):
@@ -15,44 +25,154 @@ class Ranker(Protocol):
     async def rank(
         self, query: str, tools: Sequence[ToolInfo], scores: Mapping[str, float]
     ) -> Sequence[ToolInfo]:
-        """Return the tools that answer `query`, best first."""
+        """Return those of `tools` that answer `query`, best first.
 
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", text[:2000].casefold()))
+        `tools` is every tool that the search may return. `scores` has a positive keyword score,
+        by issued name, for the best keyword matches among them.
+        """
 
 
 class Index:
+    """Keyword search over tools that come and go a server at a time."""
+
     def __init__(self) -> None:
-        self._servers: dict[str, Sequence[ToolInfo]] = {}
+        self._postings = Postings()
+        self._slots = itertools.count()
+        self._entries: dict[int, Entry] = {}
+        self._servers: dict[str, dict[int, Entry]] = {}
+        # Hidden tools whose postings the next `put` takes out.
+        self._retired: list[tuple[int, tuple[str, ...]]] = []
+        # Trio runs every runnable task before it looks at I/O again. If 200 servers each ran a
+        # slice in one round, the slices would add up to one long stall, so they take turns.
+        self._turn = trio.Lock()
 
     async def put(self, server: str, tools: Sequence[ToolInfo]) -> None:
-        await trio.lowlevel.checkpoint()
-        self._servers[server] = tuple(tools)
+        """Replace a server's tools, all at once at the end. Cancelled, it changes nothing."""
+        staged: dict[int, Entry] = {}
+        steps = self._stage(tuple(tools), staged)
+        try:
+            while True:
+                async with self._turn:
+                    if not _run_slice(steps):
+                        break
+        except BaseException:
+            self._retire(staged)
+            raise
+        self.remove(server)
+        self._servers[server] = staged
+        self._entries |= staged
+        self._postings.hidden.difference_update(staged)
 
     def remove(self, server: str) -> None:
-        self._servers.pop(server, None)
+        """Forget a server's tools, if it has any."""
+        entries = self._servers.pop(server, {})
+        for slot in entries:
+            del self._entries[slot]
+        self._retire(entries)
 
-    def search(
-        self, query: str, limit: int, visible: Callable[[ToolInfo], bool] | None = None
-    ) -> list[ToolInfo]:
-        tools = list(filter(visible, (t for tools in self._servers.values() for t in tools)))
-        if query.startswith("select:"):
-            names = [name.strip() for name in query.removeprefix("select:").split(",")]
-            return [tool for name in names for tool in tools if name in (tool.name, tool.tool)]
-        words = _words(query)
-        scores = {
-            t.name: 3 * len(words & _words(t.name)) + len(words & _words(t.description))
-            for t in tools
-        }
-        found = [tool for tool in tools if scores[tool.name]]
-        return sorted(found, key=lambda tool: (-scores[tool.name], tool.name))[:limit]
+    def search(self, query: str, limit: int, visible: Visible = None) -> list[ToolInfo]:
+        """The best matches for keywords and `+required` words, or the tools of `select:a,b`."""
+        if (names := _query.selected_names(query)) is not None:
+            return self._named(names, visible)
+        ranked = self._rank(query, limit, visible, self._required(query))
+        return _first(limit, [*self._named([query.strip()], visible), *(t for t, _ in ranked)])
 
     async def search_with(
-        self,
-        ranker: Ranker,
-        query: str,
-        limit: int,
-        visible: Callable[[ToolInfo], bool] | None = None,
+        self, ranker: Ranker, query: str, limit: int, visible: Visible = None
     ) -> list[ToolInfo]:
-        return list(await ranker.rank(query, self.search(query, 100, visible), {}))[:limit]
+        """Like `search`, in the order that `ranker` gives."""
+        await trio.lowlevel.checkpoint()
+        if (names := _query.selected_names(query)) is not None:
+            return self._named(names, visible)
+        required = self._required(query)
+        scores = {tool.name: score for tool, score in self._rank(query, limit, visible, required)}
+        tools = [self._entries[s].tool for s in (self._entries if required is None else required)]
+        tools.sort(key=lambda tool: tool.name)
+        if visible is not None:
+            tools = list(itertools.compress(tools, await map_politely(visible, tools)))
+        offered = {tool.name: tool for tool in tools}
+        ranked = await ranker.rank(query, tools, scores) if tools else ()
+        # Whatever a ranker returns, a hidden tool stays hidden.
+        kept = [offered[tool.name] for tool in ranked if tool.name in offered]
+        return _first(limit, self._named([query.strip()], visible) + kept)
+
+    def _stage(self, tools: Sequence[ToolInfo], staged: dict[int, Entry]) -> Iterator[int]:
+        """Add hidden postings for `tools`, yielding the cost of each step in terms."""
+        _lexicon.load()
+        while self._retired:
+            slot, terms = self._retired.pop()
+            self._postings.drop(slot, terms)
+            yield len(terms)
+        for tool in tools:
+            strengths = {sys.intern(t): value for t, value in _document.strengths(tool).items()}
+            slot = next(self._slots)
+            self._postings.hidden.add(slot)
+            self._postings.add(slot, strengths)
+            staged[slot] = Entry(tool, tuple(strengths), _document.name_terms(tool))
+            # A long text of few distinct terms takes time too.
+            yield max(len(strengths), _TERMS_PER_SLICE // 8)
+
+    def _retire(self, entries: Mapping[int, Entry]) -> None:
+        self._postings.hidden.update(entries)
+        self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
+
+    def _named(self, names: Sequence[str], visible: Visible) -> list[ToolInfo]:
+        """The tools with these issued or original names, in the order of the names."""
+        order = {name: place for place, name in enumerate(dict.fromkeys(names))}
+        tools = [
+            entry.tool
+            for entry in self._entries.values()
+            if entry.tool.name in order or entry.tool.tool in order
+        ]
+        # One tool's original name may be another's issued name, which has the better claim.
+        tools.sort(
+            key=lambda t: (order.get(t.name, order.get(t.tool)), t.name not in order, t.name)
+        )
+        return list(filter(visible, tools))
+
+    def _required(self, query: str) -> set[int] | None:
+        """The slots that have every `+word`, or None if nothing is required."""
+        slots = None
+        for word in _query.required_words(query):
+            if _words.is_dense(word):
+                terms = _words.bigrams(word)
+            else:
+                terms = list(_words.terms(_lexicon.fold(word)))
+                if not any(term in self._postings for term in terms):
+                    terms = list(_words.terms(word))[:-1] or terms  # +readFile finds read_file.
+            for term in terms:
+                found = self._postings.get(term).keys()
+                slots = set(found) if slots is None else slots & found
+                if not slots:
+                    return slots
+        return slots
+
+    def _rank(
+        self, query: str, limit: int, visible: Visible, required: set[int] | None
+    ) -> list[tuple[ToolInfo, float]]:
+        scores = Scores(_query.concepts(query, self._postings), self._postings, len(self._entries))
+        rough = scores.rough
+        if required is not None:
+            rough = scores.rough = {slot: rough.get(slot, sys.float_info.min) for slot in required}
+        leaders: dict[int, Entry] = {}
+        wanted = max(limit, _LEADERS)
+        # Ties go by name, never by slot, which depends on which server connected first.
+        by_score = sorted(rough, key=rough.__getitem__, reverse=True)
+        for _, tied in itertools.groupby(by_score, key=rough.__getitem__):
+            by_name = sorted(tied, key=lambda slot: self._entries[slot].tool.name)
+            shown = (s for s in by_name if visible is None or visible(self._entries[s].tool))
+            for slot in itertools.islice(shown, min(wanted - len(leaders), len(by_name))):
+                leaders[slot] = self._entries[slot]
+            if len(leaders) == wanted:
+                break
+        ranked = [(leaders[slot].tool, score) for slot, score in scores.refine(leaders).items()]
+        return sorted(ranked, key=lambda pair: (-pair[1], pair[0].name))
+
+
+def _run_slice(steps: Iterator[int]) -> bool:
+    """Take a slice's worth of steps, and say whether there may be more."""
+    return any(spent >= _TERMS_PER_SLICE for spent in itertools.accumulate(steps))
+
+
+def _first(limit: int, tools: Sequence[ToolInfo]) -> list[ToolInfo]:
+    return list({tool.name: tool for tool in tools}.values())[: max(limit, 0)]

@@ -1,0 +1,68 @@
+"""How much each term says about one tool: the document half of BM25F."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+
+from ..info import ToolInfo
+from ._words import terms
+
+FULL_STRENGTH = 1000
+
+_MAX_NAME = 200
+_MAX_TEXT = 1500
+_MAX_SCHEMA_NODES = 100
+_SATURATION = 1.2  # BM25's k1.
+_LENGTH_BIAS = 0.6  # BM25's b.
+
+
+def strengths(tool: ToolInfo) -> dict[str, int]:
+    """Each of the tool's terms, with a strength that approaches `FULL_STRENGTH` with use."""
+    description = tool.description[:_MAX_TEXT].strip()
+    # What a tool does comes first. The rest is usage notes, which often speak of other tools.
+    summary, _, notes = description.partition("\n")
+    # Usual lengths are constants where BM25 takes the corpus's averages, so that a tool's numbers
+    # never change when other servers come and go.
+    fields = (
+        # text, weight, usual number of terms
+        (tool.tool[:_MAX_NAME], 3.0, 3),
+        (tool.title[:_MAX_NAME], 1.0, 3),
+        (tool.server[:_MAX_NAME], 1.5, 2),
+        (summary, 1.0, 15),
+        (notes, 0.5, 30),
+        (" ".join(_schema_texts(tool.input_schema))[:_MAX_TEXT], 0.4, 30),
+    )
+    use: dict[str, float] = {}
+    for text, weight, usual in fields:
+        counts = Counter(terms(text))
+        share = weight / (1 + _LENGTH_BIAS * max(0, counts.total() / usual - 1))
+        for term, count in counts.items():
+            use[term] = use.get(term, 0) + count * share
+    return {term: int(FULL_STRENGTH * n / (n + _SATURATION)) for term, n in use.items()}
+
+
+def name_terms(tool: ToolInfo) -> tuple[str, ...]:
+    """The terms that tell a tool from the others of its server."""
+    server = set(terms(tool.server[:_MAX_NAME]))
+    return tuple(term for term in terms(tool.tool[:_MAX_NAME]) if term not in server)
+
+
+def _schema_texts(schema: object) -> Iterator[str]:
+    """Parameter names, descriptions and choices, outermost first. A schema may hold anything."""
+    queue = deque([schema])
+    for _ in range(_MAX_SCHEMA_NODES):
+        if not queue:
+            return
+        node = queue.popleft()
+        if isinstance(node, str):
+            yield node[:_MAX_NAME]
+        elif isinstance(node, list):
+            queue.extend(node[:_MAX_SCHEMA_NODES])
+        elif isinstance(node, Mapping):
+            for key in ("description", "enum", "items", "anyOf", "oneOf", "allOf"):
+                if key in node:
+                    queue.append(node[key])
+            for key in ("properties", "$defs"):
+                if isinstance(named := node.get(key), Mapping):
+                    for pair in itertools.islice(named.items(), _MAX_SCHEMA_NODES):
+                        queue.extend(pair)

@@ -1,0 +1,54 @@
+"""A sentence-embedding model in ONNX form. Importing this, and every call, blocks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy
+import onnxruntime  # type: ignore[import-untyped]
+import tokenizers
+
+from ..._errors import ConfigError
+
+_MAX_TOKENS = 128
+
+
+class Encoder:
+    def __init__(self, model: str) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(_locate(model, "tokenizer.json"))
+            self._session = onnxruntime.InferenceSession(
+                _locate(model, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # These libraries' errors have no narrower base in common.
+            raise ConfigError(
+                f"Cannot load the embedding model {model!r}: {error}. Name a Hugging Face "
+                "repository or a folder that has tokenizer.json and onnx/model.onnx."
+            ) from error
+        self._tokenizer.enable_truncation(_MAX_TOKENS)
+        self._tokenizer.enable_padding()
+
+    def encode(self, texts: Sequence[str]) -> list[Any]:
+        """One vector of length 1 for each text: the mean over its tokens."""
+        # JSON can carry a lone surrogate, which the tokenizer refuses.
+        batch = self._tokenizer.encode_batch([t.encode(errors="replace").decode() for t in texts])
+        inputs = {
+            "input_ids": numpy.array([row.ids for row in batch], numpy.int64),
+            "attention_mask": numpy.array([row.attention_mask for row in batch], numpy.int64),
+            "token_type_ids": numpy.array([row.type_ids for row in batch], numpy.int64),
+        }
+        wanted = {arg.name: inputs[arg.name] for arg in self._session.get_inputs()}
+        tokens = self._session.run(None, wanted)[0]
+        sums = (tokens * inputs["attention_mask"][:, :, None].astype(tokens.dtype)).sum(axis=1)
+        return [row / numpy.linalg.norm(row) for row in sums]
+
+    def likeness(self, query: str, vectors: Sequence[Any]) -> list[float]:
+        """The cosine between the query and each vector."""
+        [wanted] = self.encode([query])
+        return [float(vector @ wanted) for vector in vectors]
+
+
+def _locate(model: str, file: str) -> str:
+    folder = Path(model).expanduser()
+    return str(folder / file if folder.is_dir() else huggingface_hub.hf_hub_download(model, file))

@@ -1,0 +1,95 @@
+"""What search knows about language: stems, a thesaurus and a glossary."""
+
+import functools
+import importlib.resources
+import re
+import unicodedata
+from collections.abc import Iterator
+
+_ACCENT = re.compile("[\u0300-\u036f]")
+_SHORTEST_ROOT = 4
+_LONGEST_ENDING = 4
+_LONGEST_DENSE_WORD = 8
+
+
+def fold(text: str) -> str:
+    """Drop case and accents."""
+    if text.isascii():
+        return text.lower()
+    bare = _ACCENT.sub("", unicodedata.normalize("NFD", text.casefold()))
+    return unicodedata.normalize("NFC", bare)
+
+
+@functools.lru_cache(maxsize=4096)
+def stem(word: str) -> str:
+    """The English stem of a folded word."""
+    import snowballstemmer  # type: ignore[import-untyped]
+
+    # A stemmer has state, and hosts may run in several threads.
+    return str(snowballstemmer.stemmer("english").stemWord(word))
+
+
+def load() -> None:
+    """Read the word lists now, so that the first search need not."""
+    _thesaurus()
+    _glossary()
+
+
+def related(*phrase: str) -> list[list[str]]:
+    """For each sense of a word or phrase, what can stand for it. Phrases are hyphenated."""
+    stems = [stem(word) for word in phrase]
+    # Stemming all of the thesaurus would slow start-up, so only likely entries are stemmed.
+    # A stem differs from the start of its word in the last letter at most.
+    start = stems[0][:-1]
+    return [
+        others
+        for entry, others in _thesaurus().get((stems[0][:2], len(phrase)), ())
+        if entry.startswith(start) and list(map(stem, entry.split("-"))) == stems
+    ]
+
+
+def translate(word: str, *, inflected: bool) -> list[str]:
+    """The English for a folded word, if the glossary has it."""
+    shortest = max(_SHORTEST_ROOT, len(word) - _LONGEST_ENDING) if inflected else len(word)
+    for length in range(len(word), min(shortest, len(word)) - 1, -1):
+        if english := _glossary().get(word[:length]):
+            return english
+    return []
+
+
+def translate_run(run: str) -> Iterator[list[str]]:
+    """The English for each known word in a run without spaces, taking the longest each time."""
+    glossary = _glossary()
+    start = 0
+    while start < len(run):
+        for end in range(min(len(run), start + _LONGEST_DENSE_WORD), start, -1):
+            if run[start:end] in glossary:
+                yield glossary[run[start:end]]
+                break
+        start = end
+
+
+@functools.cache
+def _thesaurus() -> dict[tuple[str, int], list[tuple[str, list[str]]]]:
+    """Entries by their first two letters and their number of words."""
+    table: dict[tuple[str, int], list[tuple[str, list[str]]]] = {}
+    for line in _lines("thesaurus.txt"):
+        entries, _, suggested = line.partition(">")
+        others = (suggested or entries).split()
+        for entry in entries.split():
+            table.setdefault((entry[:2], entry.count("-") + 1), []).append((entry, others))
+    return table
+
+
+@functools.cache
+def _glossary() -> dict[str, list[str]]:
+    table: dict[str, list[str]] = {}
+    for line in _lines("glossary.txt"):
+        english, _, foreign = line.partition(":")
+        table.update(dict.fromkeys(foreign.split(), english.split()))
+    return table
+
+
+def _lines(name: str) -> list[str]:
+    text = importlib.resources.files(__package__).joinpath(name).read_text("utf-8")
+    return [line for line in text.splitlines() if line and not line.startswith("#")]
