@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from .expand import expand
-from .files import repeated
+from .files import COMMENT_MARKS, repeated
 from .secrets import looks_secret
 from .settings import MODEL_KEYS
 from .values import SWITCHES, closest, is_list, is_number, is_os_text
@@ -17,7 +17,22 @@ logger = logging.getLogger("trio_mcp_host")
 
 # Keys of other hosts that cost the user nothing when we pass over them.
 _HARMLESS = frozenset(
-    ["alwaysAllow", "autoApprove", "comment", "description", "dev", "gallery", "icon", "id", "name", "note", "source", "title", "trust", "version"]
+    [
+        "alwaysAllow",
+        "autoApprove",
+        "comment",
+        "description",
+        "dev",
+        "gallery",
+        "icon",
+        "id",
+        "name",
+        "note",
+        "source",
+        "title",
+        "trust",
+        "version",
+    ]
 )
 # Keys of other hosts that only look like misspellings of ours.
 _FOREIGN = frozenset({"auth", "disabledTools", "timeoutMs"})
@@ -41,7 +56,7 @@ class Fields:
         self, table: Mapping[str, Any], known: Collection[str], prefix: str = ""
     ) -> None:
         for key in table:
-            if key in known or key in _HARMLESS or key.startswith(("//", "_", "$", "#")):
+            if key in known or key in _HARMLESS or key.startswith(COMMENT_MARKS):
                 continue
             meant = _OTHER_WORDS.get(key) or closest(key, known)
             if meant in known and meant not in table and key not in _FOREIGN:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from .._errors import ConfigError
 MAX_FILE_SIZE = 4 * 1024 * 1024
 
 URL_KEYS = ("url", "serverUrl", "httpUrl")
+# Strict JSON has no comments, so people write `"//": "..."` or `"_comment": "..."`.
+COMMENT_MARKS = ("//", "_", "$", "#")
 _WRAPPERS = ("mcpServers", "servers")
 _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\r\n]*+|/\*.*?\*/)*+", re.DOTALL)
 
@@ -85,7 +88,7 @@ def parse_document(text: str, origin: str) -> JsonObject:
             hooks={"object": JsonObject, "float": _Decimal},
         )
     except jsonyx.TruncatedSyntaxError as error:
-        hint = r" (write a backslash as \\)" if re.search("escape|hex", error.msg) else ""
+        hint = _hint(error.msg, text[error.args[3] :][:1])
         raise ConfigError(
             f"{origin}, line {error.lineno}, column {error.colno}: "
             f"not valid JSON. {error.msg}{hint}."
@@ -95,6 +98,19 @@ def parse_document(text: str, origin: str) -> JsonObject:
     if not isinstance(document, JsonObject):
         raise ConfigError(f'{origin} must hold an object, such as {{"mcpServers": {{...}}}}.')
     return document
+
+
+def _hint(message: str, char: str) -> str:
+    """The likely cause of a syntax error at `char`, where the parser's words do not give it."""
+    if "escape" in message or "hex" in message:
+        return r" (write a backslash as \\)"
+    if char == "`":
+        return " (remove the Markdown fence)"
+    if char == "'":
+        return " (use double quotes)"
+    if not char.isascii():  # Curly quotes and no-break spaces come along from web pages.
+        return f" (found {unicodedata.name(char, ascii(char))})"
+    return ""
 
 
 def member(parent: JsonObject, key: str, origin: str) -> JsonObject:
@@ -128,7 +144,7 @@ def entries_in(document: JsonObject, origin: str) -> JsonObject:
         pairs = [pair for pair in document.items() if is_entry(pair[1])]
     else:
         tables = []
-        pairs = [pair for pair in document.items() if isinstance(pair[1], Mapping)]
+        pairs = [pair for pair in document.items() if pair[0] != "inputs" or is_entry(pair[1])]
     pairs = [pair for table in tables for pair in table.items()] + pairs
     entries = JsonObject([pair for pair in pairs if not _is_comment(*pair)])
     entries.repeated = entries.repeated.union(document.repeated, *map(repeated, tables))
@@ -136,5 +152,4 @@ def entries_in(document: JsonObject, origin: str) -> JsonObject:
 
 
 def _is_comment(name: str, value: object) -> bool:
-    """Strict JSON has no comments, so people write `"//": "..."` or `"_comment": "..."`."""
-    return name.startswith(("//", "_", "$", "#")) and not isinstance(value, Mapping)
+    return name.startswith(COMMENT_MARKS) and not isinstance(value, Mapping)

@@ -38,7 +38,10 @@ _PATTERNS = (
 )
 # Bolder than the pattern above, as it runs on config values: people leave "/" in passwords.
 _URL_PASSWORD = re.compile(r"://[^\s:/]*+:(?![0-9]++/)(\S{1,512})@")
-_LABEL = re.compile(r"(?<![\w-])([\w-]++)[\"']?[=:] *+[\"']?(?:(?i:bearer|basic|token) ++)?")
+# `name=` or `name:`, but not a folder in a PATH or a host before its port.
+_LABEL = re.compile(
+    r"(?<![\w./\\@-])([\w.-]++)[\"']?(?:=|:(?!/)) *+[\"']?(?:(?i:bearer|basic|token) ++)?"
+)
 _LABELLED = re.compile(r"[^\s&;\"']{1,4096}")
 _QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&?#]*+)=([^&#]++)")
 _USER_INFO = re.compile(r"(?<=://)[^/?#]+(?=@)")
@@ -62,7 +65,8 @@ class Redactor:
     def add(self, secret: str) -> None:
         """Mask `secret` from now on."""
         # Moved to the end, so that a token still in use is the last to be forgotten.
-        self._learnt[secret] = self._learnt.pop(secret, None) or _spellings([secret])
+        known = self._learnt.pop(secret, frozenset())
+        self._learnt[secret] = known or _spellings([secret])
         if len(self._learnt) > MAX_LEARNT:
             del self._learnt[next(iter(self._learnt))]
 
