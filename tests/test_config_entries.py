@@ -37,6 +37,7 @@ def from_code(entry, name="s"):
     [
         ({"command": "x", "env": {"P": 80, "D": True}}, {"env": {"P": "80", "D": "true"}}),
         ({"command": "x", "args": [80], "cwd": None}, {"args": ["80"]}),
+        ({"command": "x\u00a0-y\u00a0pkg"}, {"args": ["-y", "pkg"]}),
         ({"command": "x -y pkg", "args": []}, {"args": ["-y", "pkg"]}),
         ({"command": r'x "a b" C:\d #e'}, {"args": ["a b", r"C:\d", "#e"]}),
         ({"command": "x ${ODD} ${NO:-c d}"}, {"args": ["it's b", "c d"]}),
@@ -125,7 +126,7 @@ def test_what_may_surprise_is_a_warning(extra, message, caplog):
         ({"command": "x", "args": "-y hunter2"}, "args must be a list"),
         ({"command": "x", "args": ["a", None]}, "args[1] must be a string"),
         ({"command": "x", "args": ["hunter2\0"]}, "args[0] has a NUL"),
-        ({"command": "x", "args": ["\ud800"]}, "args[0] has a NUL or a broken"),
+        ({"command": "x", "args": ["\ud800"]}, "args[0] has a character"),
         ({"command": "x", "env": ["A=hunter2"]}, "env must be an object"),
         ({"command": "x", "env": {"A=hunter2": ""}}, "env['A']"),
         ({"command": "x", "env": {"A": "${input:key}"}}, "${input:key}"),

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -93,8 +94,13 @@ class Fields:
             value = os.fspath(value)
         if not isinstance(value, str):
             raise BadEntry(f"{field} must be a string.")
+        if "\0" in value:
+            raise BadEntry(f"{field} has a NUL in it.")
         if not is_os_text(value):
-            raise BadEntry(f"{field} has a NUL or a broken character in it.")
+            raise BadEntry(
+                f"{field} has a character that this system's encoding, "
+                f"{sys.getfilesystemencoding()}, cannot hold."
+            )
         return value
 
     def text(self, field: str, value: object, *, sent: bool = False) -> str:

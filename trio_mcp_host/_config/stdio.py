@@ -75,6 +75,7 @@ def _split(line: str, fields: Fields) -> list[str]:
     references = (match[0] for match in REFERENCE.finditer(line))
     lexer = shlex.shlex(REFERENCE.sub("\0", line), posix=True)
     lexer.whitespace_split = True
+    lexer.whitespace += "".join(filter(str.isspace, set(line)))  # No-break spaces, when pasted.
     lexer.commenters = lexer.escape = ""  # A backslash belongs to a Windows path.
     try:
         words = [re.sub("\0", lambda _: next(references), word) for word in lexer]
