@@ -11,10 +11,12 @@ from ..._support.concurrency import map_politely
 from ..info import ToolInfo
 from . import _document, _lexicon, _query, _words
 from ._postings import Postings
-from ._scoring import Entry, Scores
+from ._scoring import Entry, refine, rough_scores
 
 _TERMS_PER_SLICE = 500
-_LEADERS = 100
+_LEADERS = 50
+# Marks a whole name among the terms. No word starts with it.
+_EXACT = "="
 
 Visible = Callable[[ToolInfo], bool] | None
 
@@ -49,7 +51,7 @@ class Index:
     async def put(self, server: str, tools: Sequence[ToolInfo]) -> None:
         """Replace a server's tools, all at once at the end. Cancelled, it changes nothing."""
         staged: dict[int, Entry] = {}
-        steps = self._stage(tuple(tools), staged)
+        steps = self._stage(server, tuple(tools), staged)
         try:
             while True:
                 async with self._turn:
@@ -96,7 +98,9 @@ class Index:
         kept = [offered[tool.name] for tool in ranked if tool.name in offered]
         return _first(limit, self._named([query.strip()], visible) + kept)
 
-    def _stage(self, tools: Sequence[ToolInfo], staged: dict[int, Entry]) -> Iterator[int]:
+    def _stage(
+        self, server: str, tools: Sequence[ToolInfo], staged: dict[int, Entry]
+    ) -> Iterator[int]:
         """Add hidden postings for `tools`, yielding the cost of each step in terms."""
         _lexicon.load()
         while self._retired:
@@ -105,10 +109,11 @@ class Index:
             yield len(terms)
         for tool in tools:
             strengths = {sys.intern(t): value for t, value in _document.strengths(tool).items()}
+            strengths |= {_EXACT + tool.name: 0, _EXACT + tool.tool: 0}
             slot = next(self._slots)
             self._postings.hidden.add(slot)
             self._postings.add(slot, strengths)
-            staged[slot] = Entry(tool, tuple(strengths), _document.name_terms(tool))
+            staged[slot] = Entry(server, tool, tuple(strengths), _document.name_terms(tool))
             # A long text of few distinct terms takes time too.
             yield max(len(strengths), _TERMS_PER_SLICE // 8)
 
@@ -118,17 +123,12 @@ class Index:
 
     def _named(self, names: Sequence[str], visible: Visible) -> list[ToolInfo]:
         """The tools with these issued or original names, in the order of the names."""
-        order = {name: place for place, name in enumerate(dict.fromkeys(names))}
-        tools = [
-            entry.tool
-            for entry in self._entries.values()
-            if entry.tool.name in order or entry.tool.tool in order
-        ]
-        # One tool's original name may be another's issued name, which has the better claim.
-        tools.sort(
-            key=lambda t: (order.get(t.name, order.get(t.tool)), t.name not in order, t.name)
-        )
-        return list(filter(visible, tools))
+        tools: list[ToolInfo] = []
+        for name in dict.fromkeys(names):
+            found = [self._entries[slot].tool for slot in self._postings.slots(_EXACT + name)]
+            # One tool's original name may be another's issued name, which has the better claim.
+            tools += sorted(found, key=lambda tool: (tool.name != name, tool.name))
+        return list(filter(visible, _first(len(tools), tools)))
 
     def _required(self, query: str) -> set[int] | None:
         """The slots that have every `+word`, or None if nothing is required."""
@@ -141,8 +141,8 @@ class Index:
                 if not any(term in self._postings for term in terms):
                     terms = list(_words.terms(word))[:-1] or terms  # +readFile finds read_file.
             for term in terms:
-                found = self._postings.get(term).keys()
-                slots = set(found) if slots is None else slots & found
+                found = self._postings.slots(term)
+                slots = found if slots is None else slots & found
                 if not slots:
                     return slots
         return slots
@@ -150,10 +150,10 @@ class Index:
     def _rank(
         self, query: str, limit: int, visible: Visible, required: set[int] | None
     ) -> list[tuple[ToolInfo, float]]:
-        scores = Scores(_query.concepts(query, self._postings), self._postings, len(self._entries))
-        rough = scores.rough
+        concepts = _query.concepts(query, self._postings)
+        rough = rough_scores(concepts, self._postings, len(self._entries))
         if required is not None:
-            rough = scores.rough = {slot: rough.get(slot, sys.float_info.min) for slot in required}
+            rough = {slot: rough.get(slot, sys.float_info.min) for slot in required}
         leaders: dict[int, Entry] = {}
         wanted = max(limit, _LEADERS)
         # Ties go by name, never by slot, which depends on which server connected first.
@@ -165,8 +165,7 @@ class Index:
                 leaders[slot] = self._entries[slot]
             if len(leaders) == wanted:
                 break
-        ranked = [(leaders[slot].tool, score) for slot, score in scores.refine(leaders).items()]
-        return sorted(ranked, key=lambda pair: (-pair[1], pair[0].name))
+        return refine(leaders, rough, concepts, self._servers)
 
 
 def _run_slice(steps: Iterator[int]) -> bool:

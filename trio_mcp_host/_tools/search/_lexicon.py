@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 _ACCENT = re.compile("[\u0300-\u036f]")
 _SHORTEST_ROOT = 4
-_LONGEST_ENDING = 4
 _LONGEST_DENSE_WORD = 8
 
 
@@ -50,7 +49,8 @@ def related(*phrase: str) -> list[list[str]]:
 
 def translate(word: str, *, inflected: bool) -> list[str]:
     """The English for a folded word, if the glossary has it."""
-    shortest = max(_SHORTEST_ROOT, len(word) - _LONGEST_ENDING) if inflected else len(word)
+    # An ending is shorter than its root.
+    shortest = max(_SHORTEST_ROOT, len(word) * 3 // 5) if inflected else len(word)
     for length in range(len(word), min(shortest, len(word)) - 1, -1):
         if english := _glossary().get(word[:length]):
             return english

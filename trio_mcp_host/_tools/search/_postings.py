@@ -48,14 +48,14 @@ class Postings:
         slots = self._rows.get(term, ())[::2]
         return len(slots) - (len(self.hidden.intersection(slots)) if self.hidden else 0)
 
-    def get(self, term: str) -> dict[int, int]:
-        """The term's strength in each tool that uses it."""
+    def get(self, term: str) -> Iterable[tuple[int, int]]:
+        """The slot of each tool that uses the term, and the term's strength there."""
         row = self._rows.get(term, ())
-        found = dict(zip(row[::2], row[1::2], strict=True))
-        if self.hidden:
-            for slot in self.hidden.intersection(found):
-                del found[slot]
-        return found
+        pairs = zip(row[::2], row[1::2], strict=True)
+        return [pair for pair in pairs if pair[0] not in self.hidden] if self.hidden else pairs
+
+    def slots(self, term: str) -> set[int]:
+        return set(self._rows.get(term, ())[::2]) - self.hidden
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         start = bisect.bisect_left(self._sorted, prefix)

@@ -1,5 +1,6 @@
 """From a query to concepts: for each thing asked for, the terms that would answer it."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -15,7 +16,7 @@ _MAX_WORDS = 48
 
 # How far each kind of guess is trusted, where the query's own word is 1.
 _TRANSLATION = 0.9
-_SYNONYM = 0.7
+_SYNONYM = 0.8
 _PREFIX = 0.6
 _PIECE = 0.7
 _BIGRAM = 0.6
@@ -61,12 +62,12 @@ def concepts(query: str, postings: Postings) -> list[Concept]:
         if len(found) >= _MAX_WORDS:
             break
         for term, trust in _readings(word, postings):
-            _merge(found.setdefault(term, {}), trust)
+            merge(found.setdefault(term, {}), trust)
         for length in (2, 3):
             phrase = asked[max(0, position + 1 - length) : position + 1]
             if len(phrase) == length and (trust := _phrase(phrase, postings)):
                 for member in [w for w in phrase if not is_stop_word(w)] or phrase[:1]:
-                    _merge(found.setdefault(stem(member), {}), trust)
+                    merge(found.setdefault(stem(member), {}), trust)
     for word in words(arguments)[:_MAX_WORDS]:
         term = stem(_lexicon.fold(word))
         found.setdefault(term, {term: _ARGUMENT})
@@ -111,7 +112,7 @@ def _readings(word: str, postings: Postings) -> Iterator[tuple[str, dict[str, fl
         start = term if known else term[:_COGNATE_PREFIX]
         near = postings.starting_with(start, _MAX_COMPLETIONS)
         near += [term[:end] for end in range(_SHORTEST_PREFIX + known, len(term))]
-        _merge(trust, dict.fromkeys(near, _PREFIX / (1 + known)))
+        merge(trust, dict.fromkeys(near, _PREFIX / (1 + known)))
     yield term, trust
     if not known and not english:
         for piece in _halves(word, postings):
@@ -130,18 +131,14 @@ def _with_synonyms(word: str, trust: float) -> dict[str, float]:
 
 
 def _synonyms(phrase: list[str]) -> dict[str, float]:
-    trust: dict[str, float] = {}
-    for sense in _lexicon.related(*phrase):
+    terms = []
+    for other in itertools.chain.from_iterable(_lexicon.related(*phrase)):
         # The index holds single words, so a phrase is looked for as one: "signin", "todo".
-        trust |= {stem(other.replace("-", "")): _SYNONYM for other in sense}
-    if len(phrase) == 1:
+        terms.append(other.replace("-", ""))
         # An abbreviation also finds the words that it is short for: "pr", "pull request".
-        for sense in _lexicon.related(*phrase):
-            for other in sense:
-                spelt = other.split("-")
-                if len(spelt) > 1 and "".join(word[0] for word in spelt) == phrase[0]:
-                    trust |= dict.fromkeys(map(stem, spelt), _SYNONYM)
-    return trust
+        if "-" in other and "".join(word[0] for word in other.split("-")) == phrase[0]:
+            terms += other.split("-")
+    return dict.fromkeys(map(stem, terms), _SYNONYM)
 
 
 def _phrase(phrase: list[str], postings: Postings) -> dict[str, float]:
@@ -167,6 +164,7 @@ def _halves(word: str, postings: Postings) -> tuple[str, ...]:
     return ()
 
 
-def _merge(trust: dict[str, float], more: dict[str, float]) -> None:
+def merge(trust: dict[str, float], more: dict[str, float]) -> None:
+    """Add `more` to `trust`, keeping the higher value for each term."""
     for term, value in more.items():
         trust[term] = max(value, trust.get(term, 0))

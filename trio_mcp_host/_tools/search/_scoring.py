@@ -1,70 +1,72 @@
 """How well tools answer a query: the query half of BM25F, and a second look at the leaders."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
 from ..info import ToolInfo
 from ._document import FULL_STRENGTH
 from ._postings import Postings
-from ._query import Concept
+from ._query import Concept, merge
 
 # The most (term, tool) pairs that one search reads. Only long queries to large catalogues reach
 # it, and they lose their commonest terms, which would have moved the order least.
-_MAX_POSTINGS = 8000
+_MAX_POSTINGS = 5000
 _NAME_BONUS = 0.3
-_SERVER_BONUS = 0.3
+_SERVER_BONUS = 0.5
 
 
 @attrs.frozen
 class Entry:
     """A tool in the index."""
 
+    server: str
     tool: ToolInfo
     terms: tuple[str, ...]
     name_terms: tuple[str, ...]
 
 
-class Scores:
-    """The scores of one search. `rough` has one for each tool that matches, by slot."""
+def rough_scores(concepts: Sequence[Concept], postings: Postings, size: int) -> dict[int, float]:
+    """A score for each tool that matches, by slot, out of `size` tools in all."""
+    scores: dict[int, float] = {}
+    for weights in _affordable(concepts, postings, size):
+        # A tool earns a concept once, by its best term, however many synonyms it uses.
+        best: dict[int, float] = {}
+        for term, weight in weights.items():
+            for slot, strength in postings.get(term):
+                score = weight * strength
+                if slot not in best or score > best[slot]:
+                    best[slot] = score
+        for slot, score in best.items():
+            scores[slot] = scores[slot] + score if slot in scores else score
+    return scores
 
-    def __init__(self, concepts: Sequence[Concept], postings: Postings, size: int) -> None:
-        self.rough: dict[int, float] = {}
-        self._trust: dict[str, float] = {}
-        self._matches: list[dict[int, float]] = []
-        for weights in _affordable(concepts, postings, size):
-            # A tool earns a concept once, by its best term, however many synonyms it uses.
-            best: dict[int, float] = {}
-            for term, weight in weights.items():
-                for slot, strength in postings.get(term).items():
-                    score = weight * strength
-                    if slot not in best or score > best[slot]:
-                        best[slot] = score
-            self._matches.append(best)
-            both = {slot: self.rough[slot] + best[slot] for slot in best.keys() & self.rough.keys()}
-            self.rough |= best
-            self.rough |= both
-        for concept in concepts:
-            for term, trust in concept.trust.items():
-                self._trust[term] = max(trust, self._trust.get(term, 0))
 
-    def refine(self, leaders: Mapping[int, Entry]) -> dict[int, float]:
-        """Scores for the best few, with evidence that costs too much to gather for all."""
-        # What a server's tools match between them shows whether it is about the query's subject.
-        servers = dict.fromkeys((entry.tool.server for entry in leaders.values()), 0.0)
-        for match in self._matches:
-            ordered = sorted(match.keys() & leaders.keys(), key=match.__getitem__)
-            for server, best in {leaders[s].tool.server: match[s] for s in ordered}.items():
-                servers[server] += best
-        refined = {}
-        for slot, entry in leaders.items():
-            # A name that the query wholly accounts for beats one with words to spare.
-            asked = sum([self._trust.get(term, 0) for term in entry.name_terms])
-            bonus = _NAME_BONUS * asked / (len(entry.name_terms) or 1)
-            own = self.rough[slot] * (1 + bonus)
-            refined[slot] = own + _SERVER_BONUS * servers[entry.tool.server]
-        return refined
+def refine(
+    leaders: Mapping[int, Entry],
+    rough: Mapping[int, float],
+    concepts: Sequence[Concept],
+    servers: Mapping[str, Collection[int]],
+) -> list[tuple[ToolInfo, float]]:
+    """The leading tools, best first, after evidence that costs too much to gather for all."""
+    trust: dict[str, float] = {}
+    for concept in concepts:
+        merge(trust, concept.trust)
+    # A server whose tools match on the whole is about the query's subject. Two blanks join the
+    # average, because a server of one tool says nothing that the tool did not.
+    subject = {
+        name: sum(map(rough.get, servers[name], itertools.repeat(0))) / (len(servers[name]) + 2)
+        for name in {entry.server for entry in leaders.values()}
+    }
+    ranked = []
+    for slot, entry in leaders.items():
+        # A name that the query wholly accounts for beats one with words to spare.
+        asked = sum(trust.get(term, 0) for term in entry.name_terms) / (len(entry.name_terms) or 1)
+        score = rough[slot] + _SERVER_BONUS * subject[entry.server]
+        ranked.append((entry.tool, score * (1 + _NAME_BONUS * asked)))
+    return sorted(ranked, key=lambda pair: (-pair[1], pair[0].name))
 
 
 def _affordable(

@@ -24,7 +24,7 @@ _STOP_WORDS = frozenset(
     may mcp me might much must my need of on onto or our please re s she should so some something
     than that the their them then there these they this those through to too tool tools up us use
     used using ve very via want was we were what when where whether which while who whom whose why
-    will with within would you your
+    will with within would you your give tell provide kindly thanks try trying able
     al como con da de del dos du el em en la las le les los na para por que um uma un una une y
     au aux dans des et pour sur auf aus das dem den der ein eine einen einer im mit und von zu zur
     """.split()  # noqa: SIM905 (a list would take a line a word)
