@@ -17,7 +17,9 @@ _MAX_TOKENS = 128
 class Encoder:
     def __init__(self, model: str) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(_locate(model, "tokenizer.json"))
+            self._tokenizer = tokenizers.Tokenizer.from_file(
+                _locate(model, "tokenizer.json")
+            ).compile()
             self._session = onnxruntime.InferenceSession(
                 _locate(model, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
             )
@@ -26,13 +28,15 @@ class Encoder:
                 f"Cannot load the embedding model {model!r}: {error}. Name a Hugging Face "
                 "repository or a folder that has tokenizer.json and onnx/model.onnx."
             ) from error
-        self._tokenizer.enable_truncation(_MAX_TOKENS)
-        self._tokenizer.enable_padding()
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         """One vector of length 1 for each text: the mean over its tokens."""
         # JSON can carry a lone surrogate, which the tokenizer refuses.
-        batch = self._tokenizer.encode_batch([t.encode(errors="replace").decode() for t in texts])
+        batch = self._tokenizer.encode_batch(
+            [t.encode(errors="replace").decode() for t in texts],
+            padding=tokenizers.Padding(),
+            truncation=tokenizers.Truncation(_MAX_TOKENS),
+        )
         inputs = {
             "input_ids": numpy.array([row.ids for row in batch], numpy.int64),
             "attention_mask": numpy.array([row.attention_mask for row in batch], numpy.int64),

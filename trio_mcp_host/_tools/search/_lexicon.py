@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _ACCENT = re.compile("[\u0300-\u036f]")
 _SHORTEST_ROOT = 4
@@ -36,13 +36,16 @@ def load() -> None:
 
 def related(*phrase: str) -> list[list[str]]:
     """For each sense of a word or phrase, what can stand for it. Phrases are hyphenated."""
-    stems = [stem(word) for word in phrase]
     # Stemming all of the thesaurus would slow start-up, so only likely entries are stemmed.
+    likely = _thesaurus().get(_key(phrase))
+    if not likely:
+        return []
+    stems = list(map(stem, phrase))
     # A stem differs from the start of its word in the last letter at most.
     start = stems[0][:-1]
     return [
         others
-        for entry, others in _thesaurus().get((stems[0][:2], len(phrase)), ())
+        for entry, others in likely
         if entry.startswith(start) and list(map(stem, entry.split("-"))) == stems
     ]
 
@@ -69,15 +72,19 @@ def translate_run(run: str) -> Iterator[list[str]]:
         start = end
 
 
+def _key(phrase: Sequence[str]) -> str:
+    """The first two letters of each word, which inflection leaves alone."""
+    return " ".join([word[:2] for word in phrase])
+
+
 @functools.cache
-def _thesaurus() -> dict[tuple[str, int], list[tuple[str, list[str]]]]:
-    """Entries by their first two letters and their number of words."""
-    table: dict[tuple[str, int], list[tuple[str, list[str]]]] = {}
+def _thesaurus() -> dict[str, list[tuple[str, list[str]]]]:
+    table: dict[str, list[tuple[str, list[str]]]] = {}
     for line in _lines("thesaurus.txt"):
         entries, _, suggested = line.partition(">")
         others = (suggested or entries).split()
         for entry in entries.split():
-            table.setdefault((entry[:2], entry.count("-") + 1), []).append((entry, others))
+            table.setdefault(_key(entry.split("-")), []).append((entry, others))
     return table
 
 

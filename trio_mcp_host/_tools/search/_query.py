@@ -12,7 +12,7 @@ from ._postings import Postings
 from ._words import bigrams, is_dense, is_stop_word, parts, words
 
 MAX_QUERY = 1000
-_MAX_WORDS = 48
+_MAX_WORDS = 32
 
 # How far each kind of guess is trusted, where the query's own word is 1.
 _TRANSLATION = 0.9
@@ -56,7 +56,7 @@ def required_words(query: str) -> list[str]:
 
 def concepts(query: str, postings: Postings) -> list[Concept]:
     text, arguments = _set_arguments_aside(query[:MAX_QUERY])
-    asked = [part for word in words(text) for part in _split(word, postings)]
+    asked = [part for word in words(text)[: 2 * _MAX_WORDS] for part in _split(word, postings)]
     found: dict[str, dict[str, float]] = {}
     for position, word in enumerate(asked):
         if len(found) >= _MAX_WORDS:
@@ -143,8 +143,6 @@ def _synonyms(phrase: list[str]) -> dict[str, float]:
 
 def _phrase(phrase: list[str], postings: Postings) -> dict[str, float]:
     """Terms for neighbouring words taken together: "hacker news" may be `hackernews`."""
-    if any(map(is_dense, phrase)):
-        return {}
     trust = _synonyms(phrase)
     if not is_stop_word(phrase[0]) and (joined := stem("".join(phrase))) in postings:
         trust[joined] = _PIECE

@@ -1,0 +1,205 @@
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.tools_to_search import CATALOGUE, filled, names, tool
+from trio_mcp_host._tools.search import Index, _lexicon
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ("deleting files", "delete_file"),
+        ("make a folder", "create_directory"),
+        ("get rid of a file", "delete_file"),
+        ("open a PR", "createPullRequest"),
+        ("github", "createPullRequest"),
+        ("hacker news", "top_stories"),
+        ("topstories", "top_stories"),
+        ("precip", "forecast"),
+        ("celsius", "forecast"),
+        ("delete /srv/weather/forecast/city", "delete_file"),
+        (r"delete C:\weather\forecast\city", "delete_file"),
+        ("Verzeichnis erstellen", "create_directory"),
+        ("Wettervorhersage", "forecast"),
+        ("MÉTÉO", "forecast"),
+        ("precipitación", "forecast"),
+        ("удалить файлы", "delete_file"),
+        ("フォルダを作成", "create_directory"),
+        ("파일을 삭제", "delete_file"),
+        ("删除文件", "delete_file"),
+        ("余票", "cx"),
+        ("train tickets", "cx"),
+        ("\uff46\uff4f\uff4c\uff44\uff45\uff52", "create_directory"),
+    ],
+)
+async def test_the_right_tool_comes_first(query, expected):
+    assert names((await filled()).search(query, 1)) == [expected]
+
+
+@pytest.mark.parametrize("query", ["", " ", "zzqx", "the of", "+", "+zzqx file", "select:", "="])
+async def test_no_match(query):
+    assert (await filled()).search(query, 5) == []
+
+
+@pytest.mark.parametrize(("limit", "count"), [(-1, 0), (0, 0), (2, 2), (10**30, 3)])
+async def test_limit(limit, count):
+    assert len((await filled()).search("+files", limit)) == count
+
+
+async def test_a_word_in_the_name_beats_the_description_beats_a_parameter():
+    index = await filled(
+        [
+            tool("s", "alpha", "Other.", {"properties": {"quux": {}}}),
+            tool("s", "beta", "Quux."),
+            tool("s", "quux_it", "Other."),
+        ]
+    )
+    assert names(index.search("quux", 5)) == ["quux_it", "beta", "alpha"]
+
+
+async def test_a_server_about_the_subject_lifts_its_tools():
+    index = await filled(
+        [tool(server, "list_items") for server in "ab"]
+        + [tool("a", "other", "Plugh."), tool("b", "other", "Quux.")]
+    )
+    found = index.search("list items quux", 2)
+    assert [t.name for t in found] == ["mcp__b__list_items", "mcp__a__list_items"]
+
+
+async def test_required_words():
+    index = await filled()
+    assert names(index.search("+GitHub create directory", 5)) == ["createPullRequest"]
+    assert names(index.search("+files +deleting", 5)) == ["delete_file"]
+    assert names(index.search("+readFile", 5)) == ["read_file"]
+    assert names(index.search("+火车", 5)) == ["cx"]
+    assert index.search("+folder", 5) == []  # A synonym does not meet a requirement.
+    assert names(index.search("c++ a+zzqx forecast", 1)) == ["forecast"]
+
+
+async def test_select_keeps_order_and_ignores_the_limit():
+    index = await filled([*CATALOGUE, tool("other", "read_file")])
+    found = index.search(" Select: forecast , nope,mcp__files__read_file,read_file,forecast", 1)
+    assert [t.name for t in found] == [
+        "mcp__weather__forecast",
+        "mcp__files__read_file",
+        "mcp__other__read_file",
+    ]
+
+
+@pytest.mark.parametrize("name", ["get", "the", "+x", "a b", "读取", "!"])
+async def test_an_exact_name_comes_first(name):
+    wanted = tool("s", name)
+    index = await filled([tool("get", f"{name}_{name}", f"{name} " * 9), wanted])
+    assert index.search(name, 1) == index.search(wanted.name, 1) == [wanted]
+
+
+@pytest.mark.parametrize("query", ["file", "+file", "read_file", "select:read_file,delete_file"])
+async def test_hidden_tools_are_never_found_and_take_no_place(query):
+    index = await filled([*CATALOGUE, *(tool(f"file{n}", "file") for n in range(200))])
+    assert names(index.search(query, 1, lambda t: t.tool == "delete_file")) == ["delete_file"]
+
+
+async def test_results_do_not_depend_on_history():
+    tools = [*CATALOGUE, *(tool(f"s{n}", "read_file") for n in range(70))]
+    fresh, worn = await filled(tools), await filled(tools[::-1])
+    await worn.put("files", [tool("files", "old_file")])
+    await worn.put("files", [t for t in tools if t.server == "files"])
+    await worn.put("gone", [tool("gone", f"read_topstories_{n}") for n in range(50)])
+    worn.remove("gone")
+    worn.remove("never there")
+    for query in ["read file", "old", "topstories", "read forecast", "select:old_file"]:
+        assert worn.search(query, 100) == fresh.search(query, 100)
+        assert worn.search(query, 3) == fresh.search(query, 3)
+
+
+async def test_replaced_tools_leave_nothing_behind():
+    index = Index()
+    for round_ in range(5):
+        await index.put("s", [tool("s", f"name{round_}", "shared")])
+    index.remove("s")
+    await index.put("other", [])
+    assert vars(index._postings) == {"hidden": set(), "_rows": {}, "_sorted": []}
+
+
+async def test_put_is_atomic_wherever_it_is_cancelled():
+    new = [tool("files", f"new_file_{n}") for n in range(40)]
+
+    async def put(index, finished):
+        await index.put("files", new)
+        finished.append(True)
+
+    for ticks in itertools.count():
+        index, finished = await filled(), []
+        before = index.search("new file", 100)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(put, index, finished)
+            for _ in range(ticks):
+                assert finished or index.search("new file", 100) == before
+                await trio.lowlevel.checkpoint()
+            nursery.cancel_scope.cancel()
+        if finished:
+            break
+        await index.put("other", [])
+        assert index.search("new file", 100) == before
+    assert ticks > 3
+    assert set(index.search("+files", 100)) == set(new)
+
+
+async def test_many_servers_at_once_take_turns():
+    read = []
+
+    class Schema(dict):
+        def get(self, key):
+            read.append(key)
+
+    index = Index()
+    async with trio.open_nursery() as nursery:
+        for n in range(50):
+            nursery.start_soon(index.put, f"s{n}", [tool(f"s{n}", "ping", "", Schema())])
+        while nursery.child_tasks:
+            read.clear()
+            await trio.lowlevel.checkpoint()
+            assert read.count("properties") <= 2
+    assert len(index.search("+ping", 100)) == 50
+
+
+async def test_only_the_start_of_a_huge_tool_is_read():
+    schema = {"properties": {f"p{n}": {} for n in range(10_000)}}
+    schema["items"] = schema
+    index = await filled([tool("s", "big", "early " + "x " * 500_000 + "plugh", schema)])
+    assert names(index.search("early", 5)) == names(index.search("p0", 5)) == ["big"]
+    assert index.search("plugh p9999", 5) == []
+
+
+KEYS = st.sampled_from(["properties", "description", "enum", "items", "$defs"]) | st.integers()
+ANYTHING = st.recursive(
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
+    max_leaves=10,
+)
+TEXT = st.text(st.characters(exclude_categories=()))
+
+
+@given(TEXT, TEXT, st.dictionaries(KEYS, ANYTHING, max_size=3), TEXT)
+def test_any_tool_and_any_query(name, description, schema, query):
+    odd = tool("s", f"{name}x", description, schema)
+    index = trio.run(filled, [odd])
+    assert index.search(odd.name, 5) == [odd]
+    for text in (query, f"+{query}", description):
+        assert index.search(text, 5) in ([], [odd])
+
+
+def test_every_entry_of_the_word_lists_can_be_looked_up():
+    for entries in _lexicon._thesaurus().values():
+        for entry, others in entries:
+            assert others in _lexicon.related(*entry.split("-")), entry
+    text = Path(_lexicon.__file__).with_name("glossary.txt").read_text("utf-8")
+    foreign = " ".join(re.findall(r"^[^#\n]*:(.*)", text, re.MULTILINE)).split()
+    assert [word for word in foreign if word != _lexicon.fold(word)] == []
+    assert len(foreign) == len(set(foreign)), [w for w in foreign if foreign.count(w) > 1]
