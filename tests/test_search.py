@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.tools_to_search import CATALOGUE, filled, names, tool
 from trio_mcp_host._tools.search import Index, _lexicon
+from trio_mcp_host._tools.search._postings import Postings
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,20 @@ async def test_replaced_tools_leave_nothing_behind():
         await index.put("s", [tool("s", f"name{round_}", "shared")])
     index.remove("s")
     await index.put("other", [])
-    assert vars(index._postings) == {"hidden": set(), "_rows": {}, "_sorted": []}
+    assert not any([index._postings._hidden, index._postings._rows, index._postings._sorted])
+
+
+@given(st.lists(st.sets(st.sampled_from("abc")), max_size=12), st.data())
+def test_lookups_see_exactly_the_shown_slots(tools, data):
+    postings = Postings()
+    slots = {postings.add(dict.fromkeys(terms, 7)): terms for terms in tools}
+    shown = {slot for slot in slots if data.draw(st.booleans())}
+    postings.toggle(shown)
+    for slot, terms in slots.items():
+        if slot not in shown and data.draw(st.booleans()):
+            postings.drop(slot, terms)
+    for term in "abc":
+        assert dict(postings.get(term)) == {slot: 7 for slot in shown if term in slots[slot]}
 
 
 async def test_put_is_atomic_wherever_it_is_cancelled():

@@ -11,6 +11,7 @@ FULL_STRENGTH = 1000
 
 _MAX_NAME = 200
 _MAX_TEXT = 1500
+_MAX_TERMS = 400
 _MAX_SCHEMA_NODES = 100
 _SATURATION = 1.2  # BM25's k1.
 _LENGTH_BIAS = 0.6  # BM25's b.
@@ -38,7 +39,8 @@ def strengths(tool: ToolInfo) -> dict[str, int]:
         share = weight / (1 + _LENGTH_BIAS * max(0, counts.total() / usual - 1))
         for term, count in counts.items():
             use[term] = use.get(term, 0) + count * share
-    return {term: int(FULL_STRENGTH * n / (n + _SATURATION)) for term, n in use.items()}
+    kept = itertools.islice(use.items(), _MAX_TERMS)
+    return {term: int(FULL_STRENGTH * n / (n + _SATURATION)) for term, n in kept}
 
 
 def name_terms(tool: ToolInfo) -> tuple[str, ...]:

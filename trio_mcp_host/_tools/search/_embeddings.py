@@ -23,7 +23,7 @@ _MAX_VECTORS = 20_000  # 30 MB with MiniLM.
 _MAX_TEXT = 400
 # A cancelled search leaves its thread behind for one batch.
 _BATCH = 16
-_KEYWORD_SHARE = 0.3
+_KEYWORD_SHARE = 0.35
 # Below this cosine, a tool that no keyword matched has nothing to do with the query.
 _UNRELATED = 0.2
 

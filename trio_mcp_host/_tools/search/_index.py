@@ -13,7 +13,8 @@ from . import _document, _lexicon, _query, _words
 from ._postings import Postings
 from ._scoring import Entry, refine, rough_scores
 
-_TERMS_PER_SLICE = 500
+_TERMS_PER_SLICE = 400
+_LEAST_COST = 50  # A tool with few distinct terms takes time too.
 _LEADERS = 50
 # Marks a whole name among the terms. No word starts with it.
 _EXACT = "="
@@ -39,7 +40,6 @@ class Index:
 
     def __init__(self) -> None:
         self._postings = Postings()
-        self._slots = itertools.count()
         self._entries: dict[int, Entry] = {}
         self._servers: dict[str, dict[int, Entry]] = {}
         # Hidden tools whose postings the next `put` takes out.
@@ -63,7 +63,7 @@ class Index:
         self.remove(server)
         self._servers[server] = staged
         self._entries |= staged
-        self._postings.hidden.difference_update(staged)
+        self._postings.toggle(staged)
 
     def remove(self, server: str) -> None:
         """Forget a server's tools, if it has any."""
@@ -103,22 +103,24 @@ class Index:
     ) -> Iterator[int]:
         """Add hidden postings for `tools`, yielding the cost of each step in terms."""
         _lexicon.load()
-        while self._retired:
-            slot, terms = self._retired.pop()
-            self._postings.drop(slot, terms)
-            yield len(terms)
+        yield from self._purge()
         for tool in tools:
             strengths = {sys.intern(t): value for t, value in _document.strengths(tool).items()}
             strengths |= {_EXACT + tool.name: 0, _EXACT + tool.tool: 0}
-            slot = next(self._slots)
-            self._postings.hidden.add(slot)
-            self._postings.add(slot, strengths)
+            slot = self._postings.add(strengths)
             staged[slot] = Entry(server, tool, tuple(strengths), _document.name_terms(tool))
-            # A long text of few distinct terms takes time too.
-            yield max(len(strengths), _TERMS_PER_SLICE // 8)
+            yield max(len(strengths), _LEAST_COST)
+        # Again, for what other servers retired meanwhile: hidden postings slow every search.
+        yield from self._purge()
+
+    def _purge(self) -> Iterator[int]:
+        while self._retired:
+            slot, terms = self._retired.pop()
+            self._postings.drop(slot, terms)
+            yield max(len(terms), _LEAST_COST)
 
     def _retire(self, entries: Mapping[int, Entry]) -> None:
-        self._postings.hidden.update(entries)
+        self._postings.toggle(entries)
         self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
 
     def _named(self, names: Sequence[str], visible: Visible) -> list[ToolInfo]:

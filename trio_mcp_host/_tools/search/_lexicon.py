@@ -3,8 +3,9 @@
 import functools
 import importlib.resources
 import re
+import threading
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 _ACCENT = re.compile("[\u0300-\u036f]")
 _SHORTEST_ROOT = 4
@@ -22,10 +23,16 @@ def fold(text: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def stem(word: str) -> str:
     """The English stem of a folded word."""
+    return _stemmer(threading.get_ident())(word)
+
+
+@functools.lru_cache(maxsize=8)
+def _stemmer(thread: int) -> Callable[[str], str]:
+    """One for each thread that runs a host, because a stemmer has state."""
     import snowballstemmer  # type: ignore[import-untyped]
 
-    # A stemmer has state, and hosts may run in several threads.
-    return str(snowballstemmer.stemmer("english").stemWord(word))
+    stem_word: Callable[[str], str] = snowballstemmer.stemmer("english").stemWord
+    return stem_word
 
 
 def load() -> None:

@@ -2,63 +2,93 @@
 
 import bisect
 import itertools
+import struct
 from array import array
 from collections.abc import Iterable, Mapping
+
+_PAIR = struct.Struct("II")
 
 
 class Postings:
     """One table for all servers, so that a search costs the same however tools are spread.
 
-    A tool is known by its slot, a number that is never used again. A slot in `hidden` is being
+    A tool is known by its slot, a number that is never used again. A hidden slot is being
     added or taken out, a little at a time, and no lookup can tell that it is there.
     """
 
     def __init__(self) -> None:
-        self.hidden: set[int] = set()
-        # Slot and strength alternate: 8 bytes a pair, where a dict would need about 70.
-        self._rows: dict[str, array[int]] = {}
+        # Where runs of hidden slots start and stop, in order: [3, 5, 8, 9] hides 3, 4 and 8.
+        self._hidden: list[int] = []
+        self._slots = itertools.count()
+        # Slot and strength alternate: 8 bytes a pair, where a dict would need about 70. The
+        # garbage collector ignores bytearrays; as many arrays would set off a long full pass.
+        self._rows: dict[str, bytearray] = {}
         self._sorted: list[str] = []
 
-    def add(self, slot: int, strengths: Mapping[str, int]) -> None:
+    def add(self, strengths: Mapping[str, int]) -> int:
+        """Add a tool, hidden, and return its slot."""
+        slot = next(self._slots)
+        self.toggle([slot])
         for term, strength in strengths.items():
             row = self._rows.get(term)
             if row is None:
-                row = self._rows[term] = array("I")
+                row = self._rows[term] = bytearray()
                 bisect.insort(self._sorted, term)
-            row.append(slot)
-            row.append(strength)
+            row += _PAIR.pack(slot, strength)
+        return slot
+
+    def toggle(self, slots: Iterable[int]) -> None:
+        """Show those of these slots that are hidden, and hide the others."""
+        edges = set(self._hidden)
+        for slot in slots:
+            edges ^= {slot, slot + 1}
+        self._hidden = sorted(edges)
 
     def drop(self, slot: int, terms: Iterable[str]) -> None:
+        """Take out a hidden tool."""
         for term in terms:
             row = self._rows[term]
             # Slots only grow, so each row is in order.
-            at = 2 * bisect.bisect_left(range(0, len(row), 2), slot, key=row.__getitem__)
-            del row[at : at + 2]
+            at = _PAIR.size * bisect.bisect_left(array("I", row)[::2], slot)
+            del row[at : at + _PAIR.size]
             if not row:
                 del self._rows[term]
                 del self._sorted[bisect.bisect_left(self._sorted, term)]
-        self.hidden.remove(slot)
+        self.toggle([slot])
 
     def __contains__(self, term: str) -> bool:
-        row = self._rows.get(term)
-        return row is not None and not self.hidden.issuperset(row[::2])
+        return term in self._rows and self.count(term) > 0
 
     def count(self, term: str) -> int:
         """How many tools use the term."""
-        slots = self._rows.get(term, ())[::2]
-        return len(slots) - (len(self.hidden.intersection(slots)) if self.hidden else 0)
+        return len(self._shown(term)) // 2 if term in self._rows else 0
 
     def get(self, term: str) -> Iterable[tuple[int, int]]:
         """The slot of each tool that uses the term, and the term's strength there."""
-        row = self._rows.get(term, ())
-        pairs = zip(row[::2], row[1::2], strict=True)
-        return [pair for pair in pairs if pair[0] not in self.hidden] if self.hidden else pairs
+        row = self._shown(term)
+        return zip(row[::2], row[1::2], strict=True)
 
     def slots(self, term: str) -> set[int]:
-        return set(self._rows.get(term, ())[::2]) - self.hidden
+        return set(self._shown(term)[::2])
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         start = bisect.bisect_left(self._sorted, prefix)
-        end = bisect.bisect_left(self._sorted, prefix + "\U0010ffff")
+        if start == len(self._sorted) or not self._sorted[start].startswith(prefix):
+            return []
+        end = bisect.bisect_left(self._sorted, prefix + "\U0010ffff", start)
         matches = map(self._sorted.__getitem__, range(start, end))
         return list(itertools.islice(filter(self.__contains__, matches), limit))
+
+    def _shown(self, term: str) -> "array[int]":
+        row = array("I", self._rows.get(term, b""))
+        if self._hidden:
+            slots = row[::2]
+            # Hidden slots come in runs, which can be cut out without looking at each.
+            end = len(slots)
+            while end:
+                run = bisect.bisect_right(self._hidden, slots[end - 1])
+                start = bisect.bisect_left(slots, self._hidden[run - 1], 0, end) if run else 0
+                if run % 2:
+                    del row[2 * start : 2 * end]
+                end = start
+        return row

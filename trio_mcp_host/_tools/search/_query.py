@@ -12,7 +12,7 @@ from ._postings import Postings
 from ._words import bigrams, is_dense, is_stop_word, parts, words
 
 MAX_QUERY = 1000
-_MAX_WORDS = 32
+_MAX_WORDS = 48
 
 # How far each kind of guess is trusted, where the query's own word is 1.
 _TRANSLATION = 0.9
@@ -144,7 +144,12 @@ def _synonyms(phrase: list[str]) -> dict[str, float]:
 def _phrase(phrase: list[str], postings: Postings) -> dict[str, float]:
     """Terms for neighbouring words taken together: "hacker news" may be `hackernews`."""
     trust = _synonyms(phrase)
-    if not is_stop_word(phrase[0]) and (joined := stem("".join(phrase))) in postings:
+    if (
+        not is_stop_word(phrase[0])
+        # Nearly every phrase fails this test, which is cheaper than stemming it.
+        and postings.starting_with("".join(phrase[:-1]) + phrase[-1][:1], 1)
+        and (joined := stem("".join(phrase))) in postings
+    ):
         trust[joined] = _PIECE
     return trust
 

@@ -8,12 +8,9 @@ from collections.abc import Iterator
 
 from . import _lexicon
 
-# Scripts that put no spaces between words, or glue particles on: Han, hiragana, katakana, hangul.
-_DENSE = "\u3400-\u9fff\u3041-\u3096\u30a1-\u30fa\u30fc\uac00-\ud7a3"
 # Indic and Thai vowel signs are not letters to `re`, but they are inside words.
-_WORD = re.compile(rf"[{_DENSE}]{{1,64}}|(?:[^\W_{_DENSE}]|[\u0900-\u0e4e]){{1,64}}")
+_WORD = re.compile(r"(?:[^\W_]|[\u0900-\u0e4e]){1,64}")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]{1,64}")
-_IS_DENSE = re.compile(f"[{_DENSE}]")
 # getURLs, HTMLParser and oauth2Token have two parts each.
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z](?!s\b)[a-z])")
 
@@ -36,7 +33,8 @@ def words(text: str) -> list[str]:
     if text.isascii():
         return _ASCII_WORD.findall(text)
     # One character can normalise to eighteen, and callers count on their caps.
-    return _WORD.findall(unicodedata.normalize("NFKC", text)[: 2 * len(text)])
+    runs = _WORD.findall(unicodedata.normalize("NFKC", text)[: 2 * len(text)])
+    return ["".join(word) for run in runs for _, word in itertools.groupby(run, is_dense)]
 
 
 def parts(word: str) -> list[str]:
@@ -46,7 +44,8 @@ def parts(word: str) -> list[str]:
 
 def is_dense(word: str) -> bool:
     """Whether this is a run of Chinese, Japanese or Korean, which may be a whole sentence."""
-    return _IS_DENSE.match(word) is not None
+    # Kana to hangul. A regular expression over this range takes milliseconds to compile.
+    return "\u3041" <= word < "\ud7a4"
 
 
 def is_stop_word(word: str) -> bool:
