@@ -20,7 +20,7 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", bare)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2048)
 def stem(word: str) -> str:
     """The English stem of a folded word."""
     return _stemmer(threading.get_ident())(word)
@@ -31,7 +31,9 @@ def _stemmer(thread: int) -> Callable[[str], str]:
     """One for each thread that runs a host, because a stemmer has state."""
     import snowballstemmer  # type: ignore[import-untyped]
 
-    stem_word: Callable[[str], str] = snowballstemmer.stemmer("english").stemWord
+    stemmer = snowballstemmer.stemmer("english")
+    stemmer.maxCacheSize = 0  # The C build's own cache would double ours.
+    stem_word: Callable[[str], str] = stemmer.stemWord
     return stem_word
 
 

@@ -62,7 +62,7 @@ def terms(text: str) -> Iterator[str]:
     return itertools.chain.from_iterable(map(_terms_of_word, words(text)))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2048)
 def _terms_of_word(word: str) -> tuple[str, ...]:
     if is_dense(word):
         english = itertools.chain.from_iterable(_lexicon.translate_run(word))
