@@ -1,0 +1,24 @@
+"""Connect an agent to MCP servers on Trio, with exact deadlines and clean cancellation."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._version import VERSION
+
+__version__ = VERSION
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+    # Importing `mcp` takes most of a second, which `trio-mcp-host --help` should not pay. So all
+    # the public names are loaded together, when the first is asked for.
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("._api", __name__)
+            globals().update({key: getattr(api, key) for key in [*api.__all__, "__all__"]})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return [*__getattr__("__all__"), "__version__"]

@@ -88,6 +88,11 @@ class Redactor:
             done = max(done, end)
         return "".join(pieces) + text[done:]
 
+    def finds_credentials(self, text: str) -> bool:
+        """Whether `text` holds something that we send to this remote server to be let in."""
+        sent = _spellings(_secrets_of(self._server, {})).union(*self._learnt.values())
+        return any(secret in text for secret in sent)
+
     @functools.cached_property
     def _configured(self) -> frozenset[str]:
         return _spellings(_secrets_of(self._server, self._env))

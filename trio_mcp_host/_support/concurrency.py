@@ -1,5 +1,6 @@
 """Trio idioms that more than one layer needs."""
 
+import importlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -59,6 +60,11 @@ async def off_loop(work: Callable[[], T], *, abandon_on_cancel: bool = False) ->
         await trio.lowlevel.checkpoint()
         return work()
     return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon_on_cancel)
+
+
+async def preload(module: str) -> None:
+    """Import a module that few programs need, without holding the event loop meanwhile."""
+    await off_loop(lambda: importlib.import_module(module), abandon_on_cancel=True)
 
 
 async def map_politely(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

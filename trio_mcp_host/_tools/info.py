@@ -29,3 +29,8 @@ class ToolInfo:
     def read_only(self) -> bool:
         """Whether the server says that the tool changes nothing."""
         return self.annotations.get("readOnlyHint") is True
+
+    @property
+    def needs_a_person(self) -> bool:
+        """Whether the server wants each call confirmed, whatever the rules allow."""
+        return bool(self.meta.get("anthropic/requiresUserInteraction"))

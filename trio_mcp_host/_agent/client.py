@@ -1,0 +1,175 @@
+"""`AgentClient`: a conversation of many prompts, over servers that stay up."""
+
+import collections
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator
+from types import TracebackType
+from typing import Any, Self
+
+import attrs
+import trio
+
+from .._errors import CallError, HostError
+from .._servers.host import Host
+from .._support.concurrency import hidden_nursery
+from .._tools.permissions import PermissionMode, check_mode
+from ..models import Model
+from .handoff import Handoff
+from .loop import Conversation, Run, open_conversation
+from .messages import Message, ResultMessage
+from .options import AgentOptions
+from .prompts import Prompt, blocks_of
+
+MAX_QUEUED_PROMPTS = 1000
+
+
+class AgentClient:
+    """Use it as `async with`. It runs its own servers, unless it is given a `host`."""
+
+    def __init__(self, options: AgentOptions | None = None, *, host: Host | None = None) -> None:
+        self.options = options or AgentOptions()
+        self._shared_host = host
+        self._block: contextlib.AbstractAsyncContextManager[None] | None = None
+        self._open: _Session | None = None
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        block, self._block = self._block, None
+        return await block.__aexit__(kind, error, traceback) if block else None
+
+    async def connect(self, prompt: Prompt | None = None) -> None:
+        """Enter without `async with`. The same task must `disconnect`, in the same cancel scope."""
+        if self._block:
+            raise HostError("the client is already connected")
+        block = self._connected(prompt)
+        await block.__aenter__()
+        self._block = block
+
+    async def disconnect(self) -> None:
+        """Stop the conversation and its servers."""
+        await self.__aexit__(None, None, None)
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, prompt: Prompt | None) -> AsyncIterator[None]:
+        async with (
+            open_conversation(self.options, self._shared_host) as conversation,
+            hidden_nursery() as nursery,
+        ):
+            session = self._open = _Session(conversation)
+            try:
+                nursery.start_soon(session.work, name="AgentClient")
+                if prompt is not None:
+                    await self.query(prompt)
+                yield
+            finally:
+                self._open = None
+                session.handoff.close()
+            nursery.cancel_scope.cancel()
+
+    @property
+    def _session(self) -> "_Session":
+        if self._open is None:
+            raise HostError("the client is not connected; use `async with AgentClient(...)`")
+        return self._open
+
+    @property
+    def host(self) -> Host:
+        """The host that has this conversation's servers."""
+        return self._session.conversation.host
+
+    async def query(self, prompt: Prompt) -> None:
+        """Queue a prompt. It proceeds as its messages are received."""
+        await trio.lowlevel.checkpoint()
+        if isinstance(prompt, AsyncIterable):
+            async for message in prompt:
+                self._session.submit(message)
+        else:
+            self._session.submit(prompt)
+
+    def receive_response(self) -> AsyncIterator[Message]:
+        """The messages up to and including the next `ResultMessage`."""
+        return _Messages(self._session.handoff, one_response=True)
+
+    def receive_messages(self) -> AsyncIterator[Message]:
+        """Every message, until the client disconnects."""
+        return _Messages(self._session.handoff, one_response=False)
+
+    async def interrupt(self) -> None:
+        """End the prompt that is under way with an error result. The conversation can go on."""
+        if self._session.runs:
+            self._session.runs[0].interrupt()
+        await trio.lowlevel.checkpoint()
+
+    async def set_model(self, model: str | Model | None = None) -> None:
+        """Use another model from the next turn on."""
+        await trio.lowlevel.checkpoint()
+        await self._session.conversation.set_model(model)
+
+    async def set_permission_mode(self, mode: PermissionMode) -> None:
+        """Judge later calls under `mode`."""
+        check_mode(mode)
+        self._session.conversation.toolbox.approver.mode = mode
+        await trio.lowlevel.checkpoint()
+
+    async def get_mcp_status(self) -> dict[str, Any]:
+        """`{"mcpServers": [{"name", "status", ...}]}`, as of now."""
+        await trio.lowlevel.checkpoint()
+        return {"mcpServers": [server.to_dict() for server in self.host.servers.values()]}
+
+    async def reconnect_mcp_server(self, server_name: str) -> None:
+        """Start a server afresh. Raises `CallError` if it does not connect."""
+        status = await self.host.reconnect(server_name)
+        if status.status != "connected":
+            message = f"server {server_name!r} did not connect: {status.error}"
+            raise CallError(message, server=server_name, may_have_run=False)
+
+    async def toggle_mcp_server(self, server_name: str, enabled: bool) -> None:
+        """Enable or disable a server."""
+        await self.host.set_enabled(server_name, enabled)
+
+
+@attrs.define
+class _Session:
+    conversation: Conversation
+    handoff: Handoff = attrs.field(factory=Handoff)
+    runs: collections.deque[Run] = attrs.field(factory=collections.deque)
+    _idle: trio.lowlevel.ParkingLot = attrs.field(factory=trio.lowlevel.ParkingLot)
+
+    def submit(self, prompt: object) -> None:
+        if len(self.runs) >= MAX_QUEUED_PROMPTS:
+            raise HostError(f"{MAX_QUEUED_PROMPTS} prompts are waiting; receive their responses")
+        self.runs.append(Run(self.conversation, blocks_of(prompt)))
+        self._idle.unpark()
+
+    async def work(self) -> None:
+        while True:
+            while not self.runs:
+                await self._idle.park()
+            result = await self.runs[0].to_result(self.handoff.emit)
+            self.runs.popleft()
+            await self.handoff.emit(result)
+
+
+@attrs.define
+class _Messages:
+    _handoff: Handoff
+    _one_response: bool
+    _over: bool = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        message = None if self._over else await self._handoff.take()
+        if message is None:
+            raise StopAsyncIteration
+        self._over = self._one_response and isinstance(message, ResultMessage)
+        return message

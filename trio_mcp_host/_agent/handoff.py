@@ -1,0 +1,45 @@
+"""Messages from the loop to its consumer, with the loop never running ahead."""
+
+import collections
+
+import trio
+
+from .messages import Message
+
+
+class Handoff:
+    def __init__(self) -> None:
+        self._messages: collections.deque[Message] = collections.deque()
+        self._consumers = trio.lowlevel.ParkingLot()
+        self._producer = trio.lowlevel.ParkingLot()
+        self._closed = False
+
+    def post(self, message: Message) -> None:
+        """Leave a message without waiting: for a last one."""
+        self._messages.append(message)
+        self._consumers.unpark()
+
+    async def emit(self, message: Message) -> None:
+        """Return when the consumer has taken `message` and asked for the next.
+
+        A channel would return as soon as it was taken, and a tool could then run after a `break`.
+        """
+        self.post(message)
+        await self._producer.park()
+
+    def close(self) -> None:
+        self._closed = True
+        self._consumers.unpark_all()
+
+    async def take(self) -> Message | None:
+        """The next message, or `None` once there are no more."""
+        if self._messages or self._closed:
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._messages:
+            if self._closed:
+                return None
+            self._producer.unpark()
+            await self._consumers.park()
+        return self._messages.popleft()

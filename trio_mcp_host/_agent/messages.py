@@ -1,0 +1,105 @@
+"""What a query yields. Names, fields and their order are those of `claude_agent_sdk`."""
+
+from typing import Any, TypeAlias
+
+import attrs
+
+
+@attrs.frozen
+class TextBlock:
+    text: str
+
+
+@attrs.frozen
+class ThinkingBlock:
+    thinking: str
+    signature: str
+
+
+@attrs.frozen
+class ToolUseBlock:
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+@attrs.frozen
+class ToolResultBlock:
+    """A tool's result as the model gets it: text and image blocks of the Messages API."""
+
+    tool_use_id: str
+    content: str | list[dict[str, Any]] | None = None
+    is_error: bool | None = None
+
+
+ContentBlock: TypeAlias = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+
+
+@attrs.frozen
+class SystemMessage:
+    """With `subtype="init"`, the first message of each prompt: the servers and their tools."""
+
+    subtype: str
+    data: dict[str, Any]
+
+
+@attrs.frozen
+class AssistantMessage:
+    """One reply of the model."""
+
+    content: list[ContentBlock]
+    model: str
+    parent_tool_use_id: str | None = None
+    error: str | None = None
+    usage: dict[str, Any] | None = None
+    message_id: str | None = None
+    stop_reason: str | None = None
+    session_id: str | None = None
+    uuid: str | None = None
+
+
+@attrs.frozen
+class UserMessage:
+    """The results of one reply's tool calls, in the calls' order."""
+
+    content: str | list[ContentBlock]
+    uuid: str | None = None
+    parent_tool_use_id: str | None = None
+    tool_use_result: Any = None
+
+
+@attrs.frozen
+class ResultMessage:
+    """The last message of each prompt: `success`, `error_max_turns` or `error_during_execution`."""
+
+    subtype: str
+    duration_ms: int
+    duration_api_ms: int
+    is_error: bool
+    num_turns: int
+    session_id: str
+    stop_reason: str | None = None
+    total_cost_usd: float | None = None
+    usage: dict[str, Any] | None = None
+    result: str | None = None
+    structured_output: Any = None
+    model_usage: dict[str, Any] | None = None
+    permission_denials: list[Any] | None = None
+    deferred_tool_use: Any = None
+    errors: list[str] | None = None
+    api_error_status: int | None = None
+    uuid: str | None = None
+    terminal_reason: str | None = None
+
+
+@attrs.frozen
+class StreamEvent:
+    """A Messages API stream event, with `include_partial_messages`."""
+
+    uuid: str
+    session_id: str
+    event: dict[str, Any]
+    parent_tool_use_id: str | None = None
+
+
+Message: TypeAlias = SystemMessage | AssistantMessage | UserMessage | ResultMessage | StreamEvent

@@ -1,0 +1,69 @@
+"""What an application can ask of an agent."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from .._config.options import HostOptions
+from .._errors import ConfigError
+from .._tools.permissions import PermissionMode, check_mode
+from .._tools.search import Ranker
+from ..models import Model
+from .approval import CanUseTool
+
+# The host's options that each query on a shared host may set for itself.
+_PER_QUERY = ("env", "tool_search", "max_output_tokens")
+
+
+@attrs.frozen(kw_only=True)
+class AgentOptions(HostOptions):
+    """A host's options, and beside them the model and what it may do."""
+
+    model: str | Model | None = None
+    system_prompt: str | None = attrs.field(default=None, repr=False)
+    max_turns: int | None = None
+    include_partial_messages: bool = False
+    ranker: Ranker | None = None
+
+    allowed_tools: Sequence[str] = ()
+    disallowed_tools: Sequence[str] = ()
+    permission_mode: PermissionMode | None = None
+    can_use_tool: CanUseTool | None = None
+    permission_prompt_tool_name: str | None = None
+
+    def _prompt_tool(self) -> str | None:
+        return self.permission_prompt_tool_name
+
+    def _search_allowed(self) -> bool:
+        return "ToolSearch" not in self.disallowed_tools
+
+
+def check(options: AgentOptions) -> None:
+    if not isinstance(options, AgentOptions):
+        raise ConfigError(f"options is a {type(options).__name__}; an agent needs AgentOptions")
+    for name in ("allowed_tools", "disallowed_tools"):
+        rules = getattr(options, name)
+        if not isinstance(rules, list | tuple | set) or not all(isinstance(r, str) for r in rules):
+            raise ConfigError(f"{name} must be a list of rules, such as ['mcp__db__*']")
+    check_mode(options.permission_mode or "default")
+    if options.can_use_tool and options.permission_prompt_tool_name:
+        raise ConfigError("set can_use_tool or permission_prompt_tool_name, but not both")
+    if not isinstance(options.system_prompt, str | None):
+        raise ConfigError("system_prompt must be a string; there are no presets")
+    turns = options.max_turns
+    if turns is not None and (type(turns) is not int or turns < 1):
+        raise ConfigError(f"max_turns is {turns!r}; it must be a whole number, 1 or more")
+
+
+def on_shared_host(options: AgentOptions, hosts: HostOptions) -> AgentOptions:
+    """Fill in the host's options. One that the open host cannot follow is not ignored."""
+    defaults = HostOptions()
+    inherited = {}
+    for name in attrs.fields_dict(HostOptions):
+        ours, theirs = getattr(options, name), getattr(hosts, name)
+        if ours == getattr(defaults, name):
+            inherited[name] = theirs
+        elif ours != theirs and name not in _PER_QUERY:
+            raise ConfigError(f"{name} has no effect on a host that is open; pass it to open_host")
+    inherited["env"] = {**hosts.env, **options.env}
+    return attrs.evolve(options, **inherited)

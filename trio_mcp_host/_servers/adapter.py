@@ -1,0 +1,128 @@
+"""Our `Peer`, in the shape of the dispatcher that `mcp.ClientSession` runs on."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import anyio
+import attrs
+import pydantic
+import trio
+from mcp.shared.dispatcher import CallOptions, OnNotify, OnNotifyIntercept, OnRequest
+from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import mcp_param_headers
+from mcp_types import INVALID_PARAMS
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from .._transports.base import Endpoint, Transport
+from .._transports.faults import ErrorReply
+from .._transports.peer import HANDSHAKES, INTERNAL_ERROR, Peer
+from .._transports.wire import Message
+from . import repair
+
+MAX_OPEN_QUESTIONS = 64
+
+
+@attrs.frozen
+class _RequestContext:
+    """All that `ClientSession` reads of an incoming request's context."""
+
+    request_id: object
+
+
+class Adapter:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        make_transport: Callable[[Endpoint, Peer], Transport],
+        on_notification: Callable[[str, Message], None],
+    ) -> None:
+        self.peer = Peer(endpoint, make_transport, self)
+        # For each tool, the arguments that 2026 wants mirrored in HTTP headers.
+        self.header_maps: dict[str, dict[tuple[str, ...], str]] = {}
+        self._on_notification = on_notification
+        self._questions: dict[object, trio.CancelScope] = {}
+        self._answering: tuple[trio.Nursery, OnRequest] | None = None
+
+    # The dispatcher's side
+
+    async def run(
+        self,
+        on_request: OnRequest,
+        on_notify: OnNotify,
+        on_notify_intercept: OnNotifyIntercept | None = None,
+        *,
+        task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+    ) -> None:
+        # `on_notify` goes unused: it needs a task for each notification, and they come in floods.
+        try:
+            async with trio.open_nursery() as nursery:
+                self._answering = nursery, on_request
+                task_status.started()
+                await trio.sleep_forever()
+        finally:
+            self._answering = None
+
+    async def send_raw_request(
+        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
+    ) -> Message:
+        opts = opts or {}
+        headers = opts.get("headers", {})
+        if method == "tools/call" and params and params["name"] in self.header_maps:
+            header_map = self.header_maps[params["name"]]
+            headers |= mcp_param_headers(header_map, params.get("arguments") or {})
+        # Deadlines are the caller's cancel scopes, which leaves `timeout` to mean the idle one.
+        idle = math.inf if method in HANDSHAKES else opts.get("timeout", math.inf)
+        raw = await self.peer.request(
+            method, params, headers, idle=idle, on_progress=opts.get("on_progress")
+        )
+        mended = repair.result(method, raw, params)
+        if not isinstance(mended.get("structuredContent", {}), dict):
+            if headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS:
+                # Before 2026 it had to be an object.
+                mended["structuredContent"] = {"result": mended["structuredContent"]}
+        return mended
+
+    async def notify(
+        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
+    ) -> None:
+        await trio.lowlevel.checkpoint()
+        self.peer.notify(method, params, (opts or {}).get("headers", {}))
+
+    # The peer's side
+
+    def on_notification(self, method: str, params: Message) -> None:
+        if method != "notifications/cancelled":
+            self._on_notification(method, params)
+        elif isinstance(request := params.get("requestId"), int | str):
+            if request in self._questions:
+                self._questions[request].cancel()
+
+    def on_gap(self) -> None:
+        self._on_notification("notifications/tools/list_changed", {})
+
+    def on_request(self, request: object, method: str, params: Message | None) -> None:
+        if method == "ping":
+            self.peer.answer(request, {})
+        elif not self._answering or len(self._questions) >= MAX_OPEN_QUESTIONS:
+            self.peer.answer(request, ErrorReply("Too many requests are open", INTERNAL_ERROR))
+        elif request not in self._questions:
+            nursery, handler = self._answering
+            self._questions[request] = trio.CancelScope()
+            nursery.start_soon(self._answer, handler, request, method, params)
+
+    async def _answer(
+        self, handler: OnRequest, request: object, method: str, params: Message | None
+    ) -> None:
+        self.peer.question_began()
+        try:
+            with self._questions[request]:
+                result = await handler(cast("Any", _RequestContext(request)), method, params)
+                self.peer.answer(request, result)
+        except MCPError as error:
+            self.peer.answer(request, ErrorReply(error.message, error.code))
+        except (pydantic.ValidationError, ValueError):
+            self.peer.answer(request, ErrorReply(f"Invalid {method} exchange", INVALID_PARAMS))
+        finally:
+            del self._questions[request]
+            self.peer.question_ended()

@@ -1,0 +1,96 @@
+"""Each server's status, and the channels on which its changes flow."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+import trio
+
+from .._config.servers import Scope
+from .._tools.info import ToolInfo
+
+Status: TypeAlias = Literal["pending", "connected", "failed", "needs-auth", "disabled"]
+
+WATCH_BACKLOG = 4096
+
+
+@attrs.frozen(kw_only=True)
+class ServerStatus:
+    """A server at one moment. Nothing in it is secret.
+
+    `error` says what to fix, or, while the server is `pending` again, why it dropped. `challenge`
+    is the `WWW-Authenticate` header with which it last refused us. `cached` says that the tools
+    are from the cache.
+    """
+
+    name: str
+    status: Status
+    scope: Scope
+    error: str | None = None
+    challenge: str | None = None
+    cached: bool = False
+    server_info: Mapping[str, str] | None = None
+    protocol_version: str | None = None
+    instructions: str | None = attrs.field(default=None, repr=False)
+    tools: tuple[ToolInfo, ...] = attrs.field(default=(), repr=False)
+    config: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON, in the form of `AgentClient.get_mcp_status`. What is unknown is left out."""
+        fields = {
+            "name": self.name,
+            "status": self.status,
+            "scope": self.scope,
+            "config": dict(self.config),
+            "serverInfo": self.server_info and dict(self.server_info),
+            "error": self.error,
+            "challenge": self.challenge,
+            "tools": [_summary(tool) for tool in self.tools],
+        }
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+def _summary(tool: ToolInfo) -> dict[str, Any]:
+    hints = {key: tool.annotations.get(f"{key}Hint") for key in _HINTS}
+    annotations = {key: value for key, value in hints.items() if isinstance(value, bool)}
+    return {"name": tool.tool, "description": tool.description, "annotations": annotations}
+
+
+_HINTS = ("readOnly", "destructive", "openWorld")
+
+
+class Board:
+    """Passes each change of status to every watcher, and waits for none of them."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[
+            trio.MemorySendChannel[ServerStatus], trio.MemoryReceiveChannel[ServerStatus]
+        ] = {}
+        self._closed = False
+
+    def publish(self, status: ServerStatus) -> None:
+        for send, receive in self._watchers.items():
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                try:
+                    send.send_nowait(status)
+                except trio.WouldBlock:  # A watcher this far behind loses the oldest.
+                    receive.receive_nowait()
+                    send.send_nowait(status)
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[trio.MemoryReceiveChannel[ServerStatus]]:
+        send, receive = trio.open_memory_channel[ServerStatus](WATCH_BACKLOG)
+        self._watchers[send] = receive
+        with send, receive:
+            if self._closed:
+                send.close()
+            try:
+                yield receive
+            finally:
+                del self._watchers[send]
+
+    def close(self) -> None:
+        self._closed = True
+        for send in self._watchers:
+            send.close()

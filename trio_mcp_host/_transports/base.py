@@ -1,0 +1,128 @@
+"""The seam between a JSON-RPC peer and a wire."""
+
+import abc
+import itertools
+import ssl
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from .._config.secrets import Redactor
+from .._config.servers import ServerConfig
+from .._config.settings import Settings
+from .wire import Message, encode, request_id
+
+if TYPE_CHECKING:
+    from .peer import Peer
+
+# Requests are bounded by their callers, who wait. These are the replies and notices that pile up
+# for a server that keeps asking and never reads.
+MAX_UNSENT_NOTICES = 1024
+
+
+@attrs.frozen
+class Grace:
+    """How long a server gets to leave when asked to, and then when told to."""
+
+    close: float
+    term: float
+
+    @property
+    def total(self) -> float:
+        return self.close + self.term
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Endpoint:
+    """All that a transport needs to reach one server."""
+
+    config: ServerConfig
+    settings: Settings
+    redact: Redactor
+    max_message_size: int
+    ssl_context: ssl.SSLContext | None = None
+    on_stderr: Callable[[str], object] | None = None
+
+
+class Transport(abc.ABC):
+    """Carries one connection's messages, and hands what arrives to `peer`.
+
+    Sending never waits, so that no server can hold up a deadline or a cancellation.
+    """
+
+    def __init__(self, endpoint: Endpoint, peer: "Peer") -> None:
+        self._endpoint = endpoint
+        self._peer = peer
+
+    @abc.abstractmethod
+    async def run(self) -> None:
+        """Open the wire and serve it until cancelled, which releases everything at once.
+
+        When the wire fails, close the peer with the cause.
+        """
+
+    @abc.abstractmethod
+    def send(self, message: Message, headers: Mapping[str, str]) -> None:
+        """Accept a message, even before the wire is open."""
+
+    @abc.abstractmethod
+    def withdraw(self, request: int) -> bool:
+        """Give up on a request. Return true if none of it has left, or ever will."""
+
+    @abc.abstractmethod
+    async def stop(self, grace: Grace) -> None:
+        """Take leave of the server, while `run` goes on. May be cancelled and called again."""
+
+    def evidence(self) -> str:
+        """Anything seen that may explain why the server has failed."""
+        return ""
+
+
+class QueueingTransport(Transport):
+    """A transport with one outgoing lane, which one writer task owns.
+
+    Only that task writes, so a caller's cancellation never leaves half a message on the wire.
+    """
+
+    def __init__(self, endpoint: Endpoint, peer: "Peer") -> None:
+        super().__init__(endpoint, peer)
+        self._unsent: dict[int, bytes] = {}  # Requests by id; the rest by negative numbers.
+        self._notice_keys = itertools.count(-1, -1)
+        self._notices = 0
+        self._writer = trio.lowlevel.ParkingLot()
+        self._flushers = trio.lowlevel.ParkingLot()
+
+    def send(self, message: Message, headers: Mapping[str, str]) -> None:
+        self._enqueue(request_id(message), encode(message))
+
+    def withdraw(self, request: int) -> bool:
+        return self._unsent.pop(request, None) is not None
+
+    @property
+    def _idle(self) -> bool:
+        return bool(self._writer)
+
+    def _enqueue(self, request: int | None, data: bytes, *, droppable: bool = True) -> None:
+        if request is None:
+            if droppable and self._notices >= MAX_UNSENT_NOTICES:
+                return
+            self._notices += 1
+            request = next(self._notice_keys)
+        self._unsent[request] = data
+        self._writer.unpark()
+
+    async def _next_unsent(self) -> tuple[int | None, bytes]:
+        """For the writer: the next message, and its id if it is a request."""
+        await trio.lowlevel.checkpoint()
+        while not self._unsent:
+            self._flushers.unpark_all()
+            await self._writer.park()
+        key = next(iter(self._unsent))
+        self._notices -= key < 0
+        return (None if key < 0 else key), self._unsent.pop(key)
+
+    async def _flush(self) -> None:
+        if not self._idle:
+            await self._flushers.park()

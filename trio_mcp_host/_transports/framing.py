@@ -1,0 +1,134 @@
+"""Lines and server-sent events out of a byte stream, in linear time and bounded memory."""
+
+import attrs
+
+from .wire import EDGE, Unreadable
+
+# A line that is over the limit is read on to its end, which may hold its id, but not for ever.
+# These are in limits: where we stop waiting for the id, and where we give up the connection.
+OVERRUN = 4
+ENDLESS = 64
+_SMALLEST_UNIT = 1024 * 1024
+
+
+@attrs.frozen
+class Overflow:
+    """A line is over the limit. Reported when it gets there, and again with `final` set."""
+
+    ends: Unreadable
+    final: bool
+
+
+class Lines:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+        self._size = 0  # Of the current line, kept or not.
+        self._head = b""
+        self._given_up = False
+
+    @property
+    def overrun(self) -> float:
+        """The length of the current line, in limits."""
+        return self._size / max(self._limit, _SMALLEST_UNIT)
+
+    def feed(self, chunk: bytes) -> list[bytes | Overflow]:
+        found: list[bytes | Overflow] = []
+        *ended, rest = chunk.split(b"\n")
+        for piece in ended:
+            if not self._size and len(piece) <= self._limit:
+                found.append(piece)
+            else:
+                self._extend(piece, found)
+                self._end(found)
+        if rest:
+            self._extend(rest, found)
+        return found
+
+    def _extend(self, piece: bytes, found: list[bytes | Overflow]) -> None:
+        self._size += len(piece)
+        self._buffer += piece
+        if self._size <= self._limit:
+            return
+        if not self._head:
+            self._head = bytes(self._buffer[:EDGE])
+            found.append(Overflow(Unreadable(self._head), final=False))
+        self._buffer = self._buffer[-EDGE:]
+        if self.overrun > OVERRUN and not self._given_up:
+            self._given_up = True
+            found.append(Overflow(Unreadable(self._head), final=True))
+
+    def _end(self, found: list[bytes | Overflow]) -> None:
+        if not self._head:
+            found.append(bytes(self._buffer))
+        elif not self._given_up:
+            found.append(Overflow(Unreadable(self._head, bytes(self._buffer)), final=True))
+        self._buffer = bytearray()
+        self._size, self._head, self._given_up = 0, b"", False
+
+
+@attrs.frozen
+class Event:
+    name: bytes
+    data: bytes
+
+
+class Events:
+    """The `text/event-stream` format. `last_id` and `retry` say how to resume the stream."""
+
+    def __init__(self, limit: int) -> None:
+        self.last_id: str | None = None
+        self.retry: float | None = None
+        self.limit = limit
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin a new response, dropping what the last one left unfinished."""
+        self.lines = Lines(self.limit + len(b"data: "))
+        self._after_cr = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._name = b""
+        self._id: bytes | None = None
+        self._data = bytearray()
+        self._overflowed = False
+
+    def feed(self, chunk: bytes) -> list[Event | Overflow]:
+        if not chunk:
+            return []
+        split_crlf, self._after_cr = self._after_cr, chunk.endswith(b"\r")
+        if split_crlf:
+            chunk = chunk.removeprefix(b"\n")
+        lines = self.lines.feed(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        return [item for item in map(self._take, lines) if item]
+
+    def _take(self, line: bytes | Overflow) -> Event | Overflow | None:
+        if isinstance(line, Overflow):
+            self._overflowed = True
+            head = line.ends.head.removeprefix(b"data:")
+            return Overflow(Unreadable(head, line.ends.tail), line.final)
+        if not line:
+            return self._dispatch()
+        field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"data" and not self._overflowed:
+            self._data += value + b"\n"
+            if len(self._data) > self.limit + 1:
+                self._overflowed = True
+                return Overflow(Unreadable(bytes(self._data[:EDGE])), final=True)
+        elif field == b"event":
+            self._name = value.strip()
+        elif field == b"id" and b"\0" not in value:
+            self._id = value.strip()
+        elif field == b"retry" and value.isdigit() and len(value) < 10:
+            self.retry = int(value) / 1000
+        return None
+
+    def _dispatch(self) -> Event | None:
+        if self._id is not None:
+            self.last_id = self._id.decode(errors="replace") or None
+        data = b"" if self._overflowed else bytes(self._data[:-1])
+        name = self._name or b"message"
+        self._reset()
+        return Event(name, data) if data else None

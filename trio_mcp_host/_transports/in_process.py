@@ -1,0 +1,111 @@
+"""A server that runs in our own process, as tasks under its connection."""
+
+import abc
+import json
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import mcp_types
+import trio
+from mcp.server import Server
+from mcp.server.mcpserver import MCPServer
+from mcp.shared.message import SessionMessage
+
+from .base import Endpoint, Grace, QueueingTransport
+from .faults import ConnectionLost
+from .peer import Peer
+from .wire import Message
+
+
+class LocalServer(abc.ABC):
+    """The server's side of an in-process connection."""
+
+    @abc.abstractmethod
+    async def _serve(
+        self, incoming: trio.MemoryReceiveChannel[Message], send: Callable[[Message], None]
+    ) -> None:
+        """Serve one connection until `incoming` ends. Returning any sooner is a crash."""
+
+
+class InProcessTransport(QueueingTransport):
+    def __init__(self, endpoint: Endpoint, peer: Peer) -> None:
+        super().__init__(endpoint, peer)
+        self._to_server, self._incoming = trio.open_memory_channel[Message](0)
+        self._ended = trio.Event()
+
+    async def run(self) -> None:
+        lost = ConnectionLost("it stopped", passing=True)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write)
+                await _adapt(self._endpoint.config.instance)._serve(
+                    self._incoming, self._peer.route
+                )
+                nursery.cancel_scope.cancel()
+        except* Exception as group:
+            error: Exception = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            crash = ConnectionLost(f"it raised {type(error).__name__}: {error}")
+            lost = error if isinstance(error, ConnectionLost) else crash
+        finally:
+            self._ended.set()
+        self._peer.close(lost)
+
+    async def _write(self) -> None:
+        # Going through JSON gives the server its own copy, and only what a wire could carry.
+        while True:
+            _, data = await self._next_unsent()
+            try:
+                await self._to_server.send(json.loads(data))
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
+                return
+
+    async def stop(self, grace: Grace) -> None:
+        if not self._ended.is_set():
+            with trio.move_on_after(grace.total):
+                await self._flush()
+                self._to_server.close()
+                await self._ended.wait()
+
+
+def _adapt(instance: object) -> LocalServer:
+    if isinstance(instance, LocalServer):
+        return instance
+    if isinstance(instance, MCPServer):
+        return _McpServer(instance._lowlevel_server)
+    if isinstance(instance, Server):
+        return _McpServer(instance)
+    raise ConnectionLost(
+        f"its instance is a {type(instance).__name__}; "
+        "use create_sdk_mcp_server or a server of the mcp package"
+    )
+
+
+class _McpServer(LocalServer):
+    def __init__(self, server: Server[Any]) -> None:
+        self._server = server
+
+    async def _serve(
+        self, incoming: trio.MemoryReceiveChannel[Message], send: Callable[[Message], None]
+    ) -> None:
+        to_server, reads = anyio.create_memory_object_stream[SessionMessage | Exception]()
+        writes, from_server = anyio.create_memory_object_stream[SessionMessage]()
+
+        async def pass_in() -> None:
+            with to_server:
+                async for message in incoming:
+                    parsed = mcp_types.jsonrpc_message_adapter.validate_python(message)
+                    await to_server.send(SessionMessage(parsed))
+
+        async def pass_out() -> None:
+            async for item in from_server:
+                send(item.message.model_dump(by_alias=True, mode="json", exclude_unset=True))
+
+        with to_server, reads, writes, from_server:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(pass_in)
+                nursery.start_soon(pass_out)
+                await self._server.run(reads, writes, self._server.create_initialization_options())
+                nursery.cancel_scope.cancel()

@@ -1,0 +1,296 @@
+"""Our end of a JSON-RPC conversation: which reply is whose, and what happens when none comes."""
+
+import collections
+import itertools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+import trio
+
+from .base import Endpoint, Transport
+from .faults import ConnectionLost, ErrorReply, Fault, Silence, too_large
+from .framing import Overflow
+from .wire import Message, Unreadable, decode
+
+logger = logging.getLogger("trio_mcp_host")
+
+OnProgress: TypeAlias = Callable[[float, float | None, str | None], Awaitable[object]]
+
+METHOD_NOT_FOUND = -32601
+INTERNAL_ERROR = -32603
+LISTEN = "subscriptions/listen"  # A request that stays open, as a standing stream.
+HANDSHAKES = ("initialize", "server/discover")  # The protocol forbids cancelling these.
+
+MAX_PROGRESS_BACKLOG = 256
+MAX_SKIPPED_LINES_LOGGED = 100
+
+
+class Listener(Protocol):
+    """Takes what a server sends unasked. None of these may block."""
+
+    def on_request(self, request: object, method: str, params: Message | None) -> None: ...
+    def on_notification(self, method: str, params: Message) -> None: ...
+    def on_gap(self) -> None:
+        """Notifications may have been missed."""
+
+
+@attrs.define(eq=False)
+class _Call:
+    method: str
+    last_heard: float
+    progress: collections.deque[tuple[float, float | None, str | None]] | None
+    outcome: Message | Fault | None = None
+    waiter: trio.lowlevel.ParkingLot = attrs.field(factory=trio.lowlevel.ParkingLot)
+
+
+class Peer:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        make_transport: Callable[[Endpoint, "Peer"], Transport],
+        listener: Listener,
+    ) -> None:
+        self.lost: ConnectionLost | None = None
+        self.closed = trio.Event()
+        self.last_abandoned = -math.inf
+        self._endpoint = endpoint
+        self._listener = listener
+        self._ids = itertools.count(1)
+        self._calls: dict[int, _Call] = {}
+        self._recent_notices = 0
+        self._skipped_lines = 0
+        self._overflow_blamed = False
+        self._questions = 0
+        self._asked_since = 0.0
+        self._asked_for = 0.0
+        self.transport = make_transport(endpoint, self)
+
+    # Outgoing
+
+    async def request(
+        self,
+        method: str,
+        params: Mapping[str, Any] | None,
+        headers: Mapping[str, str],
+        *,
+        idle: float = math.inf,
+        on_progress: OnProgress | None = None,
+    ) -> Message:
+        """Return the result, or raise a `Fault`. If abandoned, tell the server so."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self.lost:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            raise self.lost.for_request(may_have_run=False)
+        number = next(self._ids)
+        if on_progress or idle != math.inf:
+            params = dict(params or {})
+            params["_meta"] = {**params.get("_meta", {}), "progressToken": number}
+        backlog = collections.deque[Any](maxlen=MAX_PROGRESS_BACKLOG) if on_progress else None
+        call = _Call(method, self._working_time(), backlog)
+        try:
+            self._send({"id": number, "method": method}, params, headers)
+        except ValueError as error:
+            raise Fault(f"the request is not JSON: {error}", may_have_run=False) from None
+        self._calls[number] = call
+        try:
+            while call.outcome is None or call.progress:
+                if on_progress and call.progress:
+                    await on_progress(*call.progress.popleft())
+                else:
+                    await self._wait(call, idle)
+        finally:
+            if self._calls.pop(number, None):
+                self._abandon(number, call)
+        if isinstance(call.outcome, Fault):
+            raise call.outcome
+        return call.outcome
+
+    async def _wait(self, call: _Call, idle: float) -> None:
+        if idle == math.inf or self._questions:
+            await call.waiter.park()
+            return
+        left = call.last_heard + idle - self._working_time()
+        if left <= 0:
+            raise Silence(
+                f"it sent neither a reply nor progress for {idle:g} s "
+                "(CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT)"
+            )
+        with trio.move_on_after(left):
+            await call.waiter.park()
+
+    def _abandon(self, number: int, call: _Call) -> bool:
+        """Return whether the request had left."""
+        if self.transport.withdraw(number):
+            return False
+        if call.method not in HANDSHAKES:
+            if call.method != LISTEN:
+                self.last_abandoned = trio.current_time()
+            self.notify("notifications/cancelled", {"requestId": number}, {})
+        return True
+
+    def notify(
+        self, method: str, params: Mapping[str, Any] | None, headers: Mapping[str, str]
+    ) -> None:
+        self._recent_notices += 1
+        self._send({"method": method}, params, headers)
+
+    def answer(self, request: object, outcome: Message | ErrorReply) -> None:
+        if isinstance(outcome, ErrorReply):
+            body = {"error": {"code": outcome.code, "message": str(outcome)}}
+        else:
+            body = {"result": outcome}
+        self._send({"id": request, **body}, None, {})
+
+    def _send(
+        self, fields: Message, params: Mapping[str, Any] | None, headers: Mapping[str, str]
+    ) -> None:
+        if self.lost is None:
+            message = {"jsonrpc": "2.0", **fields}
+            if params is not None:
+                message["params"] = params
+            self.transport.send(message, headers)
+
+    # The idle timeout's clock stands still while a server waits for an answer from us.
+
+    def question_began(self) -> None:
+        if not self._questions:
+            self._asked_since = trio.current_time()
+        self._questions += 1
+
+    def question_ended(self) -> None:
+        self._questions -= 1
+        if not self._questions:
+            self._asked_for += trio.current_time() - self._asked_since
+            for call in self._calls.values():
+                call.waiter.unpark()
+
+    def _working_time(self) -> float:
+        return (self._asked_since if self._questions else trio.current_time()) - self._asked_for
+
+    # Incoming
+
+    def awaits(self, request: int) -> bool:
+        return request in self._calls
+
+    def receive(self, data: bytes | Overflow, reply_to: int | None = None) -> bool:
+        """Route one line, event or body, and return whether it held anything of the protocol.
+
+        `reply_to` is the one request that it can answer, where the wire says so.
+        """
+        if isinstance(data, Overflow):
+            self._receive_overflow(data, reply_to)
+            return True
+        messages = decode(data)
+        for message in messages:
+            if not isinstance(message, Unreadable):
+                self.route(message, reply_to)
+            elif message.could_be_reply:
+                fault = Fault("its reply is not valid JSON")
+                self._blame(reply_to or message.reply_id, fault)
+        if not messages and data.strip() and self._skipped_lines < MAX_SKIPPED_LINES_LOGGED:
+            self._skipped_lines += 1
+            text = self._endpoint.redact(data[:8192].decode(errors="replace"))[:200]
+            logger.info("%r sent what is not JSON-RPC: %r", self._endpoint.config.name, text)
+        return bool(messages)
+
+    def _receive_overflow(self, overflow: Overflow, reply_to: int | None) -> None:
+        if not overflow.final:
+            self._overflow_blamed = False
+        if not self._overflow_blamed and overflow.ends.could_be_reply:
+            owner = reply_to or overflow.ends.reply_id
+            # With several calls in flight, wait for the line's end, which may say whose it is.
+            if owner or overflow.final or len(self._suspects()) <= 1:
+                self._overflow_blamed = True
+                self._blame(owner, Fault(too_large(self._endpoint.max_message_size)))
+        if overflow.final:
+            self._overflow_blamed = False
+
+    def route(self, message: Message, reply_to: int | None = None) -> None:
+        method, params = message.get("method"), message.get("params")
+        if not isinstance(method, str) or "result" in message or "error" in message:
+            self._receive_reply(message, reply_to)
+        elif isinstance(message.get("id"), int | str):
+            params = params if isinstance(params, dict) else None
+            self._listener.on_request(message["id"], method, params)
+        elif method == "notifications/progress":
+            self._receive_progress(params if isinstance(params, dict) else {})
+        else:
+            self._listener.on_notification(method, params if isinstance(params, dict) else {})
+
+    def _receive_reply(self, message: Message, reply_to: int | None) -> None:
+        number = _as_number(message.get("id"))
+        if reply_to and number not in self._calls:
+            number = reply_to
+        outcome = _outcome(message)
+        if number is not None:
+            self._recent_notices = 0
+            self.settle(number, outcome)  # The answer to an abandoned request finds nobody.
+        elif message.get("id") is None and self._recent_notices:
+            self._recent_notices -= 1  # Some servers answer notifications.
+        elif isinstance(outcome, ErrorReply):
+            if outcome.code != METHOD_NOT_FOUND or len(self._suspects()) == 1:
+                self._blame(None, outcome)
+        elif outcome:
+            self._blame(None, Fault("its reply has no id that we know"))
+
+    def _receive_progress(self, params: Message) -> None:
+        call = self._calls.get(_as_number(params.get("progressToken")) or 0)
+        if call is None:
+            return
+        call.last_heard = self._working_time()
+        done, total, text = params.get("progress"), params.get("total"), params.get("message")
+        if call.progress is not None and isinstance(done, int | float):
+            total = total if isinstance(total, int | float) else None
+            call.progress.append((done, total, text if isinstance(text, str) else None))
+            call.waiter.unpark()
+
+    def _suspects(self) -> list[int]:
+        return [number for number, call in self._calls.items() if call.method != LISTEN]
+
+    def _blame(self, owner: int | None, fault: Fault) -> None:
+        """A reply that names no request fails them all, so that none waits for it in vain."""
+        for number in self._suspects() if owner is None else [owner]:
+            self.settle(number, fault.for_request(may_have_run=True))
+
+    def settle(self, request: int, outcome: Message | Fault) -> None:
+        if call := self._calls.pop(request, None):
+            call.outcome = outcome
+            call.waiter.unpark()
+
+    def gap(self) -> None:
+        self._listener.on_gap()
+
+    def close(self, cause: ConnectionLost) -> None:
+        """Fail every request in flight, and all later ones. The first cause stands."""
+        if self.lost:
+            return
+        for number, call in list(self._calls.items()):
+            self.settle(number, cause.for_request(may_have_run=self._abandon(number, call)))
+        self.lost = cause
+        self.closed.set()
+
+
+def _as_number(value: object) -> int | None:
+    """One of our ids, even if it came back as a string or a float."""
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+def _outcome(reply: Message) -> Message | Fault:
+    error, result = reply.get("error"), reply.get("result")
+    if error:
+        details = error if isinstance(error, dict) else {"message": error}
+        code = details.get("code")
+        text = str(details.get("message") or "an error with no message")
+        return ErrorReply(text, code if type(code) is int else INTERNAL_ERROR, details.get("data"))
+    if "result" not in reply:
+        return Fault("its reply has neither a result nor an error")
+    if result is None or isinstance(result, dict):
+        return result or {}
+    return Fault("its result is not a JSON object")

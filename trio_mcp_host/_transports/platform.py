@@ -1,0 +1,175 @@
+"""All that differs between operating systems: pipes, process groups and the guard.
+
+A `Guard` kills the servers if the host dies without the chance to.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+import trio
+
+READ_SIZE = 65536
+REAP_TIMEOUT = 0.05  # A killed process is gone in a millisecond, unless the kernel holds it.
+
+
+async def reap(process: trio.Process) -> None:
+    with trio.move_on_after(REAP_TIMEOUT, shield=True):
+        await process.wait()
+    for pipe in (process.stdin, process.stdout, process.stderr):
+        if pipe is not None:
+            close_pipe(pipe)
+
+
+def close_pipe(pipe: trio.abc.AsyncResource) -> None:
+    pipe.close()  # type: ignore[attr-defined]  # Trio's pipes have it on every platform.
+
+
+if sys.platform != "win32":
+    # PR_SET_PDEATHSIG is no use: it fires when the spawning *thread* ends, and Trio spawns from
+    # worker threads. So the guard holds a pipe from us, learns each process group from it, and
+    # kills those still listed at end of file. It is `sh` because that takes a tenth of Python's
+    # memory and time, and outlives a `killall python`. It is sent nothing but numbers.
+    _GUARD = """
+    trap '' HUP INT TERM
+    groups=' '
+    while read -r verb group; do
+        case $verb in
+            add) groups="$groups$group ";;
+            drop) groups="${groups%% $group *} ${groups#* $group }";;
+        esac
+    done
+    for group in $groups; do kill -s KILL -- "-$group"; done
+    """
+
+    class Guard:
+        def __init__(self) -> None:
+            self._process: trio.Process | None = None
+            self._starting = trio.Lock()
+
+        async def spawn(
+            self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
+        ) -> trio.Process:
+            """Start a server in a process group of its own. The caller must `release` it."""
+            async with self._starting:
+                if self._process is None:
+                    self._process = await trio.lowlevel.open_process(
+                        ["/bin/sh", "-c", _GUARD, "trio-mcp-host-guard"],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        env={},
+                        cwd="/",
+                        start_new_session=True,
+                    )
+            process = await trio.lowlevel.open_process(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
+            self._tell("add", process)
+            return process
+
+        def terminate(self, process: trio.Process) -> None:
+            _signal_group(process, signal.SIGTERM)
+
+        def release(self, process: trio.Process) -> None:
+            """Kill what is left of the group, and forget it. Once only: its number is reused."""
+            _signal_group(process, signal.SIGKILL)
+            self._tell("drop", process)
+
+        def _tell(self, verb: str, process: trio.Process) -> None:
+            assert self._process and self._process.stdin
+            write_nowait(self._process.stdin, f"{verb} {process.pid}\n".encode())
+
+        async def aclose(self) -> None:
+            if self._process:
+                self._process.kill()
+                await reap(self._process)
+
+    def _signal_group(process: trio.Process, number: int) -> None:
+        # macOS answers EPERM for a group of zombies.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+    # Trio's streams take a trip through the scheduler before each read and write, and those
+    # trips are most of what a small call costs.
+
+    def write_nowait(pipe: trio.abc.SendStream, data: bytes) -> int:
+        """Write what fits at once, and return how much. Errors are left for `send_all` to find."""
+        assert isinstance(pipe, trio.lowlevel.FdStream)
+        try:
+            return os.write(pipe.fileno(), data)
+        except OSError:
+            return 0
+
+    async def read(pipe: trio.abc.ReceiveStream) -> bytes:
+        assert isinstance(pipe, trio.lowlevel.FdStream)
+        while True:
+            await trio.lowlevel.wait_readable(pipe)
+            with contextlib.suppress(BlockingIOError):
+                return os.read(pipe.fileno(), READ_SIZE)
+
+else:
+    import pywintypes  # type: ignore[import-untyped]
+    import win32api  # type: ignore[import-untyped]
+    import win32con  # type: ignore[import-untyped]
+    import win32job  # type: ignore[import-untyped]
+
+    class Guard:
+        """Each server gets a job object, which Windows empties when its last handle closes."""
+
+        def __init__(self) -> None:
+            self._jobs: dict[int, pywintypes.HANDLEType] = {}
+
+        async def spawn(
+            self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
+        ) -> trio.Process:
+            if command[0].lower().endswith((".cmd", ".bat")) and any(
+                set(argument) & set('"%&|<>^\r\n') for argument in command[1:]
+            ):
+                raise OSError("cmd.exe would interpret the arguments; start the program directly")
+            job = win32job.CreateJobObject(None, "")
+            kind = win32job.JobObjectExtendedLimitInformation
+            limits = win32job.QueryInformationJobObject(job, kind)
+            flags = win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+            limits["BasicLimitInformation"]["LimitFlags"] |= flags
+            win32job.SetInformationJobObject(job, kind, limits)
+            process = await trio.lowlevel.open_process(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=env,
+                cwd=cwd,
+                creationflags=subprocess.CREATE_NO_WINDOW,
+            )
+            self._jobs[process.pid] = job
+            with contextlib.suppress(pywintypes.error):  # It may have exited already.
+                rights = win32con.PROCESS_SET_QUOTA | win32con.PROCESS_TERMINATE
+                handle = win32api.OpenProcess(rights, False, process.pid)
+                win32job.AssignProcessToJobObject(job, handle)
+            return process
+
+        def terminate(self, process: trio.Process) -> None:
+            win32job.TerminateJobObject(self._jobs[process.pid], 1)
+
+        def release(self, process: trio.Process) -> None:
+            self._jobs.pop(process.pid).Close()
+            process.kill()
+
+        async def aclose(self) -> None:
+            await trio.lowlevel.checkpoint()
+
+    def write_nowait(pipe: trio.abc.SendStream, data: bytes) -> int:
+        return 0
+
+    async def read(pipe: trio.abc.ReceiveStream) -> bytes:
+        return bytes(await pipe.receive_some(READ_SIZE))

@@ -1,0 +1,6 @@
+"""Test your agent without a model, a process or a real second: everything runs on Trio's clock."""
+
+from ._model import ScriptedModel, tool_call
+from ._server import FakeServer
+
+__all__ = ["FakeServer", "ScriptedModel", "tool_call"]

@@ -1,0 +1,126 @@
+"""A server that is slow, hangs or crashes on Trio's clock."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import trio
+
+from .._config.servers import Scope, ServerConfig, ServerType, StandIn
+from .._servers.sdk_server import SdkMcpTool, ToolServer
+from .._transports.faults import AuthNeeded, ConnectionLost
+from .._transports.wire import Message
+
+
+class FakeServer(ToolServer, StandIn):
+    """An entry for `mcp_servers` that runs in process, and poses as a server of any `type`.
+
+    It answers nothing for `ready_after` seconds from each start; `math.inf` hangs. While `down` is
+    true it refuses connections, and while `needs_auth` is, it wants a login. All three can be
+    changed as it runs. With `scope="project"` it counts as coming from `.mcp.json`, and with a
+    `url` its tools are cached. `timeout` is in milliseconds, as in any entry.
+
+    Unless given `tools`, it has `echo(text)`, `sleep(seconds)` and `crash()`.
+
+    It records when it `starts`, the `calls` that reach it as (tool, arguments), and how many
+    `connections` are open.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[SdkMcpTool] | None = None,
+        *,
+        ready_after: float = 0,
+        down: bool = False,
+        needs_auth: bool = False,
+        type: ServerType = "stdio",
+        scope: Scope = "dynamic",
+        url: str = "",
+        always_load: bool = False,
+        timeout: float | None = None,
+        disabled: bool = False,
+    ) -> None:
+        super().__init__("fake", "1.0.0", self._stock_tools() if tools is None else tools)
+        self.ready_after = ready_after
+        self.down = down
+        self.needs_auth = needs_auth
+        self.starts: list[float] = []
+        self.calls: list[tuple[str, Mapping[str, Any]]] = []
+        self._open: dict[trio.CancelScope, Callable[[Message], None]] = {}
+        self._fields: dict[str, Any] = {
+            "type": type,
+            "scope": scope,
+            "url": url,
+            "always_load": always_load,
+            "timeout": timeout and timeout / 1000,
+            "disabled": disabled,
+        }
+
+    @property
+    def connections(self) -> int:
+        return len(self._open)
+
+    def crash(self) -> None:
+        """Drop every connection, as a process that is killed does."""
+        for scope in self._open:
+            scope.cancel()
+
+    def set_tools(self, tools: Sequence[SdkMcpTool]) -> None:
+        """Replace the tools, and announce that."""
+        self._set_tools(tools)
+        for send in self._open.values():
+            send({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+
+    def _as_config(self, name: str) -> ServerConfig:
+        return ServerConfig(name=name, instance=self, **self._fields)
+
+    async def _serve(
+        self, incoming: trio.MemoryReceiveChannel[Message], send: Callable[[Message], None]
+    ) -> None:
+        self.starts.append(trio.current_time())
+        if self.down:
+            raise ConnectionLost("the connection was refused", passing=True)
+        if self.needs_auth:
+            raise AuthNeeded("it answered HTTP 401 Unauthorized", "Bearer")
+        backlog, when_ready = trio.open_memory_channel[Message](math.inf)
+
+        async def boot(serve: Callable[..., Any]) -> None:
+            await trio.sleep(self.ready_after)
+            await serve(when_ready, send)
+
+        async with trio.open_nursery() as nursery:
+            self._open[nursery.cancel_scope] = send
+            try:
+                nursery.start_soon(boot, super()._serve)
+                async for message in incoming:
+                    if message.get("method") == "tools/call":
+                        params = message["params"]
+                        self.calls.append((params["name"], params.get("arguments", {})))
+                    backlog.send_nowait(message)
+            finally:
+                del self._open[nursery.cancel_scope]
+            nursery.cancel_scope.cancel()
+
+    def _stock_tools(self) -> list[SdkMcpTool]:
+        async def echo(arguments: Mapping[str, str]) -> str:
+            await trio.lowlevel.checkpoint()
+            return arguments["text"]
+
+        async def sleep(arguments: Mapping[str, float]) -> str:
+            await trio.sleep(arguments["seconds"])
+            return "Done."
+
+        async def crash(arguments: object) -> str:
+            self.crash()
+            await trio.sleep_forever()
+
+        def schema(**types: str) -> dict[str, Any]:
+            properties = {name: {"type": kind} for name, kind in types.items()}
+            return {"type": "object", "properties": properties, "required": list(types)}
+
+        harmless = {"readOnlyHint": True}
+        return [
+            SdkMcpTool("echo", "Return the text.", schema(text="string"), echo, harmless),
+            SdkMcpTool("sleep", "Wait a while.", schema(seconds="number"), sleep, harmless),
+            SdkMcpTool("crash", "Make the server crash.", schema(), crash),
+        ]
