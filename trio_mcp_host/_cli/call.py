@@ -1,0 +1,104 @@
+"""`call`: one tool, on the one server that it needs."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+from rich.text import Text
+
+from trio_mcp_host import CallError, Host, UnknownNameError
+
+from .problems import BROKEN, diagnose
+from .sources import Sources
+from .terminal import Terminal
+from .text import count, one_line
+from .timeline import bar
+
+BAR_WIDTH = 20
+
+
+async def call_tool(
+    terminal: Terminal, sources: Sources, name: str, arguments: dict[str, Any], as_json: bool
+) -> int:
+    async with sources.open(terminal) as host:
+        progress = _Progress(terminal, name)
+        failure: CallError | UnknownNameError | None = None
+        async with terminal.animating():
+            terminal.show_busy(progress.view)
+            try:
+                result = await host.call_tool(name, arguments, on_progress=progress.update)
+            except (CallError, UnknownNameError) as error:
+                failure = error
+        if isinstance(failure, UnknownNameError):
+            raise UnknownNameError(_explain_unknown(name, host, sources))
+        if failure:
+            server = host.servers.get(failure.server)
+            if failure.may_have_run or not server or server.status not in BROKEN:
+                raise failure
+            terminal.error(f"{one_line(name)} did not run")
+            terminal.tell(*diagnose(server.to_dict(), sources).lines(terminal.err))
+            return 1
+
+        fields = result.model_dump(by_alias=True, exclude_none=True)
+        await (terminal.write_json(fields) if as_json else _print_result(terminal, fields))
+        if result.is_error:
+            hint = f"To see its arguments: {sources.command('tools', name)}"
+            terminal.error(f"the tool reported an error\n{hint}")
+    return int(result.is_error)
+
+
+class _Progress:
+    def __init__(self, terminal: Terminal, name: str) -> None:
+        self._terminal = terminal
+        self._message = one_line(name)
+        self._amount = Text()
+
+    def view(self) -> Text:
+        return Text.assemble(self._amount, self._message)
+
+    async def update(self, done: float, total: float | None, message: str | None) -> None:
+        await trio.lowlevel.checkpoint()
+        console = self._terminal.err
+        amount = f"{done}".removesuffix(".0") + (f"/{total}".removesuffix(".0") if total else "")
+        if not console.is_interactive:
+            self._terminal.note(one_line(f"{amount} {message or ''}"), "progress: ")
+        drawn = bar(done / total, BAR_WIDTH, console) if total and 0 <= done <= total else ""
+        self._amount = Text.assemble((drawn and f"{drawn:<{BAR_WIDTH}} ", "cyan"), f"{amount} ")
+        self._message = one_line(message or "") or self._message
+
+
+async def _print_result(terminal: Terminal, result: Mapping[str, Any]) -> None:
+    texts = []
+    for block in result["content"]:
+        inner = block.get("resource", block)
+        if "text" in inner:
+            texts.append(inner["text"])
+        elif block["type"] == "resource_link":
+            texts.append(block["uri"])
+        else:
+            size = len(inner.get("data", inner.get("blob", "")).rstrip("=")) * 3 // 4
+            kind = one_line(inner.get("mimeType", block["type"]))
+            terminal.note(f"Not shown: {kind}, {count(size, 'byte')}. --json has the data.")
+    for text in filter(None, texts):
+        await terminal.write_line(text)
+    if "structuredContent" in result and not any(texts):
+        await terminal.write_json(result["structuredContent"])
+    elif not result["content"]:
+        terminal.note("The tool returned nothing.")
+
+
+def _explain_unknown(name: str, host: Host, sources: Sources) -> str:
+    problem = f"there is no tool named {name!r}"
+    tool = name.rpartition("__")[2]
+    if any(server.status == "connected" for server in host.servers.values()):
+        known = {info.tool: info.name for info in host.tools.values()}
+        close = [known[match] for match in difflib.get_close_matches(tool, known, 1)]
+    else:  # No server answers to that name, so none was started.
+        guesses = [f"mcp__{server}__{tool}" for server in host.servers]
+        close = difflib.get_close_matches(name, guesses, 1, cutoff=0.85)
+        servers = one_line(", ".join(host.servers)) or "none"
+        problem += "" if close else f"\nA name is mcp__SERVER__TOOL. The servers are: {servers}"
+    if close:
+        problem += f"\nDid you mean {one_line(close[0])}?"
+    return f"{problem}\nTo list the tools: {sources.command('tools')}"

@@ -1,0 +1,222 @@
+"""The command line's grammar.
+
+`--help` needs only this file. Each command imports its work, and with it `mcp`, when it runs.
+"""
+
+import json
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from trio_mcp_host import __version__
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_STDIN = 16 * 1024 * 1024
+
+_EXAMPLES = """\b
+Examples:
+  trio-mcp-host status
+  trio-mcp-host tools read a file
+  trio-mcp-host call mcp__files__read_file '{"path": "README.md"}'
+  trio-mcp-host run --allow 'mcp__files__*' 'Summarise README.md'
+"""
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value:
+        context.ensure_object(dict)[option.name] = value
+
+
+def _common_options(command: F) -> F:
+    """These are taken before the command's name and after it."""
+    remembered: dict[str, Any] = {"expose_value": False, "callback": _remember}
+    verbose = click.option(
+        "-v", "--verbose", is_flag=True, help="Show what servers write to stderr.", **remembered
+    )
+    scope = click.option(
+        "-s",
+        "--scope",
+        "scopes",
+        type=click.Choice(["project", "local", "user", "all"]),
+        multiple=True,
+        metavar="SCOPE",
+        help="Where to look for servers: project (.mcp.json, the default), local or user "
+        "(both in ~/.claude.json), or all. May be repeated.",
+        **remembered,
+    )
+    config = click.option(
+        "-c",
+        "--config",
+        type=click.Path(readable=False),
+        metavar="FILE",
+        help="Read this file instead of .mcp.json.",
+        **remembered,
+    )
+    return config(scope(verbose(command)))
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _launch(work: Callable[..., Awaitable[int]], *arguments: object) -> NoReturn:
+    from .launch import launch
+    from .sources import Sources
+
+    context = click.get_current_context()
+    context.exit(launch(work, Sources(**context.ensure_object(dict)), *arguments))
+
+
+def _read_stdin() -> bytes:
+    data = sys.stdin.buffer.read(MAX_STDIN + 1)
+    if len(data) > MAX_STDIN:
+        raise click.BadParameter(f"stdin is over the limit of {MAX_STDIN >> 20} MiB.")
+    return data
+
+
+def _read_arguments(context: click.Context, _: click.Parameter, text: str) -> dict[str, Any]:
+    example = """Write an object in single quotes, such as '{"path": "README.md"}'."""
+    try:
+        arguments = json.loads(_read_stdin() if text == "-" else text)
+        json.dumps(arguments, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"{error}.\n{example}", param_hint="JSON") from None
+    if not isinstance(arguments, dict):
+        raise click.BadParameter(f"it is not an object.\n{example}", param_hint="JSON")
+    return arguments
+
+
+def _read_prompt(context: click.Context, _: click.Parameter, words: tuple[str, ...]) -> str:
+    try:
+        prompt = _read_stdin().decode("utf-8-sig") if words == ("-",) else " ".join(words)
+    except UnicodeDecodeError:
+        raise click.BadParameter("stdin is not UTF-8 text.", param_hint="PROMPT") from None
+    if not prompt.strip():
+        raise click.BadParameter("it is empty.", param_hint="PROMPT")
+    return prompt
+
+
+def _read_rules(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    rules = [rule.strip() for value in values for rule in value.split(",") if rule.strip()]
+    for rule in rules:
+        if not rule.startswith("mcp__"):
+            raise click.BadParameter(
+                f"{rule!r} is not a rule.\nWrite mcp__SERVER__TOOL, or 'mcp__SERVER__*' for all "
+                "of a server's tools."
+            )
+    return rules
+
+
+@click.group(epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
+@_common_options
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """Check, search and call the MCP servers in .mcp.json, or run an agent on them.
+
+    A config file starts programs, so use only one that you trust.
+    """
+
+
+@cli.command()
+@_json_option
+@_common_options
+def status(as_json: bool) -> None:
+    """Show which servers are slow or broken, and why.
+
+    Connects to every server. Exits with 1 if any is failed or needs-auth.
+    """
+    from .status import show_status
+
+    _launch(show_status, as_json)
+
+
+@cli.command()
+@click.argument("query", nargs=-1, metavar="[QUERY]")
+@click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(min=1),
+    default=10,
+    metavar="N",
+    help="Show at most N matches for QUERY (default: 10).",
+)
+@_json_option
+@_common_options
+def tools(query: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """List or search the tools, with their size in tokens.
+
+    QUERY is keywords, in which +word is required. A tool's full name shows its arguments.
+    """
+    from .tools import show_tools
+
+    _launch(show_tools, " ".join(query).strip(), limit, as_json)
+
+
+@cli.command()
+@click.argument("name")
+@click.argument("arguments", default="{}", metavar="[JSON]", callback=_read_arguments)
+@_json_option
+@_common_options
+def call(name: str, arguments: dict[str, Any], as_json: bool) -> None:
+    """Call one tool and print its result.
+
+    NAME is mcp__SERVER__TOOL, and only that server is started. JSON is an object with the
+    arguments, or - to read one from stdin.
+    """
+    from .call import call_tool
+
+    _launch(call_tool, name, arguments, as_json)
+
+
+@cli.command()
+@click.argument("prompt", nargs=-1, required=True, metavar="PROMPT", callback=_read_prompt)
+@click.option(
+    "-a",
+    "--allow",
+    multiple=True,
+    metavar="RULE",
+    callback=_read_rules,
+    help="Allow mcp__SERVER__TOOL, or 'mcp__SERVER__*', without asking. May be repeated.",
+)
+@click.option(
+    "-m",
+    "--model",
+    metavar="NAME",
+    help="An Anthropic model, or openai:NAME for a Chat Completions server.",
+)
+@click.option(
+    "--max-turns", type=click.IntRange(min=1), metavar="N", help="Stop after N model replies."
+)
+@_common_options
+def run(prompt: str, allow: list[str], model: str | None, max_turns: int | None) -> None:
+    """Give an agent a prompt and the servers' tools.
+
+    A call that no rule allows is put to you on a terminal, and denied elsewhere. With - as PROMPT,
+    it is read from stdin. The key is in ANTHROPIC_API_KEY or OPENAI_API_KEY.
+    """
+    from .run import run_agent
+
+    _launch(run_agent, prompt, allow, model, max_turns)
+
+
+@cli.command()
+@click.argument("server")
+@click.option("--no-browser", is_flag=True, help="Only print the address to visit.")
+@_common_options
+def login(server: str, no_browser: bool) -> None:
+    """Sign in to a remote server through your browser."""
+    from .auth import sign_in
+
+    _launch(sign_in, server, not no_browser)
+
+
+@cli.command()
+@click.argument("server")
+@_common_options
+def logout(server: str) -> None:
+    """Revoke and delete a remote server's stored token."""
+    from .auth import sign_out
+
+    _launch(sign_out, server)

@@ -1,0 +1,64 @@
+"""Runs a command's work, and turns each way of ending into a message and an exit code."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+
+from trio_mcp_host import ConfigError, HostError, UnknownNameError
+
+from . import signals
+from .sources import Sources
+from .terminal import OutputError, Terminal
+
+FAILED = 1
+MISTAKE = 2  # As click exits for a bad command line.
+PIPE_CLOSED = 141  # As a shell reports a program that SIGPIPE ended.
+
+
+def launch(work: Callable[..., Awaitable[int]], sources: Sources, *arguments: object) -> int:
+    terminal = Terminal()
+
+    async def main() -> int:
+        token, scope = trio.lowlevel.current_trio_token(), trio.CancelScope()
+        code = FAILED
+        with signals.exit_after_block(lambda: token.run_sync_soon(scope.cancel)), scope:
+            try:
+                code = await work(terminal, sources, *arguments)
+            except* BrokenPipeError:
+                code = PIPE_CLOSED
+            except* (HostError, OutputError) as group:
+                for error in _leaves(group):
+                    terminal.error(str(error))
+                    code = MISTAKE if isinstance(error, ConfigError | UnknownNameError) else FAILED
+        return code
+
+    with _showing_logs(terminal):
+        return trio.run(main)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__(logging.WARNING)
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._terminal.warn(record.getMessage())
+
+
+@contextlib.contextmanager
+def _showing_logs(terminal: Terminal) -> Iterator[None]:
+    # On the root logger: `mcp` quotes servers too, and Python would print its warnings raw.
+    handler = _Warnings(terminal)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)

@@ -1,0 +1,83 @@
+"""Which servers a command works on: the options that all commands share."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from trio_mcp_host import ConfigError, Host, HostOptions, open_host
+
+from .terminal import Terminal
+from .text import one_line
+
+_SCOPES = ("local", "project", "user")
+_EXAMPLE = """\
+  {"mcpServers": {
+    "docs": {"url": "https://example.com/mcp"},
+    "mine": {"command": "python", "args": ["server.py"]}
+  }}"""
+
+
+@attrs.frozen(kw_only=True)
+class Sources:
+    config: str | None = None
+    scopes: tuple[str, ...] = ()
+    verbose: bool = False
+
+    @property
+    def _scopes(self) -> list[str]:
+        asked = self.scopes or (() if self.config else ("project",))
+        return [scope for scope in _SCOPES if scope in asked or "all" in asked]
+
+    def options(self, terminal: Terminal) -> dict[str, Any]:
+        """As arguments for `HostOptions` or `AgentOptions`."""
+
+        def show_stderr(line: str) -> None:
+            terminal.note(line, "stderr: ", "dim")
+
+        return {
+            "mcp_servers": Path(self.config) if self.config else {},
+            "setting_sources": self._scopes,
+            "stderr": show_stderr if self.verbose else None,
+        }
+
+    @contextlib.asynccontextmanager
+    async def open(self, terminal: Terminal) -> AsyncIterator[Host]:
+        """A host that has started nothing yet."""
+        async with open_host(HostOptions(lazy=True, **self.options(terminal))) as host:
+            if not host.servers:
+                if not self._files():
+                    raise ConfigError(self.explain_no_servers())
+                terminal.warn(self.explain_no_servers())
+            yield host
+
+    def _candidates(self) -> list[str]:
+        personal = os.path.expanduser("~/.claude.json")
+        files = [".mcp.json" if scope == "project" else personal for scope in self._scopes]
+        return list(dict.fromkeys(filter(None, [self.config, *files])))
+
+    def _files(self) -> list[str]:
+        return list(filter(os.path.exists, self._candidates()))
+
+    def explain_no_servers(self) -> str:
+        if files := self._files():
+            problem = f"there are no servers in {' or '.join(files)}"
+        else:
+            problem = f"there is no {' or '.join(self._candidates())}"
+            problem += "" if self.scopes else f" in {os.getcwd()}"
+        lines = [problem, "A .mcp.json lists servers like this:", _EXAMPLE]
+        if not self.config:
+            lines.append("Use --config FILE to read another file.")
+        if self._scopes != list(_SCOPES):
+            lines.append("Use --scope all to add the servers in ~/.claude.json.")
+        return "\n".join(lines)
+
+    def command(self, *words: str) -> str:
+        """A command line that the user can paste, and that will see the same servers."""
+        flags = ["--config", self.config] if self.config else []
+        flags += [word for scope in self.scopes for word in ("--scope", scope)]
+        return one_line(shlex.join(["trio-mcp-host", *words, *flags]), 1000)

@@ -1,0 +1,187 @@
+"""Results go to stdout and the rest to stderr. Each is plain unless it is a terminal."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import TextIO
+
+import trio
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from .text import inert
+
+FRAME = 0.1
+PLAIN_WIDTH = 80
+
+
+class OutputError(Exception):
+    """Stdout refused a result, as on a full disk."""
+
+
+class _Console(Console):
+    def __init__(self, stream: TextIO) -> None:
+        terminal = stream.isatty()
+        if isinstance(stream, io.TextIOWrapper):
+            # A terminal has its own encoding. Anything else gets one that loses nothing.
+            stream.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
+        super().__init__(
+            file=stream,
+            force_terminal=terminal,
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+            width=None if terminal else PLAIN_WIDTH,
+            markup=False,
+            emoji=False,
+            highlight=False,
+        )
+
+    def on_broken_pipe(self) -> None:
+        """Only stderr is written through rich, and the work can go on without it."""
+        self.quiet = True
+        _discard_output(self.file.fileno())
+
+
+def _discard_output(descriptor: int) -> None:
+    """Or Python tries once more to flush it at exit, and complains."""
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), descriptor)
+
+
+def can_draw(console: Console) -> bool:
+    """Whether characters beyond ASCII are welcome."""
+    return console.is_terminal and not console.options.ascii_only
+
+
+def clip(text: Text, width: int, console: Console) -> Text:
+    """Cut to `width` cells. Rich's own ellipsis is not in every encoding."""
+    if text.cell_len > width:
+        mark = "…" if can_draw(console) else "..."
+        text.truncate(max(width - len(mark), 0))
+        text.append(mark)
+    return text
+
+
+def hanging(label: Text, body: Text, console: Console) -> Text:
+    """`body` after `label`, with its further lines indented, so that none can pose as ours."""
+    if console.is_terminal:
+        lines = body.wrap(console, max(console.width - label.cell_len, 20))
+    else:
+        lines = body.split()
+    for line in lines:
+        line.rstrip()
+    return Text.assemble(label, Text("\n" + " " * label.cell_len).join(lines))
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.out = _Console(sys.stdout)
+        self.err = _Console(sys.stderr)
+        self._live: Live | None = None
+        self._spinner = Spinner("dots" if can_draw(self.err) else "line", style="cyan")
+
+    # Stdout
+
+    async def write(self, text: str) -> None:
+        """A server's or a model's text: inert on a terminal, and as it came anywhere else."""
+        await self._send(inert(text) if self.out.is_terminal else text)
+
+    async def write_line(self, text: str) -> None:
+        await self.write(text if text.endswith("\n") else f"{text}\n")
+
+    async def write_json(self, value: object) -> None:
+        await self._send(json.dumps(value, indent=2) + "\n")  # Printable ASCII, so inert too.
+
+    async def write_report(self, lines: list[Text]) -> None:
+        with self.out.capture() as capture:
+            for line in lines:
+                self.out.print(line, soft_wrap=True)
+        await self._send(capture.get())
+
+    async def _send(self, text: str) -> None:
+        def send() -> None:
+            self.out.file.write(text)
+            self.out.file.flush()
+
+        try:
+            # A pager may not read for hours, and the servers must be served meanwhile.
+            await trio.to_thread.run_sync(send, abandon_on_cancel=True)
+        except OSError as error:
+            _discard_output(self.out.file.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise OutputError(f"the output could not be written: {error.strerror}") from None
+
+    # Stderr
+
+    def tell(self, *lines: Text, end: str = "\n") -> None:
+        """For lines whose foreign parts are already inert."""
+        for line in lines:
+            self.err.print(line, soft_wrap=True, end=end)
+
+    def note(self, message: str, label: str = "", style: str = "") -> None:
+        self.tell(hanging(Text(label, style), Text(inert(message)), self.err))
+
+    def warn(self, message: str) -> None:
+        self.note(message, "warning: ", "bold yellow")
+
+    def error(self, message: str) -> None:
+        self.note(message, "error: ", "bold red")
+
+    # A live view, on a terminal only. It leaves no trace.
+
+    @contextlib.asynccontextmanager
+    async def animating(self) -> AsyncIterator[None]:
+        """The block in which `show` may be used."""
+        async with trio.open_nursery() as nursery:
+            if self.err.is_interactive:
+                nursery.start_soon(self._animate)
+            try:
+                yield
+            finally:
+                self.hide()
+                nursery.cancel_scope.cancel()
+
+    async def _animate(self) -> None:
+        while True:
+            await trio.sleep(FRAME)
+            if self._live:
+                self._live.refresh()
+
+    def show(self, view: Callable[[], RenderableType]) -> None:
+        self.hide()
+        if self.err.is_interactive:
+            self._live = Live(
+                get_renderable=view,
+                console=self.err,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start(refresh=True)
+
+    def show_busy(self, describe: Callable[[], Text]) -> None:
+        began = trio.current_time()
+
+        def view() -> Text:
+            elapsed = trio.current_time() - began
+            clock = Text(f"  {elapsed:.0f} s" if elapsed >= 2 else "", "dim")
+            what = clip(describe(), self.err.width - 2 - clock.cell_len, self.err)
+            return Text.assemble(self.spinner(), " ", what, clock)
+
+        self.show(view)
+
+    def hide(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def spinner(self) -> Text:
+        frame = self._spinner.render(trio.current_time())
+        assert isinstance(frame, Text)
+        return frame

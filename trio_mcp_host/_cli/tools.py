@@ -1,0 +1,114 @@
+"""`tools`: list them, search them, or describe one."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from trio_mcp_host import ToolInfo
+
+from .problems import BROKEN
+from .sources import Sources
+from .terminal import Terminal, clip, hanging
+from .text import count, inert, one_line
+from .timeline import Timeline
+
+BYTES_PER_TOKEN = 4
+LEAST_DESCRIPTION = 24  # Cells that one long name may not take from all the other rows.
+
+
+async def show_tools(
+    terminal: Terminal, sources: Sources, query: str, limit: int, as_json: bool
+) -> int:
+    async with sources.open(terminal) as host:
+        await Timeline(host, terminal).connect_all()
+        named = host.tools.get(query)
+        if named:
+            tools = [named]
+        else:
+            tools = host.search_tools(query, limit) if query else list(host.tools.values())
+
+        if as_json:
+            await terminal.write_json({"tools": [_entry(tool) for tool in tools]})
+        elif named:
+            await terminal.write_report(_details(named, terminal.out))
+        elif tools:
+            await terminal.write_report(_table(tools, terminal.out))
+            total = f"{count(len(tools), 'tool')}, about {count(sum(map(_tokens, tools)), 'token')}"
+            terminal.tell(Text(f"\n{total}", "dim"))
+        if query and not tools:
+            terminal.note(f"No tool matches {query!r} among {count(len(host.tools), 'tool')}.")
+        elif host.servers and not tools:
+            terminal.note("No server offers a tool.")
+
+        broken = [server for server in host.servers.values() if server.status in BROKEN]
+        if broken:
+            names = ", ".join(f"{one_line(server.name)} ({server.status})" for server in broken)
+            terminal.warn(f"left out: {names}\nTo see why: {sources.command('status')}")
+    return int(not tools and bool(query or broken))
+
+
+def _definition(tool: ToolInfo) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
+
+
+def _tokens(tool: ToolInfo) -> int:
+    text = json.dumps(_definition(tool), ensure_ascii=False, separators=(",", ":"))
+    return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
+
+
+def _entry(tool: ToolInfo) -> dict[str, Any]:
+    entry = {"server": tool.server, "tool": tool.tool, "tokens": _tokens(tool)}
+    entry = _definition(tool) | entry | {"annotations": tool.annotations}
+    return entry | ({"outputSchema": tool.output_schema} if tool.output_schema else {})
+
+
+def _table(tools: list[ToolInfo], console: Console) -> list[Text]:
+    """One line to a tool. Names are never cut, since they are what people copy."""
+    width = max(len(tool.name) for tool in tools)
+    if console.is_terminal:
+        width = max(min(width, console.width - len("Tokens    ") - LEAST_DESCRIPTION), 0)
+    lines = [Text(f"Tokens  {'Tool':<{width}}  Description", "bold")]
+    for tool in tools:
+        line = Text.assemble((f"{_tokens(tool):>6}  ", "dim"), (f"{tool.name:<{width}}", "cyan"))
+        room = console.width - line.cell_len - 2 if console.is_terminal else math.inf
+        if room > 3:
+            line.append(f"  {one_line(tool.description or tool.title)}")
+            line = clip(line, console.width, console) if console.is_terminal else line
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def _details(tool: ToolInfo, console: Console) -> list[Text]:
+    def paragraph(indent: int, text: object) -> list[Text]:
+        if not isinstance(text, str) or not text.strip():
+            return []
+        return [hanging(Text(" " * indent), Text(inert(text.strip())), console)]
+
+    facts = f"  about {count(_tokens(tool), 'token')}{', read-only' if tool.read_only else ''}"
+    lines = [Text.assemble((tool.name, "bold cyan"), (facts, "dim"))]
+    lines += paragraph(2, tool.description)
+    properties, required = (tool.input_schema.get(key) for key in ("properties", "required"))
+    properties = properties if isinstance(properties, Mapping) else {}
+    lines += [Text(), Text("Arguments" if properties else "It names no arguments.", "bold")]
+    for name, schema in properties.items():
+        schema = schema if isinstance(schema, Mapping) else {}
+        facts = _type(schema)
+        if isinstance(required, list) and name in required:
+            facts += ", required"
+        if "default" in schema:
+            facts += f", default {json.dumps(schema['default'])}"
+        lines.append(Text.assemble((f"  {one_line(name)}", "cyan"), f"  {one_line(facts)}"))
+        lines += paragraph(6, schema.get("description"))
+    return lines
+
+
+def _type(schema: Mapping[str, Any]) -> str:
+    if isinstance(values := schema.get("enum"), list):
+        return " | ".join(map(json.dumps, values))
+    kind = schema.get("type", "see --json")
+    return " | ".join(map(str, kind)) if isinstance(kind, list) else str(kind)
