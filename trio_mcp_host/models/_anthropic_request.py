@@ -2,19 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from ._history import (
-    ERROR_MARK,
-    REASONING_MARK,
-    Block,
-    blocks_of,
-    legal_name,
-    limit_images,
-    text_block,
-)
+from ._history import ERROR_MARK, REASONING_MARK, Block, blocks_of, legal_name, text_block
+from ._images import limit_images, longest_side
 from ._json import Json
 from ._protocol import ModelRequest
 
 MAX_IMAGE_BASE64 = 5 * 1024 * 1024
+MAX_IMAGE_SIDE = 8000
 
 
 def messages_request(request: ModelRequest, *, native: bool, cache: bool) -> Json:
@@ -91,4 +85,6 @@ def _is_blank(block: Block) -> bool:
 def _image_objection(source: Block) -> str | None:
     if len(source.get("data", "")) > MAX_IMAGE_BASE64:
         return "it is over the model's limit of 5 MB"
+    if longest_side(source.get("data", "")) > MAX_IMAGE_SIDE:
+        return f"a side of it is over the model's limit of {MAX_IMAGE_SIDE} pixels"
     return None

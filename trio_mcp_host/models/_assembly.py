@@ -1,7 +1,7 @@
 """From Messages API stream events to a reply. No I/O."""
 
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ._json import Json, parse_arguments
 from ._protocol import ModelReply
@@ -45,7 +45,8 @@ class Assembly:
                 self._message = event["message"]
                 self._count(self._message.get("usage"))
             case "message_delta":
-                self.stop_reason = expect(str, event["delta"].get("stop_reason") or "") or None
+                if reason := event["delta"].get("stop_reason"):
+                    self.stop_reason = expect(str, reason)
                 self._count(event.get("usage"))
             case "message_stop":
                 self.stopped = True
@@ -78,11 +79,11 @@ class Assembly:
             stop_reason=self.stop_reason,
             model=str(self._message.get("model") or ""),
             usage=self._usage,
-            id=self._message.get("id"),
+            id=str(self._message.get("id") or "") or None,
         )
 
     def _block(self, index: int) -> Json:
-        block: dict[str, Any] = {**self._blocks[index]}
+        block: Json = {**self._blocks[index]}
         texts = {field: "".join(pieces) for field, pieces in self._pieces[index].items()}
         arguments = texts.pop("partial_json", "")
         for field, text in texts.items():

@@ -2,26 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
-from ._history import (
-    ERROR_MARK,
-    REASONING_MARK,
-    Block,
-    blocks_of,
-    legal_name,
-    limit_images,
-    text_block,
-)
+from ._history import ERROR_MARK, REASONING_MARK, Block, blocks_of, legal_name, text_block
+from ._images import limit_images
 from ._json import Json, to_json
 from ._protocol import ModelRequest
 
 MAX_CALL_ID = 40
-
-# The keywords of JSON Schema that hold schemas: by name, or else one or a list of them.
-_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-_SCHEMAS = frozenset({"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})
-_REFUSED_AT_TOP = ("enum", "const", "not")
 
 
 def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
@@ -41,29 +28,12 @@ def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
 
 
 def chat_tool(tool: Block) -> Json:
-    schema = {"properties": {}, **_with_items(dict(tool["input_schema"]))}
     function = {
         "name": tool["name"],
         "description": tool.get("description") or "",
-        "parameters": {key: value for key, value in schema.items() if key not in _REFUSED_AT_TOP},
+        "parameters": {"properties": {}, **tool["input_schema"]},
     }
     return {"type": "function", "function": function}
-
-
-def _with_items(schema: Any) -> Any:
-    """OpenAI refuses an array that does not say what its items are, though anything will do."""
-    if isinstance(schema, list):
-        return [_with_items(inner) for inner in schema]
-    if not isinstance(schema, dict):
-        return schema
-    changes = {key: _with_items(schema[key]) for key in _SCHEMAS.intersection(schema)}
-    for key in _NAMED_SCHEMAS.intersection(schema):
-        if isinstance(schema[key], dict):
-            changes[key] = {name: _with_items(inner) for name, inner in schema[key].items()}
-    kind = schema.get("type")
-    if "items" not in schema and "array" in (kind if isinstance(kind, list) else (kind,)):
-        changes["items"] = {}
-    return schema | changes if changes else schema
 
 
 def chat_messages(request: ModelRequest) -> list[Json]:

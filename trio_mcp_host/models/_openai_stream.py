@@ -1,6 +1,5 @@
 """From Chat Completions chunks to Messages API stream events. No I/O."""
 
-import json
 import secrets
 
 import attrs
@@ -8,7 +7,7 @@ import attrs
 from ._assembly import expect
 from ._failures import Failure
 from ._history import REASONING_MARK
-from ._json import Json, parse_arguments
+from ._json import Json, parse_arguments, to_json
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
@@ -110,9 +109,7 @@ class ChatStream:
         if name != call.name:  # It may come in pieces, or whole with every piece.
             call.name += name
         if (arguments := function.get("arguments")) not in (None, ""):
-            call.arguments.append(
-                arguments if isinstance(arguments, str) else json.dumps(arguments)
-            )
+            call.arguments.append(arguments if isinstance(arguments, str) else to_json(arguments))
         if "extra_content" in piece:  # Gemini's signature, which it wants back.
             call.extra["extra_content"] = piece["extra_content"]
 

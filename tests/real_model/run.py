@@ -1,0 +1,125 @@
+"""A real model calls a real MCP server's tool, through each of the two model APIs.
+
+    python tests/real_model/run.py WORK_FOLDER
+
+Needs `micromamba` on PATH, and gguf, huggingface-hub, ml-dtypes, numpy and safetensors. The folder
+keeps llama.cpp and the model (6 GB) for the next run.
+"""
+
+import argparse
+import functools
+import os
+import re
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import trio
+from convert import convert
+
+from trio_mcp_host import AgentOptions, ResultError, ResultMessage, UserMessage, query
+from trio_mcp_host.models import AnthropicModel, OpenAIModel
+
+HERE = Path(__file__).resolve().parent
+LLAMA_CPP = "llama.cpp=*=cpu*"
+CONTEXT_TOKENS = 2048
+START_TIMEOUT = 300
+QUERY_TIMEOUT = 900
+
+
+def prepare(work):
+    work.mkdir(parents=True, exist_ok=True)
+    program, model = work / "llama/bin/llama-server", work / "model.gguf"
+    if not program.exists():
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        install = ["micromamba", "create", "--yes", "--prefix", work / "llama", *channel, LLAMA_CPP]
+        subprocess.run(install, check=True)
+    if not model.exists():
+        convert(work / "weights", model)
+    return program, model
+
+
+async def serve(program, model, key, task_status):
+    """Run llama.cpp on a free loopback port, and report its URL once the model is loaded."""
+    command = [program, "--model", model, "--host", "127.0.0.1", "--port", "0", "--api-key", key]
+    command += ["--jinja", "--chat-template-file", HERE / "template.jinja", "--temp", "0"]
+    command += ["--ctx-size", str(CONTEXT_TOKENS), "--parallel", "1"]
+    start = functools.partial(
+        trio.run_process, command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={}
+    )
+    async with trio.open_nursery() as nursery:
+        process = await nursery.start(start)
+        async with process.stdout:
+            log = b""
+            with trio.fail_after(START_TIMEOUT):
+                while not (ready := re.search(rb"server is listening on (\S+)\s", log)):
+                    log += (more := await process.stdout.receive_some())
+                    if not more:
+                        raise RuntimeError(f"llama.cpp stopped:\n{log.decode(errors='replace')}")
+            task_status.started(ready[1].decode())
+            async for _ in process.stdout:
+                pass
+
+
+async def ask(model, prompt, code=""):
+    server = {"command": sys.executable, "args": [str(HERE / "server.py"), code]}
+    options = AgentOptions(
+        model=model,
+        mcp_servers={"lockers": server},
+        allowed_tools=["mcp__lockers__*"],
+        strict_mcp_config=True,
+        system_prompt="You are a helpful assistant.",
+        tool_search=False,
+        max_turns=3,
+    )
+    with trio.fail_after(QUERY_TIMEOUT):
+        async with query(prompt=prompt, options=options) as messages:
+            return [message async for message in messages]
+
+
+async def calls_the_tool(model):
+    code = str(100_000 + secrets.randbelow(900_000))
+    messages = await ask(model, "What is the code of the locker that belongs to Ada?", code)
+    for message in messages[1:]:
+        print("   ", message)
+    results = [block for m in messages if isinstance(m, UserMessage) for block in m.content]
+    assert any(code in str(result.content) for result in results), "the tool was not called"
+    assert isinstance(messages[-1], ResultMessage)
+    assert code in messages[-1].result, "the answer lacks the tool's result"
+    assert messages[-1].usage["output_tokens"] > 0, "no usage was reported"
+
+
+async def says_what_is_too_long(model):
+    try:
+        await ask(model, "word " * 2 * CONTEXT_TOKENS)
+    except ResultError as error:
+        print("   ", error)
+        assert "too long for the model" in str(error)
+    else:
+        raise AssertionError("a prompt of twice the context was accepted")
+
+
+async def main(program, weights):
+    key = secrets.token_hex()
+    async with trio.open_nursery() as nursery:
+        url = await nursery.start(serve, program, weights, key)
+        options = {"api_key": key, "base_url": f"{url}/v1", "max_tokens": 128, "env": {}}
+        for model in (AnthropicModel("smollm2", **options), OpenAIModel("smollm2", **options)):
+            for check in (calls_the_tool, says_what_is_too_long):
+                start = trio.current_time()
+                await check(model)
+                seconds = trio.current_time() - start
+                print(f"passed in {seconds:.0f} s: {type(model).__name__} {check.__name__}")
+        nursery.cancel_scope.cancel()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path, help="where llama.cpp and the model are kept")
+    work = parser.parse_args().work.resolve()
+    for name in [
+        n for n in os.environ if n.startswith(("ANTHROPIC_", "OPENAI_", "CLAUDE_", "MCP_"))
+    ]:
+        del os.environ[name]
+    trio.run(main, *prepare(work))
