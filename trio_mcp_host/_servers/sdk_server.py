@@ -4,15 +4,28 @@ import inspect
 import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    TypeAlias,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import attrs
 import mcp_types
 import pydantic
 import pydantic_core
 import trio
-import typing_extensions
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
+from typing_extensions import ReadOnly, TypedDict, is_typeddict
 
 from .._errors import ConfigError
 from .._transports.in_process import LocalServer
@@ -26,7 +39,8 @@ logger = logging.getLogger("trio_mcp_host")
 
 Handler: TypeAlias = Callable[[Any], Awaitable[Mapping[str, Any] | str]]
 
-_typed_dict: Any = typing_extensions.TypedDict
+_typed_dict: Any = TypedDict
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _SIZE_LIMIT = ("maxResultSizeChars", "max_result_size_chars")
 
 
@@ -135,11 +149,13 @@ class ToolServer(LocalServer):
             if not inspect.isawaitable(pending):
                 return _failure(f"Tool {name!r} must be an async function")
             result = await pending
-            content = {"content": result} if isinstance(result, str | list) else result or {}
+            content = {"content": result} if isinstance(result, str | list) else result
             copy: Message = json.loads(
                 pydantic_core.to_json(content, by_alias=True, inf_nan_mode="null")
             )
         except Exception as error:
+            while isinstance(error, ExceptionGroup):  # A nursery's own text says nothing.
+                error = error.exceptions[0]
             logger.debug("tool %r raised %s", name, type(error).__name__)
             return _failure(str(error) or type(error).__name__)
         return copy if isinstance(copy, dict) else {"content": copy}
@@ -166,41 +182,73 @@ def _entry(tool: SdkMcpTool) -> Message:
 
 def _schema(tool: SdkMcpTool) -> Message:
     given = tool.input_schema
-    if isinstance(given, Mapping) and isinstance(given.get("type"), str):
+    if isinstance(given, Mapping) and given.get("type") == "object":
         return dict(given)
     try:
         if isinstance(given, Mapping):
-            fields = {name: _for_pydantic(kind) for name, kind in given.items()}
-            kind = _typed_dict("Arguments", fields)
+            kind = _typed_dict("Arguments", {name: _parameter(given[name]) for name in given})
         else:
             kind = _for_pydantic(given)
-        schema = pydantic.TypeAdapter(kind).json_schema(schema_generator=_Untitled)
-        return {key: value for key, value in schema.items() if key != "title"}
-    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError) as error:
-        reason = str(error).partition("\n")[0]
+        schema = pydantic.TypeAdapter(kind).json_schema(schema_generator=_Plain)
+        if schema.get("type", "object") != "object":
+            raise TypeError("it must describe an object, such as {'text': str}")
+    except (TypeError, NameError, RuntimeError) as error:  # Pydantic's own, and RecursionError.
+        reason = str(error).partition("\n")[0].partition(". Set")[0]
         raise ConfigError(f"tool {tool.name!r}: its input_schema is not usable: {reason}") from None
+    schema.pop("title", None)
+    return schema
+
+
+def _parameter(given: object) -> Any:
+    """One value of a dict of parameters: a type, a JSON Schema, or a JSON type's name."""
+    if isinstance(given, Mapping):
+        return Annotated[Any, pydantic.WithJsonSchema(dict(given))]
+    if given in _JSON_TYPES:
+        return _parameter({"type": given})
+    if isinstance(given, str | list):
+        raise TypeError(f"{given!r} is not a type, and a JSON Schema needs 'type': 'object'")
+    return _for_pydantic(given)
 
 
 def _for_pydantic(kind: Any) -> Any:
     """Make `Annotated[str, "text"]` a description, and take `typing.TypedDict` on Python 3.11."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if isinstance(kind, Mapping):
-        return Annotated[Any, pydantic.WithJsonSchema(dict(kind))]
     if origin is Annotated:
         notes = (pydantic.Field(description=n) if isinstance(n, str) else n for n in arguments[1:])
         return Annotated[_for_pydantic(arguments[0]), *notes]
-    if typing_extensions.is_typeddict(kind):
+    if origin in (Required, NotRequired, ReadOnly):
+        return _for_pydantic(arguments[0])
+    if is_typeddict(kind):
         hints = get_type_hints(kind, include_extras=True)
-        fields = {name: _for_pydantic(hint) for name, hint in hints.items()}
-        return _typed_dict(kind.__name__, fields, total=kind.__total__)
-    if origin in (typing_extensions.Required, typing_extensions.NotRequired, list):
-        return origin[_for_pydantic(arguments[0])] if arguments else kind
+        fields = {name: _field(hints[name], name in kind.__required_keys__) for name in hints}
+        return _typed_dict(kind.__name__, fields)
+    if arguments and origin is not Literal:
+        generic: Any = Union if origin is UnionType else origin
+        return generic[tuple(map(_for_pydantic, arguments))]
     return kind
 
 
-class _Untitled(pydantic.json_schema.GenerateJsonSchema):
+def _field(hint: Any, required: bool) -> Any:
+    # `__required_keys__` does not see a marker in an annotation that is a string.
+    inner = hint
+    while (marker := get_origin(inner)) in (Annotated, ReadOnly):
+        inner = get_args(inner)[0]
+    optional = marker is NotRequired or not (required or marker is Required)
+    return NotRequired[_for_pydantic(hint)] if optional else _for_pydantic(hint)
+
+
+class _Plain(pydantic.json_schema.GenerateJsonSchema):
+    """Titles only cost tokens, and a model reads a nested object best where it is used."""
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
+
+    def generate_inner(self, schema: Any) -> Message:
+        if schema.get("type") != "typed-dict" or schema["cls"].__module__ != __name__:
+            return super().generate_inner(schema)
+        # One of `_for_pydantic`'s copies, so nothing else refers to it.
+        inline: Any = {key: value for key, value in schema.items() if key != "ref"}
+        return {k: v for k, v in super().generate_inner(inline).items() if k != "title"}
 
 
 def _validator(entry: Message) -> "Validator":

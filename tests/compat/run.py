@@ -1,0 +1,140 @@
+"""Run one program against `claude_agent_sdk` and against this package, and compare what it sees.
+
+    python tests/compat/run.py [--peer-python PATH] [SCENARIO ...]
+
+The two runs differ in the import alone. Both are confined, and talk to the same mock of the model.
+`observe` is where the differences that docs/migrating.md lists are set aside.
+"""
+
+import argparse
+import difflib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import trio
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parents[1]))
+
+from tests.support.confine import confine, peer_env  # noqa: E402
+from tests.support.model_api import call, mock_api  # noqa: E402
+
+DEADLINE = 120
+
+
+def add(a):
+    return call("mcp__calc__add", a=a, b=2)
+
+
+def divide(b):
+    return call("mcp__calc__divide", a=1, b=b)
+
+
+SHOUT = call("mcp__words__shout", text="hi")
+
+# What the model says, for each function of program.py.
+SCENARIOS = {
+    "stdio": [SHOUT, call("mcp__words__refuse"), ["Two at once.", SHOUT, SHOUT], "Done."],
+    "in_process": [add(1), add("x"), divide(0), divide(1), call("mcp__calc__absent"), "Done."],
+    "failed_server": [SHOUT, "Done."],
+    "file_server": [SHOUT, "Done."],
+    "denied": [add(1), "Done."],
+    "can_use_tool": [add(1), add(5), "Done."],
+    "max_turns": [add(1), add(2), add(3), "Done."],
+    "conversation": [SHOUT, "One.", "Two."],
+}
+
+# Each package words its own errors. These are the program's or its server's, and must arrive.
+OWN_WORDS = ("not today", "Division by zero", "out of order", "Too large.")
+
+
+def pick(record, *keys):
+    return {key: record.get(key) for key in keys}
+
+
+def observe(record):
+    """The facts in one line of the program's output that the two packages must agree on."""
+    match record:
+        case {"is": "SystemMessage", "subtype": "init", "data": data}:
+            yield {
+                "is": "init",
+                "servers": sorted((s["name"], s["status"]) for s in data["mcp_servers"]),
+                "tools": sorted(name for name in data["tools"] if name.startswith("mcp__")),
+                "permissionMode": data["permissionMode"],
+            }
+        case {"is": "SystemMessage", "subtype": "permission_denied"}:
+            pass
+        case {"is": "AssistantMessage" | "UserMessage"}:
+            for block in record["content"]:
+                if block.get("is_error"):
+                    words = [text for text in OWN_WORDS if text in str(block["content"])]
+                    block = block | {"content": words}
+                yield {"in": record["is"], **block}
+        case {"is": "ResultMessage"}:
+            facts = pick(record, "is", "subtype", "is_error", "stop_reason", "terminal_reason")
+            facts |= pick(record, "permission_denials")
+            facts |= pick(record["usage"], "input_tokens", "output_tokens")
+            yield facts if record["is_error"] else facts | pick(record, "result")
+        case {"is": "status"}:
+            for server in sorted(record["mcpServers"], key=lambda server: server["name"]):
+                facts = pick(server, "name", "status", "scope")
+                facts["has_error"] = bool(server.get("error"))
+                facts["tools"] = [pick(t, "name", "annotations") for t in server.get("tools", [])]
+                connected = server["status"] == "connected"
+                yield facts | pick(server, "serverInfo") if connected else facts
+        case _:
+            yield record
+
+
+async def run(python, package, scenario):
+    def model(request):
+        return SCENARIOS[scenario][sum(m["role"] == "assistant" for m in request["messages"])]
+
+    async with mock_api(model, strict=package == "trio_mcp_host") as api:
+        env = peer_env(api.url)
+        program = trio.Path(env["HOME"], "program.py")
+        source = await trio.Path(HERE, "program.py").read_text()
+        await program.write_text(source.replace("from claude_agent_sdk ", f"from {package} "))
+        shutil.copy(HERE / "server.py", env["HOME"])
+        with trio.fail_after(DEADLINE):
+            done = await trio.run_process(
+                [python, program, scenario],
+                env=env,
+                cwd=env["HOME"],
+                capture_stdout=True,
+                capture_stderr=True,
+                check=False,
+            )
+    if done.returncode or not api.requests or api.refusals:
+        sys.exit(f"{scenario} failed with {package}: {api.refusals}\n{done.stderr.decode()}")
+    records = map(json.loads, done.stdout.splitlines())
+    return [json.dumps(facts, sort_keys=True) for record in records for facts in observe(record)]
+
+
+async def compare(peer_python, scenarios):
+    agree = True
+    for scenario in scenarios:
+        theirs = await run(peer_python, "claude_agent_sdk", scenario)
+        ours = await run(sys.executable, "trio_mcp_host", scenario)
+        diff = list(difflib.unified_diff(theirs, ours, "claude_agent_sdk", "ours", lineterm=""))
+        print(f"{scenario}:", "differs" if diff else f"{len(ours)} observations agree", flush=True)
+        if diff:
+            print(*diff, sep="\n")
+            agree = False
+    return agree
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Compare this package with claude_agent_sdk.")
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
+    parser.add_argument(
+        "--peer-python", default=sys.executable, help="a Python with claude-agent-sdk and trio"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.scenarios) - set(SCENARIOS):
+        parser.error(f"there is no scenario named {', '.join(sorted(unknown))}")
+    confine()
+    peer_python = Path(args.peer_python).absolute()
+    sys.exit(0 if trio.run(compare, peer_python, args.scenarios or SCENARIOS) else 1)

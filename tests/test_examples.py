@@ -1,0 +1,297 @@
+"""Each example, run as its docstring says, against loopback servers and the mock of the model."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from tests.support.model_api import Error, call, mock_api
+from tests.support.outside import ROOT, npm_program, program
+from tests.support.postgres import postgres
+from tests.support.remote_server import RemoteServer
+
+DEADLINE = 120
+
+
+class Shell:
+    """A user's terminal, with a copy of the examples and nothing on its PATH."""
+
+    def __init__(self, folder):
+        ignore = shutil.ignore_patterns("__pycache__")
+        self.examples = shutil.copytree(ROOT / "examples", folder / "my examples", ignore=ignore)
+        self.bin, self.temporary = folder / "bin", folder / "tmp"
+        self.bin.mkdir()
+        self.temporary.mkdir()
+        self.env = {
+            "HOME": os.environ["HOME"],
+            "PATH": str(self.bin),
+            "TMPDIR": str(self.temporary),
+        }
+
+    def offer(self, package, name):
+        """Give it an `npx` that runs this installed package, and that can fetch nothing."""
+        (self.bin / "installed").symlink_to(npm_program(name))
+        (self.bin / "node").symlink_to(program("node"))
+        npx = self.bin / "npx"
+        npx.write_text(
+            f'#!/bin/sh\n[ "$1 $2" = "-y {package}" ] && shift 2 && exec installed "$@"\n'
+        )
+        npx.chmod(0o755)
+
+    def command(self, script, *args):
+        return [sys.executable, self.examples / script, *args]
+
+    async def run(self, script, *args, **env):
+        return await self.execute(self.command(script, *args), env)
+
+    async def execute(self, command, env):
+        with trio.fail_after(DEADLINE):
+            done = await trio.run_process(
+                command, env=self.env | env, capture_stdout=True, capture_stderr=True, check=False
+            )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        return done
+
+    async def ask(self, calls, script, *args, **env):
+        """Run an example whose model makes `calls`, one a turn. Keeps their `results`."""
+        async with mock_api([*calls, "The answer."]) as api:
+            done = await self.run(script, *args, **api.env, **env)
+        assert (done.returncode, api.refusals) == (0, []), done.stderr
+        assert "The answer.\n" in done.stdout
+        done.results = [last_result(request) for request in api.requests[1:]]
+        return done
+
+
+def last_result(request):
+    [result] = request["messages"][-1]["content"]
+    text = "".join(block["text"] for block in result["content"])
+    return f"ERROR {text}" if result.get("is_error") else text
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture
+def notes(tmp_path):
+    folder = tmp_path / "notes"
+    folder.mkdir()
+    (folder / "plan.txt").write_text("Ship on Friday.")
+    return folder
+
+
+async def remote(nursery, *tools, token=None):
+    """A loopback server whose tools say their `text` back."""
+
+    async def check_token(request):
+        if token and request.headers.get("authorization") != f"Bearer {token}":
+            await request.respond(401, headers={"www-authenticate": "Bearer"})
+
+    server = RemoteServer()
+    server.tools, server.script = list(tools), check_token
+    return await server.start(nursery)
+
+
+async def test_quickstart_needs_nothing_and_leaves_nothing(shell):
+    await trio.Path(".mcp.json").write_text("This is not the quickstart's to read.")
+    done = await shell.run("quickstart.py")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count(" connected after ") == 2
+    assert "finds mcp__db__query" in done.stdout
+    assert "Harbour Cafe | 460\nHill Bakery | 80\nStation Kiosk | 45\n" in done.stdout
+    left = [os.listdir(folder) for folder in (shell.temporary, shell.env["HOME"], ".")]
+    assert left == [[], [], [".mcp.json"]]
+
+
+async def test_quickstart_with_a_prompt(shell):
+    calls = [
+        call("mcp__files__list_files"),
+        call("mcp__files__read_file", path="discounts.md"),
+        call("mcp__files__read_file", path="../orders.db"),
+        call("mcp__db__list_tables"),
+        call("mcp__db__query", sql="DELETE FROM orders"),
+        call("mcp__db__query", sql="VACUUM INTO 'copy.db'"),
+        call("mcp__db__query", sql="SELECT count(*) AS n FROM orders"),
+    ]
+    done = await shell.ask(calls, "quickstart.py", "Who gets a discount?")
+    files, note, outside, tables, delete, copy, count = done.results
+    assert (files, count) == ("discounts.md", "n\n4")
+    assert "10% off" in note
+    assert "CREATE TABLE orders" in tables
+    assert "there is no file" in outside
+    assert "readonly database" in delete
+    assert copy.startswith("ERROR")
+    assert "> mcp__db__list_tables" in done.stdout
+
+
+async def test_quickstart_without_a_key_says_so_in_one_line(shell):
+    done = await shell.run("quickstart.py", "Hello", ANTHROPIC_BASE_URL="http://127.0.0.1:1")
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "ANTHROPIC_API_KEY" in line
+    assert os.listdir(shell.temporary) == []
+
+
+async def test_remote_docs(shell, nursery):
+    server = await remote(nursery, "search_docs", "submit_feedback")
+    calls = [call(f"mcp__docs__{name}", text=name) for name in server.tools]
+    done = await shell.ask(calls, "remote_docs.py", "How?", server.url())
+    assert done.results[0] == "search_docs"
+    assert server.calls == ["search_docs"]
+
+
+async def test_github_issues(shell, nursery):
+    server = await remote(nursery, "list_issues", token="the-right-token")
+    command = ("github_issues.py", "owner/name", server.url())
+    calls = [call("mcp__github__list_issues", text="Three issues")]
+    done = await shell.ask(calls, *command, GITHUB_TOKEN="the-right-token")
+    assert done.results == ["Three issues"]
+
+    async with mock_api([]) as api:
+        wrong = await shell.run(*command, GITHUB_TOKEN="the-wrong-token", **api.env)
+        unset = await shell.run(*command, **api.env)
+    assert (wrong.returncode, unset.returncode, api.requests) == (1, 1, [])
+    assert wrong.stderr.startswith("github: needs-auth")
+    assert "the-wrong-token" not in wrong.stderr
+    assert unset.stderr.startswith("Set GITHUB_TOKEN")
+
+
+@pytest.mark.parametrize("source", ["code", "file"])
+async def test_filesystem(shell, notes, source):
+    shell.offer("@modelcontextprotocol/server-filesystem", "mcp-server-filesystem")
+    plan = notes / "plan.txt"
+    calls = [
+        call("mcp__files__list_directory", path=str(notes)),
+        call("mcp__files__write_file", path=str(plan), content="Ship never."),
+        call("mcp__files__read_text_file", path=str(plan)),
+    ]
+    if source == "code":
+        done = await shell.ask(calls, "filesystem.py", notes, "When?")
+    else:
+        done = await shell.ask(calls, "project/ask.py", "When?", FOLDER=str(notes))
+    listing, write, read = done.results
+    assert "plan.txt" in listing
+    assert write.startswith("ERROR Permission")
+    assert read == "Ship on Friday."
+
+
+@pytest.fixture
+def database():
+    with postgres() as database:
+        database.sql("CREATE TABLE plants (name text, cm int)")
+        database.sql("INSERT INTO plants VALUES ('fern', 40), ('moss', 2), ('oak', 900)")
+        yield database
+
+
+async def test_postgres_gives_rows_and_refuses_a_write(shell, database):
+    shell.offer("@bytebase/dbhub", "dbhub")
+    calls = [
+        call("mcp__db__search_objects", object_type="table"),
+        call("mcp__db__execute_sql", sql="SELECT name FROM plants WHERE cm > 10 ORDER BY cm"),
+        call("mcp__db__execute_sql", sql="DELETE FROM plants"),
+    ]
+    done = await shell.ask(calls, "postgres/ask.py", "Which are tall?", DATABASE_URL=database.url)
+    tables, rows, write = done.results
+    assert "plants" in tables
+    [statement] = json.loads(rows)["data"]["statements"]
+    assert statement["rows"] == [{"name": "fern"}, {"name": "oak"}]
+    assert write.startswith("ERROR")
+    assert "READONLY_VIOLATION" in write
+    assert database.sql("SELECT count(*) FROM plants") == "3"
+
+
+async def test_postgres_without_a_url_names_the_variable(shell):
+    shell.offer("@bytebase/dbhub", "dbhub")
+    async with mock_api([]) as api:
+        done = await shell.run("postgres/ask.py", "Which are tall?", **api.env)
+    assert (done.returncode, api.requests) == (1, [])
+    assert "DATABASE_URL" in done.stderr
+
+
+async def test_in_process(shell):
+    reserve = call("mcp__shop__reserve", item="grinder", count=2)
+    done = await shell.ask([call("mcp__shop__list_stock"), reserve, reserve], "in_process.py", "Go")
+    assert done.results == [
+        "beans: 40\ngrinder: 3",
+        "Reserved.",
+        "ERROR cannot reserve 2 of grinder; we have 1",
+    ]
+    assert done.stdout.endswith("Left in stock: {'beans': 40, 'grinder': 1}\n")
+
+
+async def test_server_status(shell, nursery):
+    servers = {
+        "open": (await remote(nursery, "echo")).entry(),
+        "locked": (await remote(nursery, "echo", token="a-token")).entry(),
+        "gone": {"command": "no-such-program"},
+    }
+    await trio.Path(".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    done = await shell.run("server_status.py", ".mcp.json")
+    connected, locked, gone, tools = done.stdout.splitlines()
+    assert connected == "open is connected"
+    assert locked.startswith("locked needs a token")
+    assert gone.startswith("gone failed: the command 'no-such-program'")
+    assert tools == "Tools that can be used: mcp__open__echo"
+
+
+async def test_service_answers_requests_side_by_side(shell, notes, nursery):
+    asked, both_asked = set(), trio.Event()
+    answers = {}
+
+    async def model(request):
+        question = request["messages"][0]["content"][0]["text"]
+        if question == "fail":
+            return Error(400)
+        if len(request["messages"]) > 1:
+            return f"{question}: {last_result(request)}"
+        asked.add(question)
+        if len(asked) == 2:
+            both_asked.set()
+        await both_asked.wait()
+        return call("mcp__files__read_file", path="plan.txt")
+
+    async def request(question):
+        async with await trio.open_tcp_stream("127.0.0.1", port) as stream:
+            await stream.send_all(question.encode())
+            await stream.send_eof()
+            answers[question] = b"".join([data async for data in stream]).decode()
+
+    async def serve(task_status):
+        await trio.run_process(
+            shell.command("service.py", notes, "0"),
+            env=shell.env | api.env,
+            stdout=subprocess.PIPE,
+            task_status=task_status,
+        )
+
+    with trio.fail_after(DEADLINE):
+        async with mock_api(model) as api:
+            service = await nursery.start(serve)
+            async with service.stdout:
+                banner = b""
+                while not banner.endswith(b"\n"):
+                    banner += await service.stdout.receive_some() or pytest.fail("it exited")
+                port = int(banner.split()[-1])
+                await request("fail")
+                await request("")
+                async with trio.open_nursery() as clients:
+                    clients.start_soon(request, "one")
+                    clients.start_soon(request, "two")
+                service.send_signal(signal.SIGINT)
+                assert await service.wait() == 0
+    assert answers.pop("fail").startswith("Error:")
+    assert answers.pop("").startswith("Error:")
+    assert answers == {"one": "one: Ship on Friday.\n", "two": "two: Ship on Friday.\n"}
+
+
+async def test_testing_your_own_agent(shell):
+    command = [sys.executable, "-m", "pytest", shell.examples / "test_my_agent.py"]
+    done = await shell.execute(command, {})
+    assert done.returncode == 0, done.stdout
+    assert "3 passed" in done.stdout
