@@ -1,5 +1,6 @@
 """Both clients over real HTTP, against the strict mock."""
 
+import contextlib
 import gc
 import logging
 import traceback
@@ -113,8 +114,18 @@ async def test_stopping_in_mid_stream_leaves_nothing_behind(name, how):
         with trio.CancelScope() as scope, pytest.raises(KeyError, match="the caller's own"):
             await model.reply(request(), on_event)
         assert scope.cancelled_caught == (how == "cancel")
-        gc.collect(1)  # Trio warns of any async generator that was left open.
+        gc.collect()  # Trio warns of any async generator that was left open.
         assert (await model.reply(request())).content == [text("b")]
+
+
+async def test_an_error_body_that_is_left_unread_leaves_nothing_behind(name):
+    script = [Error(400, "x" * 500_000), "b"]
+    async with mock_api(script) as api, choose_model(name, api.env) as model:
+        with contextlib.suppress(ModelError):
+            await model.reply(request())
+        gc.collect()
+        assert (await model.reply(request())).content == [text("b")]
+    assert api.connections == 2
 
 
 async def test_a_redirect_is_not_followed(name):
