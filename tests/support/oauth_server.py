@@ -18,15 +18,14 @@ import functools
 import hashlib
 import itertools
 import json
-from urllib.parse import parse_qsl, urlencode
+import re
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import attrs
 import h11
-import httpx2
 import trio
 
 from trio_mcp_host._support.concurrency import hidden_nursery
-from trio_mcp_host._support.network import Pool
 
 CLIENT_ID, CLIENT_SECRET = "known-client", "dummy-client-secret"
 TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("whoami", "admin", "leak")]
@@ -96,7 +95,7 @@ class OAuthServer:
 
     async def browser(self, url):
         self.visits += 1
-        await follow_redirects(url)
+        await _follow_redirects(url)
 
     async def serve(self, stream):
         connection = h11.Connection(h11.SERVER)
@@ -249,13 +248,15 @@ class OAuthServer:
         return self.secrets[-1]
 
 
-async def follow_redirects(url):
-    """All that a browser has to do. Unlike httpx's client, this logs no URL."""
-    async with Pool({}) as pool:
-        while url:
-            response = await pool.handle_async_request(httpx2.Request("GET", url))
-            await response.aclose()
-            url = response.headers.get("location")
+async def _follow_redirects(url):
+    """All that a browser has to do. An HTTP library would put what it saw into the test's log."""
+    parts = urlsplit(url)
+    request = f"GET {url.split(parts.netloc, 1)[1]} HTTP/1.0\r\nHost: {parts.netloc}\r\n\r\n"
+    async with await trio.open_tcp_stream(parts.hostname, parts.port) as stream:
+        await stream.send_all(request.encode())
+        response = b"".join([chunk async for chunk in stream]).decode()
+    if location := re.search(r"(?im)^location: (\S+)", response):
+        await _follow_redirects(location[1])
 
 
 async def _receive(connection, stream):
@@ -269,9 +270,9 @@ async def _receive(connection, stream):
             body += event.data
         else:
             return None
-    path, _, query = head.target.decode().partition("?")
+    target = urlsplit(head.target.decode())  # A whole URL, if we are used as a proxy.
     headers = {name.decode(): value.decode() for name, value in head.headers}
-    return Request(head.method.decode(), path, dict(parse_qsl(query)), headers, body)
+    return Request(head.method.decode(), target.path, dict(parse_qsl(target.query)), headers, body)
 
 
 @contextlib.asynccontextmanager

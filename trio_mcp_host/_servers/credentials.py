@@ -1,9 +1,11 @@
 """Which credentials a remote server gets. The OAuth machinery loads only if one needs it."""
 
+import os
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import httpx2
 
@@ -37,15 +39,16 @@ class Credentials:
         """The application's own, or none beside a static header, or else a stored token."""
         if config.auth or config.instance or not config.is_remote or has_static_credentials(config):
             return config.auth
-        if config.oauth.client_credentials or await off_loop(self._folder.exists):
+        if config.oauth.client_credentials or await off_loop(lambda: os.path.exists(self._folder)):
             return await (await self.oauth()).auth_for(config)
         return None
 
     def hurry(self) -> None:
+        """The host is stopping: token requests that are under way get one last moment."""
         if self._oauth:
             self._oauth.hurry()
 
 
 def has_static_credentials(config: ServerConfig) -> bool:
     names = {name.lower() for name in config.headers}
-    return "authorization" in names or bool(httpx2.URL(config.url).userinfo)
+    return "authorization" in names or "@" in urlsplit(config.url).netloc

@@ -32,8 +32,7 @@ async def login(
     oauth = await host._shared.credentials.oauth()
     with _translated(target, "signing in to"):
         await oauth.login(config, target.challenge, open_url, timeout)
-    await target.forget_cache()
-    return await host.reconnect(server)
+    return await _start_afresh(host, target)
 
 
 async def logout(host: Host, server: str) -> bool:
@@ -42,13 +41,21 @@ async def logout(host: Host, server: str) -> bool:
     oauth = await host._shared.credentials.oauth()
     with _translated(target, "signing out of"):
         had_token = await oauth.logout(target.config)
-    await target.forget_cache()
-    if had_token and target.status.status == "connected":
-        await host.reconnect(server)
+    if had_token:
+        await _start_afresh(host, target)
     return had_token
 
 
+async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
+    """The tools that we know of were listed for somebody else."""
+    await target.forget_cache()
+    if target.status.status == "disabled":
+        return target.status
+    return await host.reconnect(target.config.name)
+
+
 def _remote(host: Host, server: str) -> Supervisor:
+    host._check_open()
     target = host._server(server)
     if target.config.error:
         raise AuthError(f"server {server!r} cannot be used: {target.status.error}")
@@ -59,10 +66,12 @@ def _remote(host: Host, server: str) -> Supervisor:
 
 @contextlib.contextmanager
 def _translated(target: Supervisor, doing: str) -> Iterator[None]:
-    from mcp.client.oauth import OAuthError
+    from .oauth import FAILURES, explain
 
     try:
         yield
-    except (OAuthError, ValueError) as error:
-        cause = target.redact(str(error))
-        raise AuthError(f"{doing} server {target.config.name!r} failed: {cause}") from None
+    except FAILURES as error:
+        message = f"{doing} server {target.config.name!r} failed: {target.redact(explain(error))}"
+        # Any other cause may quote a request, and with it a secret.
+        from_open_url = getattr(error, "reason", None) == "application_error"
+        raise AuthError(message) from (error.__cause__ if from_open_url else None)

@@ -1,11 +1,14 @@
 """What the application offers to servers. A capability is declared only if it is served."""
 
+import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import mcp_types as types
+import pydantic
 import trio
 from mcp.client.session import ClientRequestContext
 
@@ -38,7 +41,7 @@ def session_callbacks(server: str, options: HostOptions, cwd: Path) -> dict[str,
 
         callbacks["elicitation_callback"] = elicit
     if options.roots is not None:
-        paths = [cwd / Path(root).expanduser() for root in options.roots]
+        paths = [Path(os.path.normpath(cwd / os.path.expanduser(root))) for root in options.roots]
         roots = [{"uri": path.as_uri(), "name": path.name} for path in paths]
 
         async def list_roots(context: ClientRequestContext) -> types.ListRootsResult:
@@ -71,8 +74,11 @@ def _with_defaults(
 ) -> types.ElicitResult:
     if answer.action != "accept" or not isinstance(params, types.ElicitRequestFormParams):
         return answer
-    fields = params.requested_schema.get("properties", {}).items()
-    defaults = {
-        name: field["default"] for name, field in fields if field.get("default") is not None
-    }
-    return answer.model_copy(update={"content": defaults | (answer.content or {})})
+    content = answer.content or {}
+    fields = params.requested_schema.get("properties")
+    for name, field in fields.items() if isinstance(fields, dict) else ():
+        if isinstance(field, dict) and field.get("default") is not None:
+            with contextlib.suppress(pydantic.ValidationError):  # Not a value that a form can hold.
+                default = types.ElicitResult(action="accept", content={name: field["default"]})
+                content = (default.content or {}) | content
+    return answer.model_copy(update={"content": content})
