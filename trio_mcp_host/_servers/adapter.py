@@ -1,12 +1,12 @@
 """Our `Peer`, in the shape of the dispatcher that `mcp.ClientSession` runs on."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import anyio
 import attrs
-import pydantic
 import trio
 from mcp.shared.dispatcher import CallOptions, OnNotify, OnNotifyIntercept, OnRequest
 from mcp.shared.exceptions import MCPError
@@ -20,7 +20,10 @@ from .._transports.peer import HANDSHAKES, INTERNAL_ERROR, Peer
 from .._transports.wire import Message
 from . import repair
 
+logger = logging.getLogger("trio_mcp_host")
+
 MAX_OPEN_QUESTIONS = 64
+_TOO_MANY = f"The client is closing, or at its limit of {MAX_OPEN_QUESTIONS} open requests"
 
 
 @attrs.frozen
@@ -55,13 +58,13 @@ class Adapter:
         task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
     ) -> None:
         # `on_notify` goes unused: it needs a task for each notification, and they come in floods.
-        try:
-            async with trio.open_nursery() as nursery:
-                self._answering = nursery, on_request
+        async with trio.open_nursery() as nursery:
+            self._answering = nursery, on_request
+            try:
                 task_status.started()
                 await trio.sleep_forever()
-        finally:
-            self._answering = None
+            finally:
+                self._answering = None
 
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
@@ -86,15 +89,16 @@ class Adapter:
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
     ) -> None:
-        await trio.lowlevel.checkpoint()
+        # In this order, so that no cancellation falls between `initialize` and `initialized`.
         self.peer.notify(method, params, (opts or {}).get("headers", {}))
+        await trio.lowlevel.checkpoint()
 
     # The peer's side
 
     def on_notification(self, method: str, params: Message) -> None:
         if method != "notifications/cancelled":
             self._on_notification(method, params)
-        elif isinstance(request := params.get("requestId"), int | str):
+        elif isinstance(request := params.get("requestId"), int | float | str):
             if request in self._questions:
                 self._questions[request].cancel()
 
@@ -105,7 +109,7 @@ class Adapter:
         if method == "ping":
             self.peer.answer(request, {})
         elif not self._answering or len(self._questions) >= MAX_OPEN_QUESTIONS:
-            self.peer.answer(request, ErrorReply("Too many requests are open", INTERNAL_ERROR))
+            self.peer.answer(request, ErrorReply(_TOO_MANY, INTERNAL_ERROR))
         elif request not in self._questions:
             nursery, handler = self._answering
             self._questions[request] = trio.CancelScope()
@@ -121,8 +125,9 @@ class Adapter:
                 self.peer.answer(request, result)
         except MCPError as error:
             self.peer.answer(request, ErrorReply(error.message, error.code))
-        except (pydantic.ValidationError, ValueError):
-            self.peer.answer(request, ErrorReply(f"Invalid {method} exchange", INVALID_PARAMS))
+        except Exception as error:  # Whatever a server asks, it must not end the host.
+            logger.debug("a request from a server raised %s", type(error).__name__)
+            self.peer.answer(request, ErrorReply("Invalid request parameters", INVALID_PARAMS))
         finally:
             del self._questions[request]
             self.peer.question_ended()

@@ -7,6 +7,7 @@ server that speaks both eras and accepts it has settled on the old one.
 """
 
 import enum
+import math
 
 import mcp_types as types
 import pydantic
@@ -50,7 +51,7 @@ class Handshake:
             return
         async with hidden_nursery() as nursery:
             nursery.start_soon(self._probe)
-            with trio.move_on_after(PATIENCE if greeting is Greeting.EITHER else float("inf")):
+            with trio.move_on_after(PATIENCE if greeting is Greeting.EITHER else math.inf):
                 await self._probed.wait()
             if isinstance(self._probe_fault, ConnectionLost):
                 raise self._probe_fault
@@ -91,8 +92,8 @@ class Handshake:
         except Fault as refusal:
             with trio.move_on_after(PATIENCE):
                 await self._probed.wait()
-            if not self._discovered and _lists_our_version(refusal):
-                await self._probe()
+            if not self._discovered and _is_too_new(refusal):
+                await self._probe()  # The first may have been lost while it booted.
             if not self._discovered:
                 raise
 
@@ -101,6 +102,12 @@ class Handshake:
             await self._client.initialize()
         except RuntimeError as error:  # A revision that we do not know.
             raise Fault(str(error)) from None
+
+
+def _is_too_new(refusal: Fault) -> bool:
+    """Whether the server does not know `initialize`, which leaves only the probe."""
+    unknown = isinstance(refusal, ErrorReply) and refusal.code == types.METHOD_NOT_FOUND
+    return unknown or _lists_our_version(refusal)
 
 
 def _lists_our_version(fault: Fault) -> bool:

@@ -8,7 +8,7 @@ import mcp_types
 import pydantic
 from mcp_types.version import OLDEST_SUPPORTED_VERSION
 
-from .._transports.wire import Message
+from .._transports.wire import BARE, Message
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -26,6 +26,7 @@ LISTS = {
     "resources/templates/list": "resourceTemplates",
     "prompts/list": "prompts",
 }
+_MAY_ASK_BACK = ("tools/call", "resources/read", "prompts/get")
 
 
 def tool(entry: object) -> Message:
@@ -33,7 +34,7 @@ def tool(entry: object) -> Message:
     if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"]:
         raise ValueError("it has no name")
     given = (entry.get(key) for key in ("inputSchema", "input_schema", "parameters"))
-    schema: object = next((schema for schema in given if schema is not None), {})
+    schema: object = next((schema for schema in given if schema not in (None, [])), {})
     if not isinstance(schema, dict):
         raise ValueError("its inputSchema is not an object")
     optional = _OPTIONAL_TOOL_FIELDS.items()
@@ -59,17 +60,17 @@ def typed(model: type[Model]) -> Callable[[object], Model]:
 
 
 def result(method: str, raw: Message, params: Any) -> Message:
-    if raw.get("resultType") == "input_required":
+    if raw.get("resultType") == "input_required" and method in _MAY_ASK_BACK:
         return raw
     if method in LISTS:
         mended = _page(raw, LISTS[method])
     elif method == "tools/call":
         return _call(raw)
     elif method == "resources/read":
-        contents = (_contents(item, params["uri"]) for item in _as_list(raw.get("contents")))
+        contents = (_contents(item, params["uri"]) for item in _items(raw, "contents"))
         mended = {"contents": list(contents)}
     elif method == "prompts/get":
-        mended = {"messages": list(map(_prompt_message, _as_list(raw.get("messages"))))}
+        mended = {"messages": list(map(_prompt_message, _items(raw, "messages")))}
         if isinstance(raw.get("description"), str):
             mended["description"] = raw["description"]
     elif method == "initialize":
@@ -87,6 +88,10 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def _items(raw: Message, key: str) -> list[Any]:
+    return _as_list(raw.get(key, raw.get(BARE)))
+
+
 def _meta(raw: Message) -> Message:
     return {"_meta": raw["_meta"]} if isinstance(raw.get("_meta"), dict) else {}
 
@@ -95,7 +100,7 @@ def _page(raw: Message, key: str) -> Message:
     # `ClientSession` validates a page whole, and in one go. The entries travel past it in
     # `_meta`, to be judged one by one with room for other tasks in between.
     cursor = raw.get("nextCursor")
-    page = {key: [], "_meta": {"entries": _as_list(raw.get(key))}}
+    page = {key: [], "_meta": {"entries": _items(raw, key)}}
     return page | ({"nextCursor": str(cursor)} if cursor else {})
 
 
@@ -133,8 +138,15 @@ def _call(raw: Message) -> Message:
     elif "content" not in raw:
         # The earliest drafts have `toolResult`, and some servers return their value bare.
         rest = {key: raw[key] for key in raw if key not in mended and raw[key] is not None}
-        content += [_block(rest.get("toolResult", rest))] if rest else []
+        content += _blocks(rest.get("toolResult", rest.get(BARE, rest))) if rest else []
     return mended
+
+
+def _blocks(value: object) -> list[Message]:
+    items = _as_list(value)
+    if all(isinstance(item, dict) and ("type" in item or "text" in item) for item in items):
+        return list(map(_block, items))
+    return [_as_text(value)]
 
 
 def _block(block: object) -> Message:
@@ -142,9 +154,10 @@ def _block(block: object) -> Message:
     if not isinstance(block, dict):
         return _as_text(block)
     if "text" in block and block.get("type", "text") == "text":
-        if len(block) <= 2:
+        if len(block) == 1 + ("type" in block):
             return _as_text(block["text"])
-        block = block | _as_text(block["text"])
+        if "type" in block:
+            block = block | _as_text(block["text"])
     elif block.get("type") in ("image", "audio") and not block.get("mimeType"):
         block = block | {"mimeType": block.get("mime_type") or "application/octet-stream"}
     bare = {key: value for key, value in block.items() if key not in ("annotations", "_meta")}

@@ -94,7 +94,8 @@ class Session:
 
     def _masked(self, data: object, depth: int = 0) -> object:
         if isinstance(data, dict) and depth < 16:
-            return {key: self._masked(value, depth + 1) for key, value in data.items()}
+            redact = self._endpoint.redact
+            return {redact(key): self._masked(value, depth + 1) for key, value in data.items()}
         if isinstance(data, list) and depth < 16:
             return [self._masked(value, depth + 1) for value in data]
         return self._endpoint.redact(str(data)) if isinstance(data, str | list | dict) else data
@@ -276,6 +277,7 @@ class _validation(contextlib.AbstractContextManager[None]):
         if isinstance(error, pydantic.ValidationError):
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
-            raise Fault(f"{error.title} is not valid at {where}: {problem['msg']}") from None
-        if isinstance(error, pydantic_core.PydanticSerializationError | UnicodeEncodeError):
+            reason = f"{error.title} is not valid at {where}: {problem['msg']}"
+            raise Fault(reason, may_have_run=not error.title.endswith("RequestParams")) from None
+        if isinstance(error, pydantic_core.PydanticSerializationError | UnicodeError):
             raise Fault(f"the request is not JSON: {error}", may_have_run=False) from None

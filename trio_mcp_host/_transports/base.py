@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Requests are bounded by their callers, who wait. These are the replies and notices that pile up
 # for a server that keeps asking and never reads.
 MAX_UNSENT_NOTICES = 1024
+MAX_UNSENT_BYTES = 4 * 1024 * 1024  # A reply repeats its request's id, which can be any size.
 
 
 @attrs.frozen
@@ -91,6 +92,7 @@ class QueueingTransport(Transport):
         self._unsent: dict[int, bytes] = {}  # Requests by id; the rest by negative numbers.
         self._notice_keys = itertools.count(-1, -1)
         self._notices = 0
+        self._notice_bytes = 0
         self._writer = trio.lowlevel.ParkingLot()
         self._flushers = trio.lowlevel.ParkingLot()
 
@@ -104,11 +106,12 @@ class QueueingTransport(Transport):
     def _idle(self) -> bool:
         return bool(self._writer)
 
-    def _enqueue(self, request: int | None, data: bytes, *, droppable: bool = True) -> None:
+    def _enqueue(self, request: int | None, data: bytes) -> None:
         if request is None:
-            if droppable and self._notices >= MAX_UNSENT_NOTICES:
+            if self._notices >= MAX_UNSENT_NOTICES or self._notice_bytes >= MAX_UNSENT_BYTES:
                 return
             self._notices += 1
+            self._notice_bytes += len(data)
             request = next(self._notice_keys)
         self._unsent[request] = data
         self._writer.unpark()
@@ -120,8 +123,12 @@ class QueueingTransport(Transport):
             self._flushers.unpark_all()
             await self._writer.park()
         key = next(iter(self._unsent))
-        self._notices -= key < 0
-        return (None if key < 0 else key), self._unsent.pop(key)
+        data = self._unsent.pop(key)
+        if key >= 0:
+            return key, data
+        self._notices -= 1
+        self._notice_bytes -= len(data)
+        return None, data
 
     async def _flush(self) -> None:
         if not self._idle:

@@ -9,6 +9,7 @@ from .wire import EDGE, Unreadable
 OVERRUN = 4
 ENDLESS = 64
 _SMALLEST_UNIT = 1024 * 1024
+_OPENERS = (b"{", b"{\r")
 
 
 @attrs.frozen
@@ -67,6 +68,52 @@ class Lines:
         self._size, self._head, self._given_up = 0, b"", False
 
 
+class Messages(Lines):
+    """Lines, except that pretty-printed JSON is one, from its lone `{` to the end of its indent."""
+
+    _indented = False
+    _at_margin = False
+
+    @property
+    def unfinished(self) -> bytes:
+        """What has come since the last whole line, unless it is over the limit."""
+        return b"" if self._head else bytes(self._buffer)
+
+    def feed(self, chunk: bytes) -> list[bytes | Overflow]:
+        found: list[bytes | Overflow] = []
+        *ended, rest = chunk.split(b"\n")
+        for piece in ended:
+            if not self._size and len(piece) <= self._limit and not piece.endswith(_OPENERS):
+                found.append(piece)
+                continue
+            self._add(piece, found)
+            if self._indented or self._opens():
+                self._extend(b"\n", found)
+                self._indented = self._at_margin = True
+            else:
+                self._end(found)
+        if rest:
+            self._add(rest, found)
+        return found
+
+    def flush(self) -> list[bytes | Overflow]:
+        found: list[bytes | Overflow] = []
+        self._indented = self._at_margin = False
+        self._end(found)
+        return found
+
+    def _opens(self) -> bool:
+        return not self._head and self._buffer.endswith(_OPENERS) and self._buffer.count(b"{") == 1
+
+    def _add(self, piece: bytes, found: list[bytes | Overflow]) -> None:
+        if self._at_margin and piece:
+            self._at_margin = False
+            self._indented = piece[0] in b' \t\r"'
+            if not self._indented and not piece.startswith(b"}"):  # It was never closed.
+                self._end(found)
+        self._extend(piece, found)
+
+
 @attrs.frozen
 class Event:
     name: bytes
@@ -105,6 +152,8 @@ class Events:
 
     def _take(self, line: bytes | Overflow) -> Event | Overflow | None:
         if isinstance(line, Overflow):
+            if not line.ends.head.startswith(b"data:"):
+                return None  # A comment or a field that we can spare.
             self._overflowed = True
             head = line.ends.head.removeprefix(b"data:")
             return Overflow(Unreadable(head, line.ends.tail), line.final)

@@ -1,7 +1,6 @@
 """Our end of a JSON-RPC conversation: which reply is whose, and what happens when none comes."""
 
 import collections
-import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,16 +12,18 @@ import trio
 from .base import Endpoint, Transport
 from .faults import ConnectionLost, ErrorReply, Fault, Silence, too_large
 from .framing import Overflow
-from .wire import Message, Unreadable, decode
+from .wire import BARE, Message, Unreadable, decode
 
 logger = logging.getLogger("trio_mcp_host")
 
 OnProgress: TypeAlias = Callable[[float, float | None, str | None], Awaitable[object]]
 
+PARSE_ERROR = -32700
 METHOD_NOT_FOUND = -32601
 INTERNAL_ERROR = -32603
 LISTEN = "subscriptions/listen"  # A request that stays open, as a standing stream.
-HANDSHAKES = ("initialize", "server/discover")  # The protocol forbids cancelling these.
+PROBE = "server/discover"
+HANDSHAKES = ("initialize", PROBE)  # The protocol forbids cancelling these.
 
 MAX_PROGRESS_BACKLOG = 256
 MAX_SKIPPED_LINES_LOGGED = 100
@@ -58,9 +59,11 @@ class Peer:
         self.last_abandoned = -math.inf
         self._endpoint = endpoint
         self._listener = listener
-        self._ids = itertools.count(1)
+        self._last_id = 0
         self._calls: dict[int, _Call] = {}
-        self._recent_notices = 0
+        self._open_notices = 0  # Those that a server which answers notifications has yet to.
+        self._last_id_at_notice = 0
+        self._let_a_notice_pass = False
         self._skipped_lines = 0
         self._overflow_blamed = False
         self._questions = 0
@@ -84,7 +87,7 @@ class Peer:
         if self.lost:
             await trio.lowlevel.cancel_shielded_checkpoint()
             raise self.lost.for_request(may_have_run=False)
-        number = next(self._ids)
+        number = self._last_id = self._last_id + 1
         if on_progress or idle != math.inf:
             params = dict(params or {})
             params["_meta"] = {**params.get("_meta", {}), "progressToken": number}
@@ -113,7 +116,7 @@ class Peer:
             await call.waiter.park()
             return
         left = call.last_heard + idle - self._working_time()
-        if left <= 0:
+        if left < 1e-6:  # Rounding can leave less than a clock is able to advance.
             raise Silence(
                 f"it sent neither a reply nor progress for {idle:g} s "
                 "(CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT)"
@@ -134,7 +137,8 @@ class Peer:
     def notify(
         self, method: str, params: Mapping[str, Any] | None, headers: Mapping[str, str]
     ) -> None:
-        self._recent_notices += 1
+        self._open_notices += 1
+        self._last_id_at_notice = self._last_id
         self._send({"method": method}, params, headers)
 
     def answer(self, request: object, outcome: Message | ErrorReply) -> None:
@@ -187,9 +191,8 @@ class Peer:
         for message in messages:
             if not isinstance(message, Unreadable):
                 self.route(message, reply_to)
-            elif message.could_be_reply:
-                fault = Fault("its reply is not valid JSON")
-                self._blame(reply_to or message.reply_id, fault)
+            else:
+                self._refuse(message, reply_to, f"it sent a message that {message.problem}")
         if not messages and data.strip() and self._skipped_lines < MAX_SKIPPED_LINES_LOGGED:
             self._skipped_lines += 1
             text = self._endpoint.redact(data[:8192].decode(errors="replace"))[:200]
@@ -197,44 +200,77 @@ class Peer:
         return bool(messages)
 
     def _receive_overflow(self, overflow: Overflow, reply_to: int | None) -> None:
+        ends = overflow.ends
         if not overflow.final:
             self._overflow_blamed = False
-        if not self._overflow_blamed and overflow.ends.could_be_reply:
-            owner = reply_to or overflow.ends.reply_id
-            # With several calls in flight, wait for the line's end, which may say whose it is.
-            if owner or overflow.final or len(self._suspects()) <= 1:
-                self._overflow_blamed = True
-                self._blame(owner, Fault(too_large(self._endpoint.max_message_size)))
+        # If it could be anyone's, wait for the line's end, which may say whose it is.
+        only_one = len(self._suspects()) == 1 and self.last_abandoned == -math.inf
+        known = ends.id is not None or (ends.could_be_reply and (reply_to or only_one))
+        if not self._overflow_blamed and (known or overflow.final):
+            self._overflow_blamed = True
+            self._refuse(ends, reply_to, too_large(self._endpoint.max_message_size))
         if overflow.final:
             self._overflow_blamed = False
 
+    def _refuse(self, message: Unreadable, reply_to: int | None, reason: str) -> None:
+        if message.could_be_reply:
+            self._blame(reply_to or self._issued(message.id), Fault(reason))
+        elif message.id is not None:  # One of our calls may be waiting behind it.
+            self.answer(message.id, ErrorReply("The request could not be read", PARSE_ERROR))
+
     def route(self, message: Message, reply_to: int | None = None) -> None:
-        method, params = message.get("method"), message.get("params")
-        if not isinstance(method, str) or "result" in message or "error" in message:
+        method = message.get("method")
+        # Some servers write every field of every kind of message, with null for those unused.
+        if not method or message.get("result") is not None or message.get("error"):
             self._receive_reply(message, reply_to)
-        elif isinstance(message.get("id"), int | str):
-            params = params if isinstance(params, dict) else None
-            self._listener.on_request(message["id"], method, params)
-        elif method == "notifications/progress":
-            self._receive_progress(params if isinstance(params, dict) else {})
-        else:
-            self._listener.on_notification(method, params if isinstance(params, dict) else {})
+            return
+        request, params = message.get("id"), message.get("params")
+        params = params if isinstance(params, dict) else None
+        ours = self._calls.get(_as_number(request) or 0)
+        if ours and ours.method == method:  # An echo: a terminal's, or a log line that quotes us.
+            if "result" in message:
+                self._receive_reply(message, reply_to)
+        elif isinstance(request, int | float | str):
+            self._listener.on_request(request, str(method), params)
+        elif isinstance(method, str):
+            self._receive_notification(method, params or {})
+
+    def _receive_notification(self, method: str, params: Message) -> None:
+        if method == "notifications/progress":
+            self._receive_progress(params)
+            return
+        if method == "notifications/cancelled":
+            number = _as_number(params.get("requestId")) or 0
+            if number in self._calls and self._calls[number].method == LISTEN:
+                self.settle(number, Fault("it ended the subscription"))
+        self._listener.on_notification(method, params)
 
     def _receive_reply(self, message: Message, reply_to: int | None) -> None:
-        number = _as_number(message.get("id"))
+        number = self._issued(message.get("id"))
         if reply_to and number not in self._calls:
             number = reply_to
         outcome = _outcome(message)
-        if number is not None:
-            self._recent_notices = 0
-            self.settle(number, outcome)  # The answer to an abandoned request finds nobody.
-        elif message.get("id") is None and self._recent_notices:
-            self._recent_notices -= 1  # Some servers answer notifications.
+        if number is None:
+            self._receive_stray(outcome)
+            return
+        if self._open_notices and number > self._last_id_at_notice:
+            self._open_notices, self._let_a_notice_pass = 0, True
+        self.settle(number, outcome)  # The answer to an abandoned request finds nobody.
+
+    def _receive_stray(self, outcome: Message | Fault) -> None:
+        """A reply with no id of ours answers a notification, or a call whose id was mislaid."""
+        unknown_method = isinstance(outcome, ErrorReply) and outcome.code == METHOD_NOT_FOUND
+        if self._open_notices and (unknown_method or not outcome or not self._let_a_notice_pass):
+            self._open_notices -= 1
         elif isinstance(outcome, ErrorReply):
-            if outcome.code != METHOD_NOT_FOUND or len(self._suspects()) == 1:
+            if not unknown_method or len(self._suspects()) == 1:
                 self._blame(None, outcome)
         elif outcome:
             self._blame(None, Fault("its reply has no id that we know"))
+
+    def _issued(self, value: object) -> int | None:
+        number = value if type(value) is int else _as_number(value)
+        return number if number and 0 < number <= self._last_id else None
 
     def _receive_progress(self, params: Message) -> None:
         call = self._calls.get(_as_number(params.get("progressToken")) or 0)
@@ -248,7 +284,10 @@ class Peer:
             call.waiter.unpark()
 
     def _suspects(self) -> list[int]:
-        return [number for number, call in self._calls.items() if call.method != LISTEN]
+        calls = self._calls.items()
+        # The probe is sent first and is the likeliest to be refused. `initialize` may yet succeed.
+        probes = [number for number, call in calls if call.method == PROBE]
+        return probes or [number for number, call in calls if call.method != LISTEN]
 
     def _blame(self, owner: int | None, fault: Fault) -> None:
         """A reply that names no request fails them all, so that none waits for it in vain."""
@@ -284,13 +323,14 @@ def _as_number(value: object) -> int | None:
 
 def _outcome(reply: Message) -> Message | Fault:
     error, result = reply.get("error"), reply.get("result")
-    if error:
+    # Beside a result, some servers write an error whose fields are all empty.
+    if error and not (result and isinstance(error, dict) and not any(error.values())):
         details = error if isinstance(error, dict) else {"message": error}
         code = details.get("code")
         text = str(details.get("message") or "an error with no message")
         return ErrorReply(text, code if type(code) is int else INTERNAL_ERROR, details.get("data"))
     if "result" not in reply:
         return Fault("its reply has neither a result nor an error")
-    if result is None or isinstance(result, dict):
-        return result or {}
-    return Fault("its result is not a JSON object")
+    if isinstance(result, dict):
+        return result
+    return {} if result in (None, []) else {BARE: result}  # PHP writes an empty object as [].

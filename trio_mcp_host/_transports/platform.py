@@ -13,7 +13,9 @@ from collections.abc import Mapping, Sequence
 import trio
 
 READ_SIZE = 65536
-REAP_TIMEOUT = 0.05  # A killed process is gone in a millisecond, unless the kernel holds it.
+# A killed process is gone in a millisecond, unless it is huge or the machine is overloaded. Then
+# it is better to be late than to leave a zombie.
+REAP_TIMEOUT = 0.5
 
 
 async def reap(process: trio.Process) -> None:

@@ -12,15 +12,20 @@ from .._support.callbacks import call_safely
 from . import platform
 from .base import Endpoint, Grace, QueueingTransport
 from .faults import ConnectionLost, too_large
-from .framing import ENDLESS, Lines
+from .framing import ENDLESS, Lines, Messages, Overflow
 from .peer import Peer
-from .wire import Message, encode, request_id
+from .wire import Message, Unreadable, decode, encode, request_id
 
 logger = logging.getLogger("trio_mcp_host")
 
 STDERR_KEPT = 8 * 1024
+MAX_STDERR_LINE = 64 * 1024
+LINES_PER_CHECKPOINT = 128  # One read can hold 65,000, and a deadline must not wait for them all.
 LAST_WORDS = 0.1  # From the first sign of a server's end to the rest: exit code, output, stderr.
 TIME_TO_READ = 0.04  # For a cancellation: many servers drop unread input at end of file.
+TIME_TO_DIE = 0.05  # For the server's children, once they are killed.
+TIME_FOR_NEWLINE = 0.02  # Some servers end a message without one.
+_REST = 0  # In place of an id, for the rest of a message that must be finished whatever happens.
 
 
 class StdioTransport(QueueingTransport):
@@ -35,7 +40,8 @@ class StdioTransport(QueueingTransport):
         self._stdout_closed = trio.Event()
         self._stderr_closed = trio.Event()
 
-    # Ctrl-C must not fall between starting the process and taking charge of it.
+    # Ctrl-C must not fall between starting the process and taking charge of it, nor end the tasks
+    # that will tell the server. Where they are protected, Trio takes it to the main task.
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         try:
@@ -82,49 +88,76 @@ class StdioTransport(QueueingTransport):
         if not written:
             self._enqueue(request_id(message), line)
         elif written < len(line):
-            self._enqueue(None, line[written:], droppable=False)
+            self._enqueue(_REST, line[written:])
 
+    @trio.lowlevel.enable_ki_protection
     async def _write(self, stdin: trio.abc.SendStream) -> None:
         with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             while True:
                 _, line = await self._next_unsent()
                 await stdin.send_all(line)
         self._ending.set()
+        self._flushers.unpark_all()
 
+    @trio.lowlevel.enable_ki_protection
     async def _read(self, stdout: trio.abc.ReceiveStream) -> None:
         limit = self._endpoint.max_message_size
-        lines = Lines(limit)
-        while chunk := await platform.read(stdout):
-            for line in lines.feed(chunk):
-                if not self._peer.receive(line) and isinstance(line, bytes) and line.strip():
-                    self._stray_output = line[:STDERR_KEPT]
-            if lines.overrun > ENDLESS:
-                self._peer.close(ConnectionLost(too_large(limit)))
-                break
+        messages = Messages(limit)
+        chunk = await platform.read(stdout)
+        while chunk:
+            for count, line in enumerate(messages.feed(chunk), 1):
+                self._receive(line)
+                if not count % LINES_PER_CHECKPOINT:
+                    await trio.lowlevel.checkpoint()
+            if overrun := messages.overrun:
+                if overrun > ENDLESS:
+                    self._peer.close(ConnectionLost(too_large(limit)))
+                    break
+                if chunk.rstrip().endswith(b"}"):
+                    with trio.move_on_after(TIME_FOR_NEWLINE):
+                        chunk = await platform.read(stdout)
+                        continue
+                    if _is_whole(messages.unfinished):
+                        self._receive(*messages.flush())
+            chunk = await platform.read(stdout)
         else:
-            for line in lines.feed(b"\n"):
-                self._peer.receive(line)
+            # A message that the exit cut short is best explained by the exit.
+            for line in messages.flush():
+                if isinstance(line, bytes) and not _is_cut_short(line):
+                    self._receive(line)
         self._stdout_closed.set()
         self._ending.set()
 
+    def _receive(self, line: bytes | Overflow) -> None:
+        if not self._peer.receive(line) and isinstance(line, bytes) and line.strip():
+            self._stray_output = (self._stray_output + line + b"\n")[-STDERR_KEPT:]
+
+    @trio.lowlevel.enable_ki_protection
     async def _read_stderr(self, stderr: trio.abc.ReceiveStream) -> None:
-        lines = Lines(STDERR_KEPT)
+        lines = Lines(MAX_STDERR_LINE)
         while chunk := await platform.read(stderr):
             self._stderr = (self._stderr + chunk)[-STDERR_KEPT:]
-            self._pass_on_stderr(lines, chunk)
-        self._pass_on_stderr(lines, b"\n")
+            await self._pass_on_stderr(lines, chunk)
+        await self._pass_on_stderr(lines, b"\n")
         self._stderr_closed.set()
 
-    def _pass_on_stderr(self, lines: Lines, chunk: bytes) -> None:
+    async def _pass_on_stderr(self, lines: Lines, chunk: bytes) -> None:
         callback = self._endpoint.on_stderr
-        if callback or logger.isEnabledFor(logging.DEBUG):
-            for line in lines.feed(chunk):
-                if isinstance(line, bytes) and line.strip():
-                    text = self._endpoint.redact(line.decode(errors="replace").rstrip())
-                    logger.debug("%r wrote to stderr: %r", self._endpoint.config.name, text)
-                    if callback:
-                        call_safely("stderr", callback, text)
+        if not callback and not logger.isEnabledFor(logging.DEBUG):
+            return
+        for count, line in enumerate(lines.feed(chunk), 1):
+            if isinstance(line, Overflow):  # Its start alone might end in half a secret.
+                text = "" if line.final else f"[a line over the limit of {MAX_STDERR_LINE} bytes]"
+            else:
+                text = self._endpoint.redact(line.decode(errors="replace").rstrip())
+            if text:
+                logger.debug("%r wrote to stderr: %r", self._endpoint.config.name, text)
+                if callback:
+                    call_safely("stderr", callback, text)
+            if not count % LINES_PER_CHECKPOINT:
+                await trio.lowlevel.checkpoint()
 
+    @trio.lowlevel.enable_ki_protection
     async def _report_end(self, process: trio.Process) -> None:
         await self._ending.wait()
         await self._wait_until_gone(process, LAST_WORDS)
@@ -137,13 +170,11 @@ class StdioTransport(QueueingTransport):
         self._peer.close(ConnectionLost(reason))
 
     def evidence(self) -> str:
-        kept = self._stderr
-        if len(kept) == STDERR_KEPT:  # The cut may have left the end of a secret.
-            kept = b"".join(kept.split(None, 1)[1:])
-        if kept.strip():
-            return f"Its stderr ends:\n{kept.decode(errors='replace').strip()}"
-        if self._stray_output:
-            return f"Its output ends:\n{self._stray_output.decode(errors='replace').strip()}"
+        for name, kept in (("stderr", self._stderr), ("output", self._stray_output)):
+            if len(kept) == STDERR_KEPT:  # The cut may have left the end of a secret.
+                kept = b"".join(kept.split(None, 1)[1:])
+            if kept.strip():
+                return f"Its {name} ends:\n{kept.decode(errors='replace').strip()}"
         return ""
 
     async def stop(self, grace: Grace) -> None:
@@ -162,7 +193,7 @@ class StdioTransport(QueueingTransport):
         self._guard.terminate(process)
         await self._wait_until_gone(process, grace.term)
         self._kill(process)
-        await self._wait_until_gone(process, platform.REAP_TIMEOUT)
+        await self._wait_until_gone(process, TIME_TO_DIE)
 
     async def _wait_until_gone(self, process: trio.Process, limit: float) -> None:
         """Nothing can wait for a process group, but its pipes close with its last member."""
@@ -170,6 +201,14 @@ class StdioTransport(QueueingTransport):
             await process.wait()
             await self._stdout_closed.wait()
             await self._stderr_closed.wait()
+
+
+def _is_whole(data: bytes) -> bool:
+    return any(isinstance(last, dict) for last in decode(data)[-1:])
+
+
+def _is_cut_short(data: bytes) -> bool:
+    return any(isinstance(first, Unreadable) for first in decode(data)[:1])
 
 
 def _find_program(command: str, env: Mapping[str, str], cwd: str | None) -> str:
