@@ -15,6 +15,9 @@ from .text import count, one_line
 
 async def sign_in(terminal: Terminal, sources: Sources, server: str, browser: bool) -> int:
     async def open_url(url: str) -> None:
+        if (known := host.servers[server]).status == "failed":
+            cause = diagnose(known, sources).cause
+            terminal.warn(f"the server did not ask for a login, so one may not help: {cause}")
         terminal.note("To sign in, open this address in a browser on this machine:")
         terminal.tell(Text(f"  {one_line(url, 2000)}", "cyan"))
         if browser:
@@ -33,14 +36,15 @@ async def sign_in(terminal: Terminal, sources: Sources, server: str, browser: bo
                 if status.status == "connected":
                     terminal.note("The server accepts connections as it is, without a new login.")
                 elif status.status == "failed" and str(status.error) not in str(error):
-                    terminal.tell(*diagnose(status.to_dict(), sources).lines(terminal.err))
+                    terminal.tell(*diagnose(status, sources).lines(terminal.err))
                 return 1
         if status.status in BROKEN:
             terminal.error("you are signed in, but the server does not connect")
-            terminal.tell(*diagnose(status.to_dict(), sources).lines(terminal.err))
+            terminal.tell(*diagnose(status, sources).lines(terminal.err))
             return 1
-        tools = count(len(status.tools), "tool")
-        await terminal.write_line(f"Signed in to {one_line(server)}, which has {tools}.")
+        connected = status.status == "connected"
+        state = f"has {count(len(status.tools), 'tool')}" if connected else f"is {status.status}"
+        await terminal.write_line(f"Signed in to {one_line(server)}, which {state}.")
     return 0
 
 

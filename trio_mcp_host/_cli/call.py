@@ -37,7 +37,7 @@ async def call_tool(
             if failure.may_have_run or not server or server.status not in BROKEN:
                 raise failure
             terminal.error(f"{one_line(name)} did not run")
-            terminal.tell(*diagnose(server.to_dict(), sources).lines(terminal.err))
+            terminal.tell(*diagnose(server, sources).lines(terminal.err))
             return 1
 
         fields = result.model_dump(by_alias=True, exclude_none=True)

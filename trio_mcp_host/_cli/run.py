@@ -5,7 +5,7 @@ one only when it is whole; what the model says on the way then goes to stderr.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.text import Text
@@ -16,6 +16,7 @@ from trio_mcp_host import (
     AssistantMessage,
     ConfigError,
     ResultMessage,
+    ServerStatus,
     StreamEvent,
     TextBlock,
     ToolResultBlock,
@@ -56,6 +57,8 @@ async def run_agent(
         async with terminal.animating():
             transcript.busy("starting servers")
             async with AgentClient(options) as client:
+                if not client.host.servers:
+                    terminal.warn(sources.explain_no_servers())
                 return await _converse(client, prompt, transcript)
     except* ConfigError as group:
         message = str(group.exceptions[0])
@@ -72,7 +75,7 @@ async def _converse(client: AgentClient, prompt: str, transcript: "_Transcript")
             continue
         await transcript.end_line()
         # A server from .mcp.json is not waited for, so it may fail at any point.
-        transcript.servers((await client.get_mcp_status())["mcpServers"])
+        transcript.servers(client.host.servers.values())
         if isinstance(message, AssistantMessage):
             transcript.reply(message)
         elif isinstance(message, UserMessage):
@@ -90,20 +93,17 @@ class _Transcript:
         self._mid_line = False
         self._mid_reply = False
         self._calls: dict[str, str] = {}
-        self._reported: set[str] | None = None
+        self._reported: set[str] = set()
 
     def busy(self, doing: str) -> None:
         self._terminal.show_busy(lambda: Text(doing, "dim"))
 
-    def servers(self, servers: list[dict[str, Any]]) -> None:
-        if self._reported is None:
-            self._reported = set()
-            if not servers:
-                self._terminal.warn(self._sources.explain_no_servers())
+    def servers(self, servers: Iterable[ServerStatus]) -> None:
         for server in servers:
-            if server["status"] in BROKEN and server["name"] not in self._reported:
-                self._reported.add(server["name"])
-                self._terminal.tell(*diagnose(server, self._sources).lines(self._terminal.err))
+            if server.status in BROKEN and server.name not in self._reported:
+                self._reported.add(server.name)
+                cause = diagnose(server, self._sources).cause
+                self._terminal.warn(one_line(f"{server.name} is left out: {cause}"))
 
     async def stream(self, event: Mapping[str, Any]) -> None:
         kind, text = event.get("type"), (event.get("delta") or {}).get("text")
@@ -163,11 +163,14 @@ class _Transcript:
         terminal.hide()
         if result.is_error:
             fix = _API_FIXES.get(result.api_error_status or 0, "")
-            terminal.error(f"{result.result}\n{fix}".strip().replace("max_turns", "--max-turns"))
+            lines = [*(result.errors or ()), fix]
+            terminal.error("\n".join(lines).replace("(max_turns)", "(--max-turns)"))
         elif result.result and not terminal.out.is_terminal:
             await terminal.write_line(result.result)
         if result.stop_reason == "max_tokens":
             terminal.warn("the reply was cut off at the model's limit on output")
+        if self._reported:
+            terminal.note(f"More on the servers left out: {self._sources.command('status')}")
         if result.num_turns:
             usage = result.usage or {}
             read = sum(number for key, number in usage.items() if key.endswith("input_tokens"))

@@ -14,7 +14,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _exit(number: int, frame: object = None) -> NoReturn:
-    # A normal exit flushes stdout, and would wait for as long as a pager does not read it.
+    # Only death by the signal makes a shell stop its loop or script too. And a normal exit would
+    # flush stdout, for as long as a pager does not read it.
+    if os.name == "posix":
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
     os._exit(128 + number)
 
 

@@ -1,6 +1,7 @@
 """`status`: which server is slow or broken, and why."""
 
 import collections
+import math
 from typing import Any
 
 import trio
@@ -23,7 +24,7 @@ async def show_status(terminal: Terminal, sources: Sources, as_json: bool) -> in
             await timeline.connect_all()
         except BaseException:
             # Whoever gives up on a server that hangs still wants to hear about the others.
-            if trio.current_effective_deadline() < 0 and terminal.err.is_terminal:
+            if trio.current_effective_deadline() == -math.inf and terminal.err.is_terminal:
                 terminal.tell(Text(), *_report(host, timeline, sources, terminal.err))
             raise
         servers = host.servers.values()
@@ -40,7 +41,7 @@ def _entry(server: ServerStatus, timeline: Timeline, sources: Sources) -> dict[s
     if server.name in timeline.seconds:
         entry["startupMs"] = round(timeline.seconds[server.name] * 1000)
     if server.status in BROKEN:
-        entry["fix"] = diagnose(entry, sources).fix
+        entry["fix"] = diagnose(server, sources).fix
     return entry
 
 
@@ -48,7 +49,7 @@ def _report(host: Host, timeline: Timeline, sources: Sources, console: Console) 
     lines = timeline.table(console)
     for server in host.servers.values():
         if server.error and server.status != "disabled":
-            lines += [Text(), *diagnose(server.to_dict(), sources).lines(console)]
+            lines += [Text(), *diagnose(server, sources).lines(console)]
     tally = collections.Counter(server.status for server in host.servers.values())
     statuses = ", ".join(f"{number} {status}" for status, number in sorted(tally.items()))
     return [*lines, Text(), Text(f"{statuses}; {count(len(host.tools), 'tool')}", "dim")]

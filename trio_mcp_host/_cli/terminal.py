@@ -40,6 +40,10 @@ class _Console(Console):
             highlight=False,
         )
 
+    def show_cursor(self, show: bool = True) -> bool:
+        """It is never hidden, since Ctrl-Z or a kill would leave it so."""
+        return False
+
     def on_broken_pipe(self) -> None:
         """Only stderr is written through rich, and the work can go on without it."""
         self.quiet = True
@@ -97,15 +101,22 @@ class Terminal:
         await self._send(json.dumps(value, indent=2) + "\n")  # Printable ASCII, so inert too.
 
     async def write_report(self, lines: list[Text]) -> None:
-        with self.out.capture() as capture:
-            for line in lines:
-                self.out.print(line, soft_wrap=True)
+        styled = self.out.color_system is not None
+        page = Console(
+            file=io.StringIO(), force_terminal=styled, color_system="standard" if styled else None
+        )
+        with page.capture() as capture:
+            page.print(Text("\n").join(lines), soft_wrap=True)
         await self._send(capture.get())
 
     async def _send(self, text: str) -> None:
         def send() -> None:
-            self.out.file.write(text)
-            self.out.file.flush()
+            stream = self.out.file
+            assert isinstance(stream, io.TextIOWrapper)
+            rest = memoryview(text.encode(stream.encoding, "backslashreplace"))
+            while rest:  # Under PYTHONUNBUFFERED, `stream.write` drops what one write leaves over.
+                rest = rest[stream.buffer.write(rest) :]
+            stream.buffer.flush()
 
         try:
             # A pager may not read for hours, and the servers must be served meanwhile.

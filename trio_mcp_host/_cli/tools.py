@@ -17,14 +17,17 @@ from .text import count, inert, one_line
 from .timeline import Timeline
 
 BYTES_PER_TOKEN = 4
-LEAST_DESCRIPTION = 24  # Cells that one long name may not take from all the other rows.
 
 
 async def show_tools(
     terminal: Terminal, sources: Sources, query: str, limit: int, as_json: bool
 ) -> int:
     async with sources.open(terminal) as host:
-        await Timeline(host, terminal).connect_all()
+        for server in host.servers:
+            if query.startswith(f"mcp__{server}__"):  # Then the others need not be waited for.
+                await host.wait_ready(server)
+        if query not in host.tools:
+            await Timeline(host, terminal).connect_all()
         named = host.tools.get(query)
         if named:
             tools = [named]
@@ -36,16 +39,14 @@ async def show_tools(
         elif named:
             await terminal.write_report(_details(named, terminal.out))
         elif tools:
-            await terminal.write_report(_table(tools, terminal.out))
-            total = f"{count(len(tools), 'tool')}, about {count(sum(map(_tokens, tools)), 'token')}"
-            terminal.tell(Text(f"\n{total}", "dim"))
+            await terminal.write_report(_listing(tools, terminal.out, searched=bool(query)))
         if query and not tools:
             terminal.note(f"No tool matches {query!r} among {count(len(host.tools), 'tool')}.")
         elif host.servers and not tools:
             terminal.note("No server offers a tool.")
 
         broken = [server for server in host.servers.values() if server.status in BROKEN]
-        if broken:
+        if broken and not named:
             names = ", ".join(f"{one_line(server.name)} ({server.status})" for server in broken)
             terminal.warn(f"left out: {names}\nTo see why: {sources.command('status')}")
     return int(not tools and bool(query or broken))
@@ -66,11 +67,17 @@ def _entry(tool: ToolInfo) -> dict[str, Any]:
     return entry | ({"outputSchema": tool.output_schema} if tool.output_schema else {})
 
 
+def _listing(tools: list[ToolInfo], console: Console, *, searched: bool) -> list[Text]:
+    if not console.is_terminal:
+        return _table(tools, console)
+    total = f"{count(len(tools), 'tool')}, about {count(sum(map(_tokens, tools)), 'token')}"
+    return [*(_matches if searched else _table)(tools, console), Text(), Text(total, "dim")]
+
+
 def _table(tools: list[ToolInfo], console: Console) -> list[Text]:
     """One line to a tool. Names are never cut, since they are what people copy."""
-    width = max(len(tool.name) for tool in tools)
-    if console.is_terminal:
-        width = max(min(width, console.width - len("Tokens    ") - LEAST_DESCRIPTION), 0)
+    # A few long names stick out, rather than take the room of every description.
+    width = sorted(len(tool.name) for tool in tools)[len(tools) * 9 // 10]
     lines = [Text(f"Tokens  {'Tool':<{width}}  Description", "bold")]
     for tool in tools:
         line = Text.assemble((f"{_tokens(tool):>6}  ", "dim"), (f"{tool.name:<{width}}", "cyan"))
@@ -83,15 +90,28 @@ def _table(tools: list[ToolInfo], console: Console) -> list[Text]:
     return lines
 
 
+def _heading(tool: ToolInfo) -> Text:
+    facts = f"  {count(_tokens(tool), 'token')}{', read-only' if tool.read_only else ''}"
+    return Text.assemble((tool.name, "bold cyan"), (facts, "dim"))
+
+
+def _matches(tools: list[ToolInfo], console: Console) -> list[Text]:
+    """Matches are few, so there is room for more of each description."""
+    lines = []
+    for tool in tools:
+        lines.append(_heading(tool))
+        if about := one_line(tool.description or tool.title, 140):
+            lines.append(hanging(Text("  "), Text(about), console))
+    return lines
+
+
 def _details(tool: ToolInfo, console: Console) -> list[Text]:
     def paragraph(indent: int, text: object) -> list[Text]:
         if not isinstance(text, str) or not text.strip():
             return []
         return [hanging(Text(" " * indent), Text(inert(text.strip())), console)]
 
-    facts = f"  about {count(_tokens(tool), 'token')}{', read-only' if tool.read_only else ''}"
-    lines = [Text.assemble((tool.name, "bold cyan"), (facts, "dim"))]
-    lines += paragraph(2, tool.description)
+    lines = [_heading(tool), *paragraph(2, tool.description)]
     properties, required = (tool.input_schema.get(key) for key in ("properties", "required"))
     properties = properties if isinstance(properties, Mapping) else {}
     lines += [Text(), Text("Arguments" if properties else "It names no arguments.", "bold")]
