@@ -29,6 +29,8 @@ async def main(repository: str, url: str) -> None:
         await client.query(f"List the three newest open issues of {repository}.")
         async for message in client.receive_response():
             if isinstance(message, ResultMessage):
+                if message.errors:  # Unlike `query`, a client raises nothing for these.
+                    sys.exit(message.errors[0])
                 print(message.result)
 
 

@@ -94,8 +94,8 @@ async def ask(servers: dict[str, StdioServer], prompt: str, model: str | None) -
                     for block in blocks:
                         if isinstance(block, ToolUseBlock):
                             print(f"> {block.name} {block.input}")
-                case ResultMessage(is_error=True):
-                    sys.exit(message.result)
+                case ResultMessage(errors=[error, *_]):
+                    sys.exit(error)
                 case ResultMessage():
                     print(f"\n{message.result}")
 

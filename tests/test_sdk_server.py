@@ -17,6 +17,7 @@ from trio_mcp_host import (
     CallTimeoutError,
     ConfigError,
     HostOptions,
+    SdkMcpTool,
     ToolAnnotations,
     create_sdk_mcp_server,
     open_host,
@@ -198,6 +199,12 @@ def test_a_schema_that_cannot_be_used_is_refused_at_once(schema, cause):
 def test_bad_tools_are_refused_at_once(tools, cause):
     with pytest.raises(ConfigError, match=f"server 's'.*{cause}"):
         create_sdk_mcp_server("s", tools=tools)
+
+
+async def test_a_tool_keeps_its_handler_and_its_class_takes_a_parameter():
+    made = SdkMcpTool[Point]("t", "", Point, echo)
+    assert made == tool("t", "", Point)(echo)
+    assert await made.handler({"x": 1}) == {"x": 1}
 
 
 # Calls

@@ -26,6 +26,8 @@ async def main(question: str) -> None:
         await client.query(question)
         async for message in client.receive_response():
             if isinstance(message, ResultMessage):
+                if message.errors:  # Unlike `query`, a client raises nothing for these.
+                    sys.exit(message.errors[0])
                 print(message.result)
 
 

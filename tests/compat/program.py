@@ -6,15 +6,19 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import trio
 from claude_agent_sdk import (
     ClaudeAgentOptions,
     ClaudeSDKClient,
+    PermissionResult,
     PermissionResultAllow,
     PermissionResultDeny,
     ResultError,
+    SdkMcpTool,
     ToolAnnotations,
+    UserMessage,
     create_sdk_mcp_server,
     query,
     tool,
@@ -43,7 +47,8 @@ async def divide(args):
     raise ValueError("out of order")
 
 
-CALC = create_sdk_mcp_server("calc", "3.0", [add, divide])
+TOOLS: list[SdkMcpTool[Any]] = [add, divide]
+CALC = create_sdk_mcp_server("calc", "3.0", TOOLS)
 
 
 async def ask_once(**options):
@@ -59,7 +64,7 @@ async def stdio():
 
 
 async def in_process():
-    await ask_once(mcp_servers={"calc": CALC}, allowed_tools=["mcp__calc"])
+    await ask_once(mcp_servers={"calc": CALC}, allowed_tools=["mcp__calc"], tools=[])
 
 
 async def failed_server():
@@ -89,7 +94,7 @@ async def max_turns():
 
 
 async def can_use_tool():
-    async def decide(name, arguments, context):
+    async def decide(name, arguments, context) -> PermissionResult:
         show({"is": "question", "name": name, "input": arguments, "id": context.tool_use_id})
         if arguments["a"] == 1:
             return PermissionResultAllow(updated_input={"a": 10, "b": 20})
@@ -102,6 +107,8 @@ async def can_use_tool():
         await client.query("Go.")
         async for message in client.receive_response():
             show(message)
+            if isinstance(message, UserMessage):
+                show({"is": "tool_use_result", "value": message.tool_use_result})
 
 
 async def conversation():

@@ -70,13 +70,12 @@ def observe(record):
             for block in record["content"]:
                 if block.get("is_error"):
                     words = [text for text in OWN_WORDS if text in str(block["content"])]
-                    block = block | {"content": words}
+                    block = block | {"content": [type(block["content"]).__name__, *words]}
                 yield {"in": record["is"], **block}
         case {"is": "ResultMessage"}:
             facts = pick(record, "is", "subtype", "is_error", "stop_reason", "terminal_reason")
-            facts |= pick(record, "permission_denials")
-            facts |= pick(record["usage"], "input_tokens", "output_tokens")
-            yield facts if record["is_error"] else facts | pick(record, "result")
+            facts |= pick(record, "result", "permission_denials")
+            yield facts | pick(record["usage"], "input_tokens", "output_tokens")
         case {"is": "status"}:
             for server in sorted(record["mcpServers"], key=lambda server: server["name"]):
                 facts = pick(server, "name", "status", "scope")

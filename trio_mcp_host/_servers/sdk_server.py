@@ -9,6 +9,7 @@ from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
+    Generic,
     Literal,
     NotRequired,
     Required,
@@ -25,7 +26,7 @@ import pydantic
 import pydantic_core
 import trio
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
-from typing_extensions import ReadOnly, TypedDict, is_typeddict
+from typing_extensions import ReadOnly, TypedDict, TypeVar, is_typeddict
 
 from .._errors import ConfigError
 from .._transports.in_process import LocalServer
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trio_mcp_host")
 
-Handler: TypeAlias = Callable[[Any], Awaitable[Mapping[str, Any] | str]]
+Arguments = TypeVar("Arguments", default=Any)
+Handler: TypeAlias = Callable[[Arguments], Awaitable[Mapping[str, Any] | str]]
 
 _typed_dict: Any = TypedDict
 _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
@@ -53,13 +55,13 @@ class ToolAnnotations(mcp_types.ToolAnnotations, extra="allow"):
 
 
 @attrs.frozen
-class SdkMcpTool:
+class SdkMcpTool(Generic[Arguments]):
     """What `tool` makes of a function."""
 
     name: str
     description: str
     input_schema: type | Mapping[str, Any]
-    handler: Handler
+    handler: Handler[Arguments]
     annotations: mcp_types.ToolAnnotations | Mapping[str, Any] | None = None
 
 
