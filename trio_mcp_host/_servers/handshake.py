@@ -57,7 +57,7 @@ class Handshake:
                 raise self._probe_fault
             if not self._discovered:
                 with self._initializing:
-                    await self._initialize_unless_new()
+                    await self._initialize_unless_new(nursery)
             nursery.cancel_scope.cancel()
         if self._discovered and not self._client.protocol_version:
             self._client.adopt(self._discovered)
@@ -84,7 +84,7 @@ class Handshake:
         self._probe_fault = None
         self._initializing.deadline = trio.current_time() + PATIENCE  # It may be ignored.
 
-    async def _initialize_unless_new(self) -> None:
+    async def _initialize_unless_new(self, nursery: trio.Nursery) -> None:
         try:
             await self._initialize()
         except ConnectionLost:
@@ -93,7 +93,9 @@ class Handshake:
             with trio.move_on_after(PATIENCE):
                 await self._probed.wait()
             if not self._discovered and _is_too_new(refusal):
-                await self._probe()  # The first may have been lost while it booted.
+                self._probed = trio.Event()
+                nursery.start_soon(self._probe)  # The first may have been lost while it booted.
+                await self._probed.wait()
             if not self._discovered:
                 raise
 

@@ -133,6 +133,7 @@ class Events:
         """Begin a new response, dropping what the last one left unfinished."""
         self.lines = Lines(self.limit + len(b"data: "))
         self._after_cr = False
+        self._refusing = False
         self._reset()
 
     def _reset(self) -> None:
@@ -152,8 +153,10 @@ class Events:
 
     def _take(self, line: bytes | Overflow) -> Event | Overflow | None:
         if isinstance(line, Overflow):
-            if not line.ends.head.startswith(b"data:"):
-                return None  # A comment or a field that we can spare.
+            if not line.final:  # An event is refused once, and only for its data.
+                self._refusing = line.ends.head.startswith(b"data:") and not self._overflowed
+            if not self._refusing:
+                return None
             self._overflowed = True
             head = line.ends.head.removeprefix(b"data:")
             return Overflow(Unreadable(head, line.ends.tail), line.final)

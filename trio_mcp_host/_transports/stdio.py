@@ -103,10 +103,12 @@ class StdioTransport(QueueingTransport):
     async def _read(self, stdout: trio.abc.ReceiveStream) -> None:
         limit = self._endpoint.max_message_size
         messages = Messages(limit)
+        patience = TIME_FOR_NEWLINE
         chunk = await platform.read(stdout)
         while chunk:
             for count, line in enumerate(messages.feed(chunk), 1):
                 self._receive(line)
+                patience = TIME_FOR_NEWLINE
                 if not count % LINES_PER_CHECKPOINT:
                     await trio.lowlevel.checkpoint()
             if overrun := messages.overrun:
@@ -114,11 +116,14 @@ class StdioTransport(QueueingTransport):
                     self._peer.close(ConnectionLost(too_large(limit)))
                     break
                 if chunk.rstrip().endswith(b"}"):
-                    with trio.move_on_after(TIME_FOR_NEWLINE):
+                    with trio.move_on_after(patience):
                         chunk = await platform.read(stdout)
                         continue
                     if _is_whole(messages.unfinished):
                         self._receive(*messages.flush())
+                        patience = TIME_FOR_NEWLINE
+                    else:  # Or a message that trickles in would be parsed at every pause.
+                        patience *= 2
             chunk = await platform.read(stdout)
         else:
             # A message that the exit cut short is best explained by the exit.
