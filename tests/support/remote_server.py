@@ -361,7 +361,7 @@ class RemoteServer(Tools):
         self.requests.append(request)
         self.changed()
         async with trio.open_nursery() as nursery:
-            if "upgrade" not in request.headers:
+            if "upgrade" not in request.headers and request.method != "CONNECT":
                 nursery.start_soon(notice_hang_up)
             if self.script:
                 await self.script(request)

@@ -1,17 +1,18 @@
 """How we reach HTTP servers, MCP and model alike: trust, proxies and the words for a failure."""
 
 import functools
+import ipaddress
 import os
 import ssl
-import urllib.request
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import httpx2
 
-from .concurrency import off_loop
+from .concurrency import off_loop, preload
 
-# Deadlines are cancel scopes, and a host may have any number of calls in flight.
-_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=64)
+if TYPE_CHECKING:
+    from .connections import Connections
 
 
 @functools.lru_cache(maxsize=8)
@@ -36,12 +37,21 @@ def proxy_for(url: httpx2.URL, env: Mapping[str, str]) -> str | None:
     def variable(name: str) -> str:
         return env.get(name) or env.get(name.upper(), "")
 
-    scheme = "https" if url.scheme in ("https", "wss") else "http"
-    proxy = variable(f"{scheme}_proxy") or variable("all_proxy")
-    bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    if not proxy or bypass(url.netloc.decode(), {"no": variable("no_proxy")}):
+    proxy = (variable(f"{url.scheme}_proxy") or variable("all_proxy")).strip()
+    exemptions = variable("no_proxy").lower().replace(",", " ").split()
+    if not proxy or any(_exempts(entry, url) for entry in exemptions):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _exempts(entry: str, url: httpx2.URL) -> bool:
+    try:
+        return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False)
+    except ValueError:
+        domain = "." + entry.lstrip("*.")
+    host = f".[{url.host}]" if ":" in url.host else f".{url.host}"
+    port = url.port or (443 if url.scheme == "https" else 80)
+    return entry == "*" or host.endswith(domain) or f"{host}:{port}".endswith(domain)
 
 
 class Pool(httpx2.AsyncBaseTransport):
@@ -56,29 +66,29 @@ class Pool(httpx2.AsyncBaseTransport):
     ) -> None:
         self._env = env
         self._ssl_context = ssl_context
-        self._origins: dict[tuple[str, bytes], httpx2.AsyncHTTPTransport] = {}
+        self._origins: dict[tuple[str, bytes], Connections] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         origin = request.url.scheme, request.url.netloc
         if origin not in self._origins:
             self._origins.setdefault(origin, await self._open(request.url))
-        return await self._origins[origin].handle_async_request(request)
+        return await self._origins[origin].send(request)
 
-    async def _open(self, url: httpx2.URL) -> httpx2.AsyncHTTPTransport:
-        if url.scheme == "https":
+    async def _open(self, url: httpx2.URL) -> "Connections":
+        if url.scheme not in ("http", "https"):
+            raise httpx2.UnsupportedProtocol("the URL must start with http:// or https://")
+        await preload("httpcore2")
+        from .connections import Connections
+
+        proxy = proxy_for(url, self._env)
+        context = None
+        if url.scheme == "https" or (proxy or "").lower().startswith("https:"):
             context = self._ssl_context or await default_ssl_context(self._env)
-        else:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Never used, and trusts nobody.
-        try:
-            return httpx2.AsyncHTTPTransport(
-                verify=context, limits=_LIMITS, proxy=proxy_for(url, self._env)
-            )
-        except (ValueError, ImportError, httpx2.InvalidURL) as error:
-            raise httpx2.ProxyError(f"the proxy setting cannot be used: {error}") from None
+        return Connections(url, context, proxy)
 
     async def aclose(self) -> None:
-        for transport in self._origins.values():
-            await transport.aclose()
+        for connections in list(self._origins.values()):
+            await connections.aclose()
 
 
 def describe_failure(error: BaseException) -> str:
@@ -92,6 +102,8 @@ def describe_failure(error: BaseException) -> str:
                 f"its certificate was refused ({link.verify_message}); "
                 "if a private CA signed it, set SSL_CERT_FILE"
             )
+        if isinstance(link, ssl.SSLError) and isinstance(error, httpx2.ConnectError):
+            return f"the TLS handshake failed ({link.reason or link}); is the URL's scheme right?"
         if isinstance(link, ConnectionError) and link.errno:
             return os.strerror(link.errno).lower()
         if isinstance(link, OSError) and link.strerror:
@@ -102,4 +114,4 @@ def describe_failure(error: BaseException) -> str:
 def _beneath(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions[0]
-    return error.__cause__ or error.__context__
+    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)

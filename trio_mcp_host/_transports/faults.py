@@ -28,6 +28,12 @@ class Fault(Exception):
         vars(fault).update(vars(self), may_have_run=may_have_run)
         return fault
 
+    def as_drop(self) -> "ConnectionLost":
+        """The same fault, where it takes the whole connection with it."""
+        if isinstance(self, ConnectionLost):
+            return self
+        return ConnectionLost(str(self), passing=self.passing)
+
 
 class ErrorReply(Fault):
     """A JSON-RPC error, from the server or for it."""
@@ -40,6 +46,10 @@ class ErrorReply(Fault):
 
 class Silence(Fault):
     """Neither a reply nor progress came within the idle timeout."""
+
+
+class Broken(Fault):
+    """A request's own TCP connection failed after the request had begun to leave."""
 
 
 class ConnectionLost(Fault):

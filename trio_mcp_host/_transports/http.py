@@ -1,94 +1,57 @@
 """Streamable HTTP, in both eras: with sessions and a standing stream, and (2026) without."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from functools import partial
 
-import attrs
 import httpx2
 import trio
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from .base import MAX_UNSENT_NOTICES, Endpoint, Grace, Transport
-from .faults import AuthNeeded, ConnectionLost, Fault, too_large
+from .base import Endpoint, Grace
+from .bodies import is_event_stream, quote_body, read_body, read_start
+from .faults import AuthNeeded, Broken, ConnectionLost, ErrorReply, Fault
 from .framing import Event, Events, Overflow
 from .pacing import Pacer
 from .peer import HANDSHAKES, LISTEN, Peer
-from .web import Broken, Web, is_event_stream, quote_body, read_events, read_start
-from .wire import Message, encode, request_id
+from .posting import INITIALIZED, Exchange, PostingTransport
+from .wire import Message, request_id
 
 _SESSION = "mcp-session-id"
 _VERSION = "mcp-protocol-version"
-_INITIALIZED = "notifications/initialized"
 _POST = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
 
-DRAIN_TIMEOUT = 1.0  # A response is read to its end, so that its connection can be used again.
+MAX_FRUITLESS_TRIES = 3  # To open the standing stream for the first time, or to resume a response.
+
+_NO_SESSION = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
+# No such resource, no such method, bad parameters, internal error: the session was found.
+_ABOUT_THE_REQUEST = (-32002, -32601, -32602, -32603)
 
 
-@attrs.define(eq=False)
-class _Exchange:
-    """One POST, and the resumptions of its response."""
-
-    method: str | None
-    request: int | None
-    body: bytes
-    headers: Mapping[str, str]
-    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
-    sent: bool = False
-    done: trio.Event = attrs.field(factory=trio.Event)
-
-
-class HttpTransport(Transport):
+class HttpTransport(PostingTransport):
     def __init__(self, endpoint: Endpoint, peer: Peer) -> None:
         super().__init__(endpoint, peer)
-        self._web = Web(endpoint)
-        self._nursery: trio.Nursery | None = None
-        self._requests: dict[int, _Exchange] = {}
-        self._notices: dict[_Exchange, None] = {}
         self._version: str | None = None
         self._session: str | None = None
         self._initialize: Message = {}
-        # POSTs can overtake each other, so requests wait here until the handshake's last is in.
-        self._greeted = trio.Event()
-        self._greeted.set()
-        self._standing = trio.CancelScope()
+        self._standing: trio.CancelScope | None = None  # While there is one, or may yet be.
         self._standing_open = False
-
-    async def run(self) -> None:
-        async with self._web.pool, trio.open_nursery() as self._nursery:
-            for exchange in [*self._requests.values(), *self._notices]:
-                self._nursery.start_soon(self._carry, exchange)
-            await trio.sleep_forever()
+        self._deferred: set[int] = set()  # Requests that are to be answered on that stream.
 
     def send(self, message: Message, headers: Mapping[str, str]) -> None:
         method = message.get("method")
         if method == "initialize":
             self._initialize, self._version, self._session = message["params"], None, None
-        elif method != "server/discover" or self._version in MODERN_PROTOCOL_VERSIONS:
+        elif method != "server/discover":
             self._version = headers.get(_VERSION, self._version)
-        exchange = _Exchange(method, request_id(message), encode(message), headers)
-        if exchange.request is not None:
-            self._requests[exchange.request] = exchange
-        elif self._version in MODERN_PROTOCOL_VERSIONS or len(self._notices) > MAX_UNSENT_NOTICES:
-            return  # In 2026 there are no notices: closing a request is what cancels it.
-        else:
-            exchange.scope.relative_deadline = self._endpoint.settings.mcp_timeout
-            self._notices[exchange] = None
-            if method == _INITIALIZED and self._greeted.is_set():
-                self._greeted = trio.Event()
-        if self._nursery:
-            self._nursery.start_soon(self._carry, exchange)
-
-    def withdraw(self, request: int) -> bool:
-        if exchange := self._requests.get(request):
-            exchange.scope.cancel()
-        return exchange is not None and not exchange.sent
+        # In 2026 there are no notices: closing a request is what cancels it.
+        if request_id(message) is not None or self._version not in MODERN_PROTOCOL_VERSIONS:
+            super().send(message, headers)
 
     async def stop(self, grace: Grace) -> None:
-        self._standing.cancel()
         with trio.move_on_after(grace.total), contextlib.suppress(Fault):
-            for notice in list(self._notices):
-                await notice.done.wait()
+            await super().stop(grace)
             if self._session:
                 async with self._web.open("DELETE", self._session_headers()):
                     self._session = None
@@ -97,45 +60,26 @@ class HttpTransport(Transport):
         headers = {_SESSION: self._session, _VERSION: self._version}
         return {name: value for name, value in headers.items() if value}
 
+    def _awaited(self) -> list[int]:
+        return [request for request in self._requests if self._peer.awaits(request)]
+
     # One message
 
-    async def _carry(self, exchange: _Exchange) -> None:
-        try:
-            with exchange.scope:
-                await self._deliver(exchange)
-        except Fault as fault:
-            if exchange.request is not None:
-                self._peer.settle(exchange.request, fault)
-            if lost := self._as_drop(fault, exchange):
-                self._peer.close(lost)
-        finally:
-            self._requests.pop(exchange.request or 0, None)
-            self._notices.pop(exchange, None)
-            exchange.done.set()
-        if exchange.method == _INITIALIZED and self._nursery:
-            self._greeted.set()
-            self._standing = trio.CancelScope()
-            self._nursery.start_soon(self._keep_standing_stream, self._standing)
+    def _is_drop(self, fault: Fault, exchange: Exchange) -> bool:
+        if isinstance(fault, Broken) and exchange.method not in (LISTEN, *HANDSHAKES):
+            # A proxy can cut one request of a healthy server. Whatever else is open will show
+            # whether it lives, so the connection is given up only with the last of them.
+            return not self._standing_open and self._awaited() == [exchange.request]
+        return super()._is_drop(fault, exchange)
 
-    def _as_drop(self, fault: Fault, exchange: _Exchange) -> ConnectionLost | None:
-        if isinstance(fault, AuthNeeded) and fault.status == 403:
-            return None  # Our token is good, but not for this one request.
-        if isinstance(fault, ConnectionLost):
-            return fault
-        # A proxy can cut one request of a healthy server. Whatever else is open will show
-        # whether it lives, so the connection is given up only with the last of them.
-        alone = not self._standing_open and self._requests.keys() == {exchange.request}
-        if isinstance(fault, Broken) and alone and exchange.method not in (LISTEN, *HANDSHAKES):
-            return ConnectionLost(str(fault), passing=True)
-        return None
-
-    async def _deliver(self, exchange: _Exchange) -> None:
+    async def _deliver(self, exchange: Exchange) -> None:
         events = Events(self._endpoint.max_message_size)
+        request = exchange.request
         try:
             try:
                 await self._post(exchange, events)
             except _SessionExpired as expired:
-                if exchange.request is None:
+                if request is None:
                     return
                 exchange.sent = False
                 self._begin_renewal(expired.session)
@@ -143,22 +87,19 @@ class HttpTransport(Transport):
         except Broken:
             if not self._can_resume(events):
                 raise
-        if exchange.request is not None and self._peer.awaits(exchange.request):
-            await self._resume(exchange, exchange.request, events)
+        if request is not None and self._peer.awaits(request) and request not in self._deferred:
+            await self._resume(exchange, request, events)
 
-    async def _post(self, exchange: _Exchange, events: Events) -> None:
-        if exchange.request and exchange.method not in HANDSHAKES and not self._greeted.is_set():
-            await self._greeted.wait()
+    async def _post(self, exchange: Exchange, events: Events) -> None:
+        await self._wait_turn(exchange)
         session = self._session
         headers = {**_POST, **self._session_headers(), **exchange.headers}
-        exchange.sent = True
         try:
             async with self._web.open("POST", headers, exchange.body) as response:
                 if exchange.method == "initialize":
                     self._session = response.headers.get(_SESSION)
                 if exchange.request is None:
-                    with trio.move_on_after(DRAIN_TIMEOUT):
-                        await read_start(response, 1024)
+                    await read_start(response)
                 else:
                     await self._read(response, exchange, exchange.request, events)
         except Fault as fault:
@@ -167,55 +108,54 @@ class HttpTransport(Transport):
             raise
 
     async def _read(
-        self, response: httpx2.Response, exchange: _Exchange, request: int, events: Events
+        self, response: httpx2.Response, exchange: Exchange, request: int, events: Events
     ) -> None:
-        take = partial(self._take, exchange)
-        if is_event_stream(response):
-            await read_events(response, events, take)
-            return
-        body = await read_start(response, events.limit)
-        if len(body) > events.limit:
-            raise Fault(too_large(events.limit))
-        if body.lstrip().startswith((b"event:", b"data:", b"id:")):  # Mislabelled.
-            for event in events.feed(body + b"\n\n"):
-                take(event)
-        elif not body.lstrip().startswith(b"<"):
+        body = await read_body(response, events, partial(self._take, exchange))
+        if body and not body.startswith(b"<"):
             self._peer.receive(body, request)
-        if response.status_code == 202 and self._standing_open:
-            exchange.scope.cancel()  # Some servers accept a request here and answer it there.
-            await trio.lowlevel.checkpoint()
-        if self._peer.awaits(request):
+        if not self._peer.awaits(request):
+            return
+        if response.status_code == 202 and self._standing:
+            self._deferred = {*filter(self._peer.awaits, self._deferred), request}
+        elif body is not None:
             raise Fault(f"it answered HTTP {response.status_code}{quote_body(body) or ', empty'}")
 
-    def _take(self, exchange: _Exchange | None, event: Event | Overflow) -> None:
+    def _take(self, exchange: Exchange | None, event: Event | Overflow) -> None:
         request = exchange.request if exchange else None
+        if isinstance(event, Event) and event.name == b"endpoint":
+            if exchange and exchange.method in HANDSHAKES:  # It takes any request for a GET.
+                raise Fault('it speaks legacy SSE; set its type to "sse"', status=405)
+            return
         self._peer.receive(event.data if isinstance(event, Event) else event, request)
         if exchange and request and not self._peer.awaits(request):
-            deadline = trio.current_time() + DRAIN_TIMEOUT
-            exchange.scope.deadline = min(exchange.scope.deadline, deadline)
+            exchange.wind_up()
 
     def _can_resume(self, events: Events) -> bool:
         return bool(events.last_id) and self._version not in MODERN_PROTOCOL_VERSIONS
 
-    async def _resume(self, exchange: _Exchange, request: int, events: Events) -> None:
+    async def _resume(self, exchange: Exchange, request: int, events: Events) -> None:
         """Ask for the rest of a response. The request itself is never sent again."""
-        if not self._can_resume(events):
-            raise Fault("it ended its response without a reply")
         pacer = Pacer(longest=1)
+        fruitless = 0
         while self._peer.awaits(request):
+            if not self._can_resume(events) or fruitless == MAX_FRUITLESS_TRIES:
+                raise Fault("it ended its response without a reply")
             await pacer.wait(events.retry)
-            opened = False
+            before = events.last_id
             try:
                 async with self._web.open("GET", self._get_headers(events)) as response:
-                    opened = True
                     await self._read(response, exchange, request, events)
+            except Broken:
+                pass
             except Fault as fault:
-                if not (opened and isinstance(fault, Broken)):
-                    raise fault.for_request(may_have_run=True) from None
+                raise fault.for_request(may_have_run=True) from None
+            # A server that names a delay means to be polled, and a proxy cuts quiet streams.
+            hopeful = events.last_id != before or events.retry or pacer.has_lasted
+            fruitless = 0 if hopeful else fruitless + 1
 
     def _get_headers(self, events: Events) -> dict[str, str]:
         headers = {"accept": "text/event-stream", **self._session_headers()}
-        if events.last_id and events.last_id.isascii():
+        if events.last_id:
             headers["last-event-id"] = events.last_id
         return headers
 
@@ -225,7 +165,8 @@ class HttpTransport(Transport):
         if self._session == expired and self._nursery:  # Else another request was first.
             self._session = None
             self._greeted = trio.Event()
-            self._standing.cancel()
+            if self._standing:
+                self._standing.cancel()
             self._nursery.start_soon(self._renew)
 
     async def _renew(self) -> None:
@@ -234,37 +175,63 @@ class HttpTransport(Transport):
         with trio.move_on_after(self._endpoint.settings.mcp_timeout), contextlib.suppress(Fault):
             result = await self._peer.request("initialize", self._initialize, {})
             if version and result.get("protocolVersion") == version:
-                self._peer.notify(_INITIALIZED, None, {_VERSION: version})
+                self._peer.notify(INITIALIZED, None, {_VERSION: version})
                 self._peer.gap()
                 return
         self._peer.close(ConnectionLost(reason, passing=True))
 
-    async def _keep_standing_stream(self, scope: trio.CancelScope) -> None:
-        """Hold a GET open. Besides carrying notifications, it shows when the server is gone."""
+    # The standing stream. Besides carrying notifications, it shows when the server is gone.
+
+    async def _after_greeting(self) -> None:
+        with trio.CancelScope() as self._standing:
+            await self._keep_standing_stream()
+        self._standing = None
+        self._fail_deferred()
+
+    async def _keep_standing_stream(self) -> None:
         events = Events(self._endpoint.max_message_size)
         pacer = Pacer()
         offered = False
-        with scope:
-            while not self._peer.lost:
-                await pacer.wait(events.retry)
-                opened = False
-                try:
-                    async with self._web.open("GET", self._get_headers(events)) as response:
-                        if not is_event_stream(response):
-                            return
-                        if offered and not events.last_id:
-                            self._peer.gap()
-                        offered = opened = self._standing_open = True
-                        await read_events(response, events, partial(self._take, None))
-                except Fault as fault:
-                    events.retry = None  # It was for a close that the server meant.
-                    if not opened:
-                        if offered and fault.status != 405:
-                            lost = ConnectionLost(str(fault), passing=True)
-                            self._peer.close(fault if isinstance(fault, AuthNeeded) else lost)
+        tries = 0
+        while offered or tries < MAX_FRUITLESS_TRIES:
+            await pacer.wait(events.retry)
+            if self._peer.lost:
+                return
+            tries += 1
+            try:
+                async with self._web.open("GET", self._get_headers(events)) as response:
+                    if not is_event_stream(response):
                         return
-                finally:
-                    self._standing_open = False
+                    if tries > 1 and not events.last_id:
+                        self._peer.gap()
+                    offered = self._standing_open = True
+                    if await read_body(response, events, partial(self._take, None)) is not None:
+                        return
+            except Fault as fault:
+                events.retry = None  # It was for a close that the server meant.
+                if not self._standing_open and not self._survives(fault, offered):
+                    return
+            finally:
+                self._standing_open = False
+            if not events.last_id:
+                self._fail_deferred()
+
+    def _survives(self, refusal: Fault, offered: bool) -> bool:
+        """Whether to try again for a standing stream that would not open."""
+        needs_auth = isinstance(refusal, AuthNeeded)
+        is_gone = isinstance(refusal, ConnectionLost) and not needs_auth
+        if refusal.status == 405 or not (offered or is_gone):
+            return refusal.passing  # The stream is optional.
+        if self._awaited() and not needs_auth:
+            return True  # A server that is draining, or holds our last stream, still answers calls.
+        refusal.passing = True
+        self._peer.close(refusal.as_drop())
+        return False
+
+    def _fail_deferred(self) -> None:
+        while self._deferred:
+            fault = Fault("it answered HTTP 202, and its reply did not follow on its event stream")
+            self._peer.settle(self._deferred.pop(), fault)
 
 
 class _SessionExpired(ConnectionLost):
@@ -276,5 +243,7 @@ class _SessionExpired(ConnectionLost):
 
 
 def _says_expired(fault: Fault) -> bool:
+    if fault.may_have_run or (isinstance(fault, ErrorReply) and fault.code in _ABOUT_THE_REQUEST):
+        return False
     # The protocol says 404. Servers modelled on the TypeScript SDK's examples say 400.
-    return fault.status == 404 or (fault.status == 400 and "session" in str(fault).lower())
+    return fault.status == 404 or (fault.status == 400 and bool(_NO_SESSION.search(str(fault))))

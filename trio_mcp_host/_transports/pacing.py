@@ -15,10 +15,14 @@ class Pacer:
         self._opened = -math.inf
         self._short_lives = 0
 
+    @property
+    def has_lasted(self) -> bool:
+        """Whether the latest opening was long enough ago to count as a success."""
+        return trio.current_time() - self._opened >= SHORT_LIVED
+
     async def wait(self, asked: float | None = None) -> None:
-        """Wait for the next opening. `asked` is the delay that the server asked for."""
-        lasted = trio.current_time() - self._opened >= SHORT_LIVED
-        self._short_lives = 0 if lasted else self._short_lives + 1
+        """Wait for the next opening. `asked` is the least delay that the server asked for."""
+        self._short_lives = 0 if self.has_lasted else self._short_lives + 1
         backoff = min(2.0 ** min(self._short_lives - 2, 8), self._longest)
-        await trio.sleep(asked or (backoff if self._short_lives > 1 else 0))
+        await trio.sleep(max(asked or 0, backoff if self._short_lives > 1 else 0))
         self._opened = trio.current_time()

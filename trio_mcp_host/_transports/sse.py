@@ -3,94 +3,97 @@
 import httpx2
 import trio
 
-from .base import Endpoint, Grace, QueueingTransport
-from .faults import AuthNeeded, ConnectionLost, Fault
+from .base import Endpoint
+from .bodies import quote_body, read_body
+from .faults import Broken, ConnectionLost, Fault
 from .framing import Event, Events, Overflow
 from .peer import Peer
-from .web import ERROR_BODY_KEPT, Web, is_event_stream, quote_body, read_events, read_start
+from .posting import Exchange, PostingTransport
+from .web import origin_of, resolve
 
-# Messages leave in order. Some servers accept a POST only once they have done its work, and then
-# the next must not wait for that.
-HEAD_START = 0.05
-MAX_OPEN_POSTS = 256
+_POST = {"content-type": "application/json"}
 
 
-class SseTransport(QueueingTransport):
+class SseTransport(PostingTransport):
     def __init__(self, endpoint: Endpoint, peer: Peer) -> None:
         super().__init__(endpoint, peer)
-        self._web = Web(endpoint)
-        self._post_url: httpx2.URL | None = None
         self._announced = trio.Event()
-        self._posts: dict[int, trio.CancelScope] = {}
-        self._room = trio.Semaphore(MAX_OPEN_POSTS)
+        self._post_urls: list[httpx2.URL] = []  # The first, and others to try if that is not found.
+        self._named_origin = ""
+        self._replies_to_posts = False
 
-    async def run(self) -> None:
-        async with self._web.pool, trio.open_nursery() as nursery:
-            nursery.start_soon(self._write, nursery)
-            try:
-                await self._read()
-            except ConnectionLost as lost:
-                self._peer.close(lost)
-            except Fault as fault:
-                self._peer.close(ConnectionLost(str(fault), passing=fault.passing))
-
-    async def _read(self) -> None:
+    async def _listen(self) -> None:
         async with self._web.open("GET", {"accept": "text/event-stream"}) as response:
-            if not is_event_stream(response):
-                body = quote_body(await read_start(response, ERROR_BODY_KEPT))
-                raise Fault(f"it did not open an event stream, but answered{body or ' nothing'}")
-            base = response.request.url
 
             def take(event: Event | Overflow) -> None:
                 if isinstance(event, Event) and event.name == b"endpoint":
-                    location = event.data.decode(errors="replace").strip()
-                    self._post_url = self._web.within_origin(base, location, "sends us")
-                    self._announced.set()
+                    self._note_endpoint(response.request.url, event.data)
                 else:
-                    self._peer.receive(event.data if isinstance(event, Event) else event)
+                    self._take(event)
 
-            await read_events(response, Events(self._endpoint.max_message_size), take)
+            body = await read_body(response, Events(self._endpoint.max_message_size), take)
+        if body is not None:
+            answer = quote_body(body) or " nothing"
+            raise Fault(f"it did not open an event stream, but answered{answer}")
         raise Fault("it closed its event stream", passing=True)
 
-    async def _write(self, nursery: trio.Nursery) -> None:
-        await self._announced.wait()
+    def _note_endpoint(self, stream: httpx2.URL, data: bytes) -> None:
+        # A server behind a proxy knows neither its public origin nor the prefix of its paths.
+        # Keeping to the stream's origin mends the one, and keeps our credentials at home.
+        named = resolve(stream, data.decode(errors="replace").strip().strip('"'))
+        folders = stream.raw_path.partition(b"?")[0].rstrip(b"/").split(b"/")[:-1]
+        prefixes = [b"/".join(folders[:depth]) for depth in range(len(folders), 1, -1)]
+        self._post_urls = [stream.copy_with(raw_path=p + named.raw_path) for p in (b"", *prefixes)]
+        self._named_origin = origin_of(named)
+        self._announced.set()
+
+    def _take(self, event: Event | Overflow) -> None:
+        self._peer.receive(event.data if isinstance(event, Event) else event)
+        for request, exchange in self._requests.items():
+            if not self._peer.awaits(request):
+                exchange.wind_up()
+
+    async def _deliver(self, exchange: Exchange) -> None:
+        if not self._announced.is_set():
+            await self._announced.wait()
+        await self._wait_turn(exchange)
         while True:
-            await self._room.acquire()
-            request, body = await self._next_unsent()
-            accepted = trio.Event()
-            nursery.start_soon(self._post, request, body, accepted)
-            with trio.move_on_after(HEAD_START if request else self._endpoint.settings.mcp_timeout):
-                await accepted.wait()
+            try:
+                return await self._post(exchange)
+            except Fault as fault:
+                if fault.status != 404 or fault.may_have_run:
+                    raise
+                if exchange.method != "initialize":
+                    reason = "it lost our session"
+                    raise ConnectionLost(reason, may_have_run=False, passing=True) from None
+                if len(self._post_urls) == 1:
+                    raise self._not_found(fault) from None
+                del self._post_urls[0]
 
-    async def _post(self, request: int | None, body: bytes, accepted: trio.Event) -> None:
-        headers = {"content-type": "application/json"}
+    async def _post(self, exchange: Exchange) -> None:
+        url = self._post_urls[0]
+        accepted = False
         try:
-            with trio.CancelScope() as scope:
-                if request:
-                    self._posts[request] = scope
-                else:
-                    scope.relative_deadline = self._endpoint.settings.mcp_timeout
-                async with self._web.open("POST", headers, body, url=self._post_url) as response:
-                    await read_start(response, ERROR_BODY_KEPT)
-        except Fault as fault:
-            if fault.status == 404:
-                fault = ConnectionLost("it lost our session", may_have_run=False, passing=True)
-            if request:
-                self._peer.settle(request, fault)
-            step_up = isinstance(fault, AuthNeeded) and fault.status == 403
-            if isinstance(fault, ConnectionLost) and not step_up:
-                self._peer.close(fault)
-        finally:
-            self._posts.pop(request or 0, None)
-            self._room.release()
-            accepted.set()
+            async with self._web.open("POST", _POST, exchange.body, url=url) as response:
+                accepted = True
+                if exchange.request is None:
+                    exchange.wind_up()
+                events = Events(self._endpoint.max_message_size)
+                body = await read_body(response, events, self._take) or b""
+        except Broken:
+            if accepted and not self._replies_to_posts:
+                return
+            raise
+        # Some servers reply here, and others put an acknowledgement here that looks like a reply.
+        # Only the handshake tells them apart.
+        self._replies_to_posts |= exchange.method == "initialize" and b'"protocolVersion"' in body
+        if self._replies_to_posts and exchange.request and body.startswith(b"{"):
+            self._peer.receive(body, exchange.request)
 
-    def withdraw(self, request: int) -> bool:
-        if scope := self._posts.get(request):
-            scope.cancel()
-        return super().withdraw(request)
-
-    async def stop(self, grace: Grace) -> None:
-        if self._announced.is_set():
-            with trio.move_on_after(grace.total):
-                await self._flush()
+    def _not_found(self, fault: Fault) -> Fault:
+        if self._named_origin == origin_of(self._post_urls[0]):
+            return Fault(f"at the endpoint that it named, {fault}")
+        return Fault(
+            f"it wants messages at another origin, {self._named_origin}; "
+            "if you trust that, put it in the server's url"
+        )

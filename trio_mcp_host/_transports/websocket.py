@@ -1,20 +1,35 @@
 """A WebSocket with the `mcp` subprotocol, and one message to a frame."""
 
 import contextlib
-import ssl
-from functools import partial
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
 
+import httpcore2
 import httpx2
 import trio
 import trio_websocket
 
-from .._support.network import default_ssl_context
 from .base import Endpoint, Grace, QueueingTransport
-from .faults import ConnectionLost, Fault, too_large
+from .bodies import quote_body, read_start
+from .faults import Fault, too_large
+from .framing import Overflow
 from .peer import Peer
 from .web import Web
+from .wire import EDGE, Unreadable
 
+# trio-websocket can refuse a message only by closing the connection. Up to this many limits we
+# take the message in, to learn which call it should cost.
+TOLERATED = 2
+READ_SIZE = 64 * 1024
+
+_ABNORMAL = 1006
 _MESSAGE_TOO_BIG = 1009
+
+# At DEBUG it logs what servers put in pings and close frames, which may quote our credentials.
+_ours = contextvars.ContextVar("ours", default=False)
+logging.getLogger("trio-websocket").addFilter(lambda record: not _ours.get())
 
 
 class WebSocketTransport(QueueingTransport):
@@ -24,76 +39,44 @@ class WebSocketTransport(QueueingTransport):
         self._socket: trio_websocket.WebSocketConnection | None = None
 
     async def run(self) -> None:
-        async with self._web.pool, trio.open_nursery() as nursery:
-            try:
-                # The upgrade goes the way of any request, for its credentials and redirects.
-                async with self._web.open("GET", {}, send=partial(self._upgrade, nursery)):
-                    pass
-            except ConnectionLost as lost:
-                self._peer.close(lost)
-            except Fault as fault:
-                self._peer.close(ConnectionLost(str(fault), passing=fault.passing))
-
-    async def _upgrade(self, nursery: trio.Nursery, request: httpx2.Request) -> httpx2.Response:
-        answer: httpx2.Response = await nursery.start(self._connect, request)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    async def _connect(
-        self,
-        request: httpx2.Request,
-        task_status: trio.TaskStatus[httpx2.Response | Exception],
-    ) -> None:
-        """Own one TCP connection, from the handshake to its end."""
+        _ours.set(True)
         try:
-            stream = await self._dial(request.url)
-        except (OSError, trio.BrokenResourceError) as error:
-            failure = httpx2.ConnectError(str(error))
-            failure.__cause__ = error
-            task_status.started(failure)
-            return
-        try:
-            async with trio.open_nursery() as nursery:
-                socket = await trio_websocket.wrap_client_stream(
-                    nursery,
-                    stream,
-                    request.url.netloc.decode(),
-                    request.url.raw_path.decode(),
-                    subprotocols=["mcp"],
-                    extra_headers=[pair for pair in request.headers.raw if pair[0] != b"Host"],
-                    max_message_size=self._endpoint.max_message_size,
+            async with self._web.pool, contextlib.AsyncExitStack() as stack:
+                await self._converse(
+                    _Upgrade(lambda asked: stack.enter_async_context(self._web.open("GET", asked)))
                 )
-                self._socket = socket
-                task_status.started(httpx2.Response(101, request=request))
-                nursery.start_soon(self._write, socket)
-                await self._read(socket)
-        except* trio_websocket.ConnectionRejected as group:
-            rejected = group.exceptions[0]
-            assert isinstance(rejected, trio_websocket.ConnectionRejected)
-            status = rejected.status_code if rejected.status_code >= 300 else 426
-            headers = [pair for pair in rejected.headers if not pair[0].startswith(b"content-")]
-            task_status.started(
-                httpx2.Response(status, headers=headers, content=rejected.body, request=request)
-            )
-        finally:
-            await trio.aclose_forcefully(stream)
+        except* Exception as group:  # What it does not expect, trio-websocket lets through.
+            error = group.exceptions[0]
+            if not isinstance(error, Fault):
+                error = Fault(f"it broke the WebSocket protocol: {error}", passing=True)
+            self._peer.close(error.as_drop())
 
-    async def _dial(self, url: httpx2.URL) -> trio.SocketStream | trio.SSLStream[trio.SocketStream]:
-        context: ssl.SSLContext | None = None
-        if url.scheme == "https":
-            env = self._endpoint.settings.env
-            context = self._endpoint.ssl_context or await default_ssl_context(env)
-        stream = await trio.open_tcp_stream(url.host, url.port or (443 if context else 80))
-        if context is None:
-            return stream
-        secure = trio.SSLStream(stream, context, server_hostname=url.host, https_compatible=True)
-        try:
-            await secure.do_handshake()
-        except BaseException:
-            await trio.aclose_forcefully(stream)
-            raise
-        return secure
+    async def _converse(self, stream: "_Upgrade") -> None:
+        limit = self._endpoint.max_message_size
+        async with trio.open_nursery() as nursery:
+            socket = self._socket = await trio_websocket.wrap_client_stream(
+                nursery,
+                cast("trio.SocketStream", stream),
+                "unused",
+                "/",
+                subprotocols=["mcp"],
+                max_message_size=TOLERATED * limit,
+                receive_buffer_size=READ_SIZE,
+            )
+            stream.is_open = True
+            nursery.start_soon(self._write, socket)
+            try:
+                while True:
+                    self._receive(await socket.get_message())
+            except trio_websocket.ConnectionClosed as closed:
+                self._peer.close(Fault(_explain(closed.reason, limit), passing=True).as_drop())
+
+    def _receive(self, message: str | bytes) -> None:
+        data = message.encode() if isinstance(message, str) else bytes(message)
+        if len(data) > self._endpoint.max_message_size:
+            self._peer.receive(Overflow(Unreadable(data[:EDGE], data[-EDGE:]), final=True))
+        else:
+            self._peer.receive(data)
 
     async def _write(self, socket: trio_websocket.WebSocketConnection) -> None:
         with contextlib.suppress(trio_websocket.ConnectionClosed):
@@ -101,20 +84,71 @@ class WebSocketTransport(QueueingTransport):
                 _, data = await self._next_unsent()
                 await socket.send_message(data.decode())
 
-    async def _read(self, socket: trio_websocket.WebSocketConnection) -> None:
-        try:
-            while True:
-                data = await socket.get_message()
-                self._peer.receive(data.encode() if isinstance(data, str) else data)
-        except trio_websocket.ConnectionClosed as closed:
-            code = closed.reason.code if closed.reason else 1006
-            reason = f"the WebSocket closed with code {code}"
-            if code == _MESSAGE_TOO_BIG:
-                reason = too_large(self._endpoint.max_message_size)
-            self._peer.close(ConnectionLost(reason, passing=True))
-
     async def stop(self, grace: Grace) -> None:
         if self._socket and not self._socket.closed:
             with trio.move_on_after(grace.total):
                 await self._flush()
                 await self._socket.aclose()
+
+
+def _explain(close: trio_websocket.CloseReason | None, limit: int) -> str:
+    if close is None or close.code == _ABNORMAL:
+        return "the WebSocket's connection broke"
+    if close.code == _MESSAGE_TOO_BIG and f"{TOLERATED * limit} bytes" in (close.reason or ""):
+        return too_large(limit)  # We closed it, and not the server for a request of ours.
+    said = f": {close.reason}" if close.reason else ""
+    return f"it closed the WebSocket with code {int(close.code)}{said}"
+
+
+class _Upgrade(trio.abc.Stream):
+    """The stream under trio-websocket, which sends its handshake as one of our own requests.
+
+    So a WebSocket has the credentials, redirects, proxies, trust and errors of any other request.
+    """
+
+    def __init__(self, get: Callable[[dict[str, str]], Awaitable[httpx2.Response]]) -> None:
+        self.is_open = False
+        self._get = get
+        self._wire: Any = None
+        self._answer = b""
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        if self._wire is None:
+            await self._shake_hands(bytes(data).decode())
+            return
+        try:
+            await self._wire.write(bytes(data))
+        except httpcore2.NetworkError as error:
+            raise trio.BrokenResourceError from error
+
+    async def _shake_hands(self, request: str) -> None:
+        headers = dict(line.split(": ", 1) for line in request.strip().splitlines()[1:])
+        del headers["Host"]
+        response = await self._get(headers)
+        if response.status_code != 101:
+            body = quote_body(await read_start(response))
+            raise Fault(f"it opened no WebSocket, but answered HTTP {response.status_code}{body}")
+        self._wire = response.extensions["network_stream"]
+        # Only the proof is passed on. Servers are careless about naming the subprotocol.
+        self._answer = (
+            "HTTP/1.1 101 \r\nConnection: upgrade\r\nUpgrade: websocket\r\n"
+            f"Sec-WebSocket-Accept: {response.headers.get('sec-websocket-accept')}\r\n\r\n"
+        ).encode()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if self._answer:
+            await trio.lowlevel.checkpoint()
+            answer, self._answer = self._answer, b""
+            return answer
+        try:
+            return cast("bytes", await self._wire.read(max_bytes))
+        except httpcore2.NetworkError as error:
+            raise trio.BrokenResourceError from error
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        if not self.is_open:  # trio-websocket would go on waiting for the handshake.
+            raise Fault("its WebSocket handshake is not valid")
+        await self._wire.aclose()

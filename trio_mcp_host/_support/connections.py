@@ -1,0 +1,201 @@
+"""The TCP connections to one origin, on httpcore. `network.Pool` imports this when first used.
+
+httpcore's own pool visits every connection twice for each request, and keeps for ever one whose
+request was cancelled just as it connected. Here a request owns its connection until it is done.
+"""
+
+import collections
+import contextlib
+import contextvars
+import logging
+import math
+import socket
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeAlias, cast
+
+import httpcore2
+import httpx2
+import trio
+
+Connection: TypeAlias = httpcore2.AsyncConnectionInterface
+
+MAX_IDLE = 64
+# Node and uvicorn hang up after 5 s. A request that crossed with that could not be sent again.
+IDLE_EXPIRY = 4.0
+
+# A stream can be silent for weeks. Probes keep a NAT from forgetting it, and within two minutes
+# find a peer that has vanished.
+_PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
+_SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in _PROBES.items()
+    if hasattr(socket, name)
+]
+_FAILURES = (
+    httpcore2.NetworkError,
+    httpcore2.ProtocolError,
+    httpcore2.ProxyError,
+    httpcore2.TimeoutException,
+)
+
+# At DEBUG, httpcore logs every response's headers, with their cookies, session ids and URLs.
+# What it logs for the rest of the program is none of our business.
+_ours = contextvars.ContextVar("ours", default=False)
+for _name in ("connection", "http11", "proxy", "socks"):
+    logging.getLogger(f"httpcore2.{_name}").addFilter(lambda record: not _ours.get())
+
+
+class _using_httpcore(contextlib.AbstractContextManager[None]):
+    """Keep it out of the log, and raise httpx's errors for its own, which have the same names."""
+
+    def __enter__(self) -> None:
+        self._token = _ours.set(True)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _ours.reset(self._token)
+        if isinstance(error, _FAILURES):
+            raise getattr(httpx2, type(error).__name__)(str(error)) from error
+
+
+class Connections:
+    def __init__(self, url: httpx2.URL, context: ssl.SSLContext | None, proxy: str | None) -> None:
+        self._origin = _core_url(url).origin
+        self._context = context
+        self._proxy = _core_proxy(proxy, context) if proxy else None
+        self._factory = httpcore2.AsyncConnectionPool(
+            context, self._proxy, keepalive_expiry=IDLE_EXPIRY, socket_options=_SOCKET_OPTIONS
+        )
+        self._open: set[Connection] = set()
+        self._idle: collections.deque[Connection] = collections.deque()  # The oldest first.
+
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        outgoing = httpcore2.Request(
+            request.method,
+            _core_url(request.url),
+            headers=request.headers.raw,
+            content=cast("httpx2.AsyncByteStream", request.stream),
+            extensions=request.extensions,
+        )
+        while True:
+            try:
+                with _using_httpcore():
+                    connection = await self._take(request)
+                    try:
+                        response = await connection.handle_async_request(outgoing)
+                    except BaseException:
+                        await self._discard(connection)
+                        raise
+            except httpcore2.ConnectionNotAvailable:
+                continue  # The server had closed it while idle, so nothing was sent.
+            body = _Body(response, partial(self._release, connection, response))
+            return httpx2.Response(
+                response.status,
+                headers=response.headers,
+                stream=body,
+                extensions=response.extensions,
+            )
+
+    async def _take(self, request: httpx2.Request) -> Connection:
+        while self._idle and (len(self._idle) > MAX_IDLE or self._idle[0].has_expired()):
+            await self._discard(self._idle.popleft())
+        if self._proxy and self._needs_tunnel(self._proxy, request):
+            connection = await self._tunnel(self._proxy, request.url)
+        elif self._idle:
+            return self._idle.pop()
+        else:
+            connection = self._factory.create_connection(self._origin)
+        self._open.add(connection)
+        return connection
+
+    def _needs_tunnel(self, proxy: httpcore2.Proxy, request: httpx2.Request) -> bool:
+        # httpcore asks for one only to speak TLS, but a proxy would not pass an upgrade on either.
+        forwarded = self._origin.scheme == b"http" and proxy.url.scheme.startswith(b"http")
+        return forwarded and "upgrade" in request.headers
+
+    async def _tunnel(self, proxy: httpcore2.Proxy, url: httpx2.URL) -> Connection:
+        target = url.netloc if url.port else url.netloc + b":80"
+        request = httpcore2.Request(
+            "CONNECT",
+            proxy.url,
+            headers=[(b"Host", target), *proxy.headers],
+            extensions={"target": target},
+        )
+        outer = httpcore2.AsyncHTTPConnection(
+            proxy.url.origin, self._context, socket_options=_SOCKET_OPTIONS
+        )
+        try:
+            response = await outer.handle_async_request(request)
+            if response.status >= 300:
+                phrase = httpx2.codes.get_reason_phrase(response.status)
+                raise httpcore2.ProxyError(f"{response.status} {phrase}")
+        except BaseException:
+            await self._discard(outer)
+            raise
+        return httpcore2.AsyncHTTP11Connection(self._origin, response.extensions["network_stream"])
+
+    async def _release(self, connection: Connection, response: httpcore2.Response) -> None:
+        try:
+            await response.aclose()
+        finally:
+            if connection.is_available() and connection in self._open:
+                self._idle.append(connection)
+            else:
+                await self._discard(connection)
+
+    async def _discard(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        with trio.move_on_at(-math.inf, shield=True):  # Closes the socket, and waits for nothing.
+            await connection.aclose()
+
+    async def aclose(self) -> None:
+        self._idle.clear()
+        with _using_httpcore():
+            for connection in list(self._open):
+                await self._discard(connection)
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(
+        self, response: httpcore2.Response, release: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._parts = cast("AsyncGenerator[bytes, None]", aiter(response.stream))  # type: ignore[arg-type]
+        self._release: Callable[[], Awaitable[None]] | None = release
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        with _using_httpcore():
+            return await anext(self._parts)
+
+    async def aclose(self) -> None:
+        if release := self._release:
+            self._release = None
+            with _using_httpcore():
+                try:
+                    await self._parts.aclose()  # httpx leaves it to the garbage collector.
+                finally:
+                    await release()
+
+
+def _core_url(url: httpx2.URL) -> httpcore2.URL:
+    return httpcore2.URL(
+        scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+    )
+
+
+def _core_proxy(setting: str, context: ssl.SSLContext | None) -> httpcore2.Proxy:
+    try:
+        proxy = httpx2.Proxy(setting)
+        if proxy.url.scheme.startswith("socks"):
+            __import__("socksio")
+    except (ValueError, httpx2.InvalidURL):  # Their text may quote a password.
+        raise httpx2.ProxyError("the proxy setting is not an http, https or socks5 URL") from None
+    except ImportError:
+        raise httpx2.ProxyError("a SOCKS proxy needs `pip install socksio`") from None
+    secure = proxy.url.scheme == "https"
+    return httpcore2.Proxy(
+        _core_url(proxy.url), proxy.raw_auth, ssl_context=context if secure else None
+    )
