@@ -1,6 +1,11 @@
 """Where the public names come from."""
 
-from ._agent.approval import PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
+from ._agent.approval import (
+    PermissionResult,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    ToolPermissionContext,
+)
 from ._agent.client import AgentClient
 from ._agent.messages import (
     AssistantMessage,
@@ -30,7 +35,7 @@ from ._errors import (
 )
 from ._servers.host import Host, open_host
 from ._servers.login import login, logout
-from ._servers.sdk_server import ToolAnnotations, create_sdk_mcp_server, tool
+from ._servers.sdk_server import SdkMcpTool, ToolAnnotations, create_sdk_mcp_server, tool
 from ._servers.startup import Startup, StartupWait
 from ._servers.status import ServerStatus
 from ._tools.info import ToolInfo
@@ -58,12 +63,14 @@ __all__ = [
     "HostOptions",
     "Message",
     "ModelError",
+    "PermissionResult",
     "PermissionResultAllow",
     "PermissionResultDeny",
     "Ranker",
     "RemoteServer",
     "ResultError",
     "ResultMessage",
+    "SdkMcpTool",
     "ServerStatus",
     "Startup",
     "StartupWait",

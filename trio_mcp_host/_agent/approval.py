@@ -44,9 +44,9 @@ class ToolPermissionContext:
     suggestions: list[Any] = attrs.field(factory=list)  # Always empty; programs read it.
 
 
-Permission: TypeAlias = PermissionResultAllow | PermissionResultDeny
+PermissionResult: TypeAlias = PermissionResultAllow | PermissionResultDeny
 CanUseTool: TypeAlias = Callable[
-    [str, dict[str, Any], ToolPermissionContext], Awaitable[Permission]
+    [str, dict[str, Any], ToolPermissionContext], Awaitable[PermissionResult]
 ]
 
 
@@ -64,7 +64,7 @@ class Approver:
 
     async def decide(
         self, rules: Rules, name: str, arguments: dict[str, Any], context: ToolPermissionContext
-    ) -> Permission:
+    ) -> PermissionResult:
         tool = context.tool
         verdict = rules.judge(tool, self.mode)
         if verdict is Verdict.ALLOW:
@@ -75,6 +75,7 @@ class Approver:
             return PermissionResultDeny(message=f"{name} is not read-only, and this is plan mode.")
         if self.can_ask:
             async with self._one_at_a_time:
+                await trio.lowlevel.checkpoint_if_cancelled()  # The last answer may have said stop.
                 return await self._ask(name, arguments, context)
         if tool.needs_a_person:
             logger.warning("%s was denied: it needs a person, so pass can_use_tool", name)
@@ -84,7 +85,7 @@ class Approver:
 
     async def _ask(
         self, name: str, arguments: dict[str, Any], context: ToolPermissionContext
-    ) -> Permission:
+    ) -> PermissionResult:
         answer: object = None
         try:
             if self._can_use_tool:
@@ -106,7 +107,7 @@ class Approver:
         return PermissionResultDeny(message=f"Permission to use {name} could not be obtained.")
 
 
-def _read_answer(result: mcp_types.CallToolResult) -> Permission | None:
+def _read_answer(result: mcp_types.CallToolResult) -> PermissionResult | None:
     texts = [block.text for block in result.content if isinstance(block, mcp_types.TextContent)]
     if result.is_error:
         return None

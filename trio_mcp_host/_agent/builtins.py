@@ -16,6 +16,7 @@ READ_RESOURCE = "ReadMcpResourceTool"
 MAX_NOTE = 12_000  # Characters, about, for the tool names; and again for the instructions.
 MAX_INSTRUCTIONS = 2048
 _SMALLEST_SHARE = 100
+_UP = ("pending", "connected")
 
 
 def _define(
@@ -96,7 +97,7 @@ def note(servers: Iterable[ServerStatus], tools: Iterable[ToolInfo], *, searchin
             "These MCP servers have tools for you. Most are not loaded yet: "
             f"find and load them with {SEARCH}.\n{_roster(shown, names)}"
         )
-    instructed = [server for server in shown if server.instructions and server.name in names]
+    instructed = [server for server in shown if server.instructions and server.status in _UP]
     share = min(max(MAX_NOTE // max(len(instructed), 1), _SMALLEST_SHARE), MAX_INSTRUCTIONS)
     for server in instructed[: MAX_NOTE // share]:
         parts.append(f"Instructions from server {server.name}:\n{str(server.instructions)[:share]}")

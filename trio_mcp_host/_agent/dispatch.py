@@ -28,6 +28,11 @@ REFRESH_WAIT = 2.0
 class Outcome:
     blocks: list[Block]
     is_error: bool = False
+    structured: Any = None
+
+    def for_model(self, call: Call) -> Block:
+        block = {"type": "tool_result", "tool_use_id": call.id, "content": self.blocks}
+        return block | {"is_error": True} if self.is_error else block
 
 
 class _Refusal(Exception):
@@ -62,13 +67,11 @@ class Dispatch:
                 if server := self._host._servers.get(self._called.pop()):
                     await server.wait_refreshed()
 
-    def result_for(self, call: Call) -> Block:
+    def outcome_of(self, call: Call) -> Outcome:
         """Every call gets one, even if `run` was cancelled."""
         fate = "it may have run" if call.id in self._begun else "it did not run"
         interrupted = Outcome([text_block(f"The call was interrupted; {fate}.")], is_error=True)
-        outcome = self._outcomes.pop(call.id, interrupted)
-        block = {"type": "tool_result", "tool_use_id": call.id, "content": outcome.blocks}
-        return block | {"is_error": True} if outcome.is_error else block
+        return self._outcomes.pop(call.id, interrupted)
 
     def _is_read_only(self, call: Call) -> bool:
         tool = self._host.tools.get(call.name)
@@ -101,7 +104,8 @@ class Dispatch:
         self._called.add(tool.server)
         # The time that a person took to decide is not the server's.
         result = await self._host._call(tool, arguments, None, trio.current_time() - waited)
-        return await self._limited(tool, content.of_result(result), result.is_error)
+        outcome = await self._limited(tool, content.of_result(result), result.is_error)
+        return attrs.evolve(outcome, structured=result.structured_content)
 
     async def _find(self, name: str, since: float) -> ToolInfo:
         try:

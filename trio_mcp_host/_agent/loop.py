@@ -7,6 +7,7 @@ must not yield from inside a nursery or a cancel scope.
 import collections
 import contextlib
 import copy
+import itertools
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +23,7 @@ from .._tools.permissions import Rules
 from ..models import Model, ModelReply
 from ..models._choose import choose_model
 from . import options as agent_options
-from .dispatch import Dispatch
+from .dispatch import Dispatch, Outcome
 from .history import Call, History
 from .messages import (
     AssistantMessage,
@@ -165,7 +166,7 @@ class Run:
             try:
                 ending = await self._loop(emit)
             except ModelError as error:
-                ending = _Ending("model_error", str(error), error.status)
+                ending = _Ending("api_error", str(error), error.status)
                 if not self._turns:  # Or a prompt that is too long would spoil all later ones.
                     self._history.messages = before
         if self._unanswered:
@@ -180,7 +181,7 @@ class Run:
             session_id=self._conversation.session_id,
             stop_reason=self._stop_reason,
             usage=dict(self._usage),
-            result=ending.error or self._text,
+            result=None if ending.reason == "max_turns" else ending.error or self._text,
             permission_denials=self._dispatch.denials,
             errors=[ending.error] if ending.error else None,
             api_error_status=ending.status,
@@ -242,10 +243,24 @@ class Run:
         )
 
     def _answer_calls(self) -> UserMessage:
-        results = [self._dispatch.result_for(call) for call in self._unanswered]
+        answered = [(call, self._dispatch.outcome_of(call)) for call in self._unanswered]
         self._unanswered = []
-        self._history.add("user", results)
-        return UserMessage(list(filter(None, map(_public_block, results))), _new_id())
+        self._history.add("user", [outcome.for_model(call) for call, outcome in answered])
+        blocks, details = zip(*itertools.starmap(_public_result, answered), strict=True)
+        detail = details[0] if len(details) == 1 else list(details)
+        return UserMessage(list(blocks), _new_id(), tool_use_result=detail)
+
+
+def _public_result(call: Call, outcome: Outcome) -> tuple[ToolResultBlock, object]:
+    """A result's block and its `tool_use_result`."""
+    content = copy.deepcopy(outcome.blocks)
+    if outcome.is_error and all(block["type"] == "text" for block in content):
+        text = "\n".join(block["text"] for block in content)
+        return ToolResultBlock(call.id, text, is_error=True), f"Error: {text}"
+    block = ToolResultBlock(call.id, content, outcome.is_error or None)
+    if outcome.structured is None:
+        return block, content
+    return block, {"content": content, "structuredContent": outcome.structured}
 
 
 def _public_block(block: Mapping[str, Any]) -> ContentBlock | None:
@@ -257,9 +272,6 @@ def _public_block(block: Mapping[str, Any]) -> ContentBlock | None:
             return ThinkingBlock(block.get("thinking", ""), block.get("signature", ""))
         case "tool_use":
             return ToolUseBlock(block["id"], block["name"], copy.deepcopy(block["input"]))
-        case "tool_result":
-            content = copy.deepcopy(block["content"])
-            return ToolResultBlock(block["tool_use_id"], content, block.get("is_error"))
     return None
 
 

@@ -25,7 +25,7 @@ class ToolUseBlock:
 
 @attrs.frozen
 class ToolResultBlock:
-    """A tool's result as the model gets it: text and image blocks of the Messages API."""
+    """A tool's result as the model gets it: text and image blocks, or an error's text."""
 
     tool_use_id: str
     content: str | list[dict[str, Any]] | None = None
@@ -60,7 +60,10 @@ class AssistantMessage:
 
 @attrs.frozen
 class UserMessage:
-    """The results of one reply's tool calls, in the calls' order."""
+    """The results of one reply's tool calls, in the calls' order.
+
+    `tool_use_result` has the result's `structuredContent`, if any. For several calls it is a list.
+    """
 
     content: str | list[ContentBlock]
     uuid: str | None = None

@@ -25,6 +25,7 @@ class AgentOptions(HostOptions):
     include_partial_messages: bool = False
     ranker: Ranker | None = None
 
+    tools: Sequence[str] = ()  # Only `[]`, which is how claude_agent_sdk says "MCP tools only".
     allowed_tools: Sequence[str] = ()
     disallowed_tools: Sequence[str] = ()
     permission_mode: PermissionMode | None = None
@@ -45,6 +46,8 @@ def check(options: AgentOptions) -> None:
         rules = getattr(options, name)
         if not isinstance(rules, list | tuple | set) or not all(isinstance(r, str) for r in rules):
             raise ConfigError(f"{name} must be a list of rules, such as ['mcp__db__*']")
+    if options.tools:
+        raise ConfigError("tools must be empty: there are no built-in coding tools to choose from")
     check_mode(options.permission_mode or "default")
     if options.can_use_tool and options.permission_prompt_tool_name:
         raise ConfigError("set can_use_tool or permission_prompt_tool_name, but not both")

@@ -65,7 +65,7 @@ class _Producer:
                     self.handoff.post(self._result)
                 if self._result and self._result.is_error:
                     data = attrs.asdict(self._result, recurse=False)
-                    self.error = ResultError(str(self._result.result), data)
+                    self.error = ResultError("; ".join(data["errors"]), data)
         except trio.Cancelled:
             raise
         except BaseException as error:  # For the consumer: a system task must not raise.

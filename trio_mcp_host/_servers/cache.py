@@ -1,4 +1,4 @@
-"""Remote servers' tool lists on disk, so that a host can offer them without connecting.
+"""A remote server's tool list on disk, so that a host can offer it without connecting.
 
 One JSON file a server, replaced atomically, so that any number of processes can share the folder
 without locks. Whatever goes wrong here is a miss.
@@ -35,30 +35,52 @@ class Hit:
     fresh: bool
 
 
-def cache_file(folder: Path, config: ServerConfig, *, signed_in: bool) -> Path:
-    """A stored token rotates, so the key has only that there is one; `login` evicts."""
-    headers = sorted((name.lower(), value) for name, value in config.headers.items())
-    identity = [config.type, config.url, headers, attrs.astuple(config.oauth), signed_in]
-    return folder / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()}.json"
+class Cache:
+    def __init__(self, folder: Path, config: ServerConfig, *, enabled: bool) -> None:
+        # With the application's own `auth`, there is no telling whose tools these are.
+        self.is_on = enabled and bool(config.url) and not config.auth
+        # A stored token rotates, so the key says only that there is one, and a login evicts.
+        self.signed_in = False
+        self._folder = folder
+        self._config = config
 
+    def _path(self, signed_in: bool) -> Path:
+        config, oauth = self._config, self._config.oauth
+        headers = sorted((name.lower(), value) for name, value in config.headers.items())
+        client = [oauth.client_id, oauth.client_secret, oauth.scopes]
+        key = json.dumps([config.type, config.url, headers, client, signed_in])
+        return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
-async def load(path: Path) -> Hit | None:
-    try:
-        return await off_loop(lambda: _read(path), abandon_on_cancel=True)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError):
-        return None
+    async def load(self) -> Hit | None:
+        try:
+            return await off_loop(lambda: _read(self._path(self.signed_in)), abandon_on_cancel=True)
+        except (OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError):
+            return None
+
+    async def save(self, listing: Listing, holds_secret: Callable[[str], bool]) -> None:
+        if self.is_on:
+            try:
+                await off_loop(lambda: _write(self._path(self.signed_in), listing, holds_secret))
+            except OSError as error:
+                logger.debug("the tools of %r were not cached: %s", self._config.name, error)
+
+    async def evict(self) -> None:
+        for signed_in in (True, False):
+            with contextlib.suppress(OSError):
+                await off_loop(self._path(signed_in).unlink)
 
 
 def _read(path: Path) -> Hit | None:
-    with path.open("rb") as file:
-        stored = json.loads(file.read(MAX_FILE_SIZE))
+    if path.stat().st_size > MAX_FILE_SIZE:
+        return None
+    stored = json.loads(path.read_bytes())
     if stored["version"] != FORMAT_VERSION:
         return None
     info, instructions = stored["server_info"], stored["instructions"]
     listing = Listing(
         tools=list({tool["name"]: tool for tool in map(repair.tool, stored["tools"])}.values()),
-        server_info=info and {key: str(info[key]) for key in ("name", "version")},
-        instructions=instructions and str(instructions),
+        server_info={key: str(info[key]) for key in ("name", "version")} if info else None,
+        instructions=str(instructions) if instructions else None,
         has_resources=bool(stored["has_resources"]),
         ttl=float(stored["ttl"]),
     )
@@ -67,28 +89,17 @@ def _read(path: Path) -> Hit | None:
     return Hit(listing, fresh) if fresh or 0 <= age <= MAX_AGE else None
 
 
-async def save(path: Path, listing: Listing, holds_secret: Callable[[str], bool]) -> None:
-    def write() -> None:
-        fields = attrs.asdict(listing, recurse=False)
-        text = json.dumps({"version": FORMAT_VERSION, "saved_at": time.time(), **fields})
-        if holds_secret(text):  # A server can quote our credentials in a description.
-            path.unlink(missing_ok=True)
-            return
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
-        try:
-            with open(descriptor, "w", encoding="ascii") as file:
-                file.write(text)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-
+def _write(path: Path, listing: Listing, holds_secret: Callable[[str], bool]) -> None:
+    fields = attrs.asdict(listing, recurse=False)
+    text = json.dumps({"version": FORMAT_VERSION, "saved_at": time.time(), **fields})
+    if holds_secret(text):  # A server can quote our credentials in a description.
+        path.unlink(missing_ok=True)
+        return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
     try:
-        await off_loop(write)
-    except OSError as error:
-        logger.debug("the tool list was not cached: %s", error)
-
-
-async def evict(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        await off_loop(path.unlink)
+        with open(descriptor, "w", encoding="ascii") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from .._support.concurrency import hidden_nursery, off_loop
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to
 from .._transports.peer import OnProgress
+from .calls import call
 from .session import Session
 from .shared import Shared
 from .startup import Startup, start_up
@@ -98,7 +99,9 @@ class Host:
 
     def _server(self, name: str) -> Supervisor:
         if name not in self._servers:
-            raise UnknownNameError(_unknown("server", name, list(self._servers)))
+            close = difflib.get_close_matches(name, self._servers, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise UnknownNameError(f"there is no server named {name!r}{hint}")
         return self._servers[name]
 
     def _check_open(self) -> None:
@@ -151,14 +154,15 @@ class Host:
         del self._servers[server]
         removed.disable("it was removed")
         removed.retire("it was removed")
-        await removed.gone.wait()
+        await removed.wait_closed()
 
     async def reconnect(self, server: str) -> ServerStatus:
         """Start `server` afresh, whatever its status, and return that once it has settled."""
         await trio.lowlevel.checkpoint()
         self._check_open()
-        self._server(server).restart()
-        return await self._servers[server].wait_settled()
+        target = self._server(server)
+        target.restart()
+        return await target.wait_settled()
 
     async def set_enabled(self, server: str, enabled: bool) -> ServerStatus:
         """Start a disabled server, or stop one and withdraw its tools."""
@@ -166,7 +170,7 @@ class Host:
         self._check_open()
         target = self._server(server)
         if not enabled:
-            target.disable()
+            target.disable("it was disabled")
             await target.wait_closed()
             return target.status
         if target.status.status == "disabled":
@@ -203,7 +207,8 @@ class Host:
         since: float,
     ) -> mcp_types.CallToolResult:
         server = self._server(tool.server)
-        return await server.use(
+        return await call(
+            server,
             f"Tool {tool.tool!r}",
             lambda session: session.call_tool(tool.tool, arguments, server.idle_timeout, progress),
             since,
@@ -217,40 +222,47 @@ class Host:
         for server in sorted(self._servers.values(), key=lambda s: -len(s.config.name)):
             if could_belong_to(name, server.config.name) and not find(name):
                 try:
-                    await server.use(f"Tool {name!r}", lambda _: server.wait_refreshed(), since)  # noqa: B023
+                    await _wait_for_list(server, name, since)
                 except HostError as error:
                     failure = error
         if tool := find(name):
             return tool
-        raise failure or UnknownNameError(_unknown("tool", name, []))
+        raise failure or UnknownNameError(
+            f"there is no tool named {name!r}; `Host.tools` has the names"
+        )
 
     # Resources and prompts. A server that has none gives empty lists.
 
     async def list_resources(self, server: str) -> list[mcp_types.Resource]:
         """The resources that `server` lists."""
-        return await self._server(server).use("Listing resources", Session.list_resources)
+        return await call(self._server(server), "Listing resources", Session.list_resources)
 
     async def list_resource_templates(self, server: str) -> list[mcp_types.ResourceTemplate]:
         """The URI templates under which `server` has more resources."""
-        return await self._server(server).use("Listing templates", Session.list_resource_templates)
+        return await call(
+            self._server(server), "Listing templates", Session.list_resource_templates
+        )
 
     async def read_resource(self, server: str, uri: str) -> mcp_types.ReadResourceResult:
         """The contents of one of `server`'s resources."""
-        return await self._server(server).use("Reading a resource", lambda s: s.read_resource(uri))
+        return await call(
+            self._server(server), "Reading a resource", lambda s: s.read_resource(uri)
+        )
 
     async def list_prompts(self, server: str) -> list[mcp_types.Prompt]:
         """The prompts that `server` lists."""
-        return await self._server(server).use("Listing prompts", Session.list_prompts)
+        return await call(self._server(server), "Listing prompts", Session.list_prompts)
 
     async def get_prompt(
         self, server: str, name: str, arguments: Mapping[str, str] | None = None
     ) -> mcp_types.GetPromptResult:
         """One of `server`'s prompts, filled in with `arguments`."""
-        return await self._server(server).use(
-            f"Prompt {name!r}", lambda session: session.get_prompt(name, arguments or {})
+        return await call(
+            self._server(server),
+            f"Prompt {name!r}",
+            lambda session: session.get_prompt(name, arguments or {}),
         )
 
 
-def _unknown(kind: str, name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, 1)
-    return f"there is no {kind} named {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+async def _wait_for_list(server: Supervisor, tool: str, since: float) -> None:
+    await call(server, f"Tool {tool!r}", lambda session: server.wait_refreshed(), since)

@@ -2,5 +2,6 @@
 
 from ._model import ScriptedModel, tool_call
 from ._server import FakeServer
+from ._sweep import sweep_cancellation
 
-__all__ = ["FakeServer", "ScriptedModel", "tool_call"]
+__all__ = ["FakeServer", "ScriptedModel", "sweep_cancellation", "tool_call"]
