@@ -1,0 +1,116 @@
+"""`nox` runs the tests and the checks. The other sessions are opt-in: see CONTRIBUTING.md."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+PYTHONS = nox.project.python_versions(PROJECT)
+TOOLS = os.environ.get("TRIO_MCP_HOST_TOOLS", str(Path(".tools").resolve()))
+
+NPM_PACKAGES = [
+    "@bytebase/dbhub@2.1.0",
+    "@modelcontextprotocol/conformance@0.2.0-alpha.12",
+    "@modelcontextprotocol/server-everything@2026.8.31",
+    "@modelcontextprotocol/server-filesystem@2026.8.31",
+]
+CLAUDE_AGENT_SDK = "claude-agent-sdk==0.2.205"
+CLIENT_PEERS = ["fastmcp~=4.2", "openai-agents~=0.28.0", "pydantic-ai-slim[mcp]~=2.82"]
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.error_on_missing_interpreters = False
+nox.options.download_python = "never"
+
+
+@nox.session(python=PYTHONS)
+def tests(session):
+    session.install("-e", ".[test]")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    session.install("ruff~=0.17.8", "flake8-async~=26.8")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    sources = map(str, Path("trio_mcp_host").rglob("*.py"))
+    session.run("flake8-async", "--enable=ASYNC101,ASYNC119,ASYNC900,ASYNC913", *sources, log=False)
+
+
+@nox.session
+def types(session):
+    session.install("-e", ".[embeddings]", "mypy~=2.5", "types-jsonschema")
+    session.run("mypy", "--strict", "trio_mcp_host")
+
+
+@nox.session
+def layers(session):
+    session.install("-e", ".", "import-linter")
+    session.run("lint-imports")
+
+
+@nox.session(python=False, default=False)
+def tools(session):
+    """Install the npm packages that tests and the conformance suite use."""
+    if not shutil.which("npm"):
+        session.error("this needs Node.js 22.5 or later")
+    flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock", "--loglevel=error"]
+    session.run("npm", "install", "--prefix", TOOLS, *flags, *NPM_PACKAGES)
+
+
+@nox.session(python=PYTHONS[0], venv_backend="uv", default=False)
+def lowest(session):
+    """Run the tests on the lowest version of each dependency that we declare."""
+    session.install("--resolution=lowest-direct", "-e", ".[test]")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(default=False)
+def fuzz(session):
+    """Run the property tests on fresh random input, and far more of it."""
+    session.install("-e", ".[test]")
+    files = session.posargs or ["tests/test_parsers.py", "tests/test_config_expand.py"]
+    session.run("pytest", "--hypothesis-profile=fuzz", "--timeout=0", *files)
+
+
+@nox.session(default=False, requires=["tools"])
+def conformance(session):
+    """Run the official suite's client scenarios."""
+    session.install("-e", ".[test]")
+    session.run("python", "tests/conformance/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def compat(session):
+    """Run one program against both claude_agent_sdk and this package."""
+    session.install("-e", ".[test]", CLAUDE_AGENT_SDK)
+    session.run("python", "tests/compat/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def real_model(session):
+    """Have a small local model call a real server's tool, through both model APIs."""
+    session.install("-e", ".", "gguf", "huggingface-hub", "ml-dtypes", "numpy", "safetensors")
+    folder = session.posargs or [str(session.cache_dir / "real-model")]
+    session.run("python", "tests/real_model/run.py", *folder)
+
+
+@nox.session(default=False)
+def soak(session):
+    """Make many calls to many servers, while killing them."""
+    session.install("-e", ".[test]")
+    session.run("python", "benchmarks/soak.py", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session):
+    """Measure this package and its peers in one run."""
+    session.install(
+        "--compile-bytecode" if session.venv_backend == "uv" else "--compile",
+        ".[test]",
+        CLAUDE_AGENT_SDK,
+        *CLIENT_PEERS,
+    )
+    session.run("python", "benchmarks/compare.py", *session.posargs)
