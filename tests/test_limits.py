@@ -56,6 +56,12 @@ async def an_endless_line(host):
 
 
 @scenario(48)
+async def an_endless_line_that_is_not_json(host):
+    with refused("max_message_size"):
+        await run(host, forever("write(b'x' * 65536)"))
+
+
+@scenario(48)
 async def an_endless_pretty_printed_message(host):
     with refused("max_message_size"):
         await run(host, "write('{\\n')" + forever("write((b'  \"%s\",\\n' % (b'x' * 999)) * 64)"))
@@ -191,6 +197,31 @@ async def test_under_a_memory_cap(name):
     assert heard.lines[-1] == "passed"
 
 
+async def test_a_server_that_never_stops_asking():
+    async def accept(server, params):
+        asked.append(params)
+        return {"action": "accept"}
+
+    asked = []
+    question = {"message": "?", "requestedSchema": {"type": "object", "properties": {}}}
+    questions = {"q": {"method": "elicitation/create", "params": question}}
+    offer = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
+    setup = f"handlers['server/discover'] = lambda _: reply({offer})"
+    async with scripted_host(setup, on_elicitation=accept) as host:
+        with refused("limit of 32 times"):
+            await run(host, f"reply(dict(resultType='input_required', inputRequests={questions}))")
+        assert len(asked) == 32
+        question["requestedSchema"]["properties"] = {"nonsense": 5}
+        with refused("on server 's' failed"):
+            await run(host, f"reply(dict(resultType='input_required', inputRequests={questions}))")
+
+
+async def test_only_the_first_stray_lines_are_logged(caplog):
+    caplog.set_level("INFO", "trio_mcp_host")
+    async with scripted_host("write('noise\\n' * 500)"):
+        assert caplog.text.count("noise") == 100
+
+
 async def test_a_reply_of_exactly_the_limit_is_taken():
     empty = '{"jsonrpc":"2.0","id":$ID,"result":{"content":""}}'
     room = 1000 - len(empty.replace("$ID", "4"))
@@ -233,5 +264,6 @@ async def test_what_is_too_large_and_is_not_its_reply_spares_a_call():
     async with scripted_host(max_message_size=1000) as host:
         await abandon(host, "late = ID; big = text('x' * 200_000)")
         code = "send(result=big, id=late); send(method='notifications/message', params=big)"
+        code += "; write('log ' * 999 + '\\n')"
         code += "; send(method='roots/list', params=big, id='q'); reply(str(receive()['error']))"
         assert "-32700" in await run(host, code)

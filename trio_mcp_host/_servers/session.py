@@ -243,9 +243,10 @@ class Session:
     async def _converse(self, send: Callable[..., Awaitable[Any]]) -> Any:
         with _validation():
             result = await send(allow_input_required=True)
-            for _ in range(MAX_INPUT_ROUNDS):
-                if not isinstance(result, types.InputRequiredResult):
-                    return result
+            rounds = 0
+            while isinstance(result, types.InputRequiredResult):
+                if (rounds := rounds + 1) > MAX_INPUT_ROUNDS:
+                    raise Fault(f"it asked for input over the limit of {MAX_INPUT_ROUNDS} times")
                 answers = await self._answer(result.input_requests or {})
                 try:
                     result = await send(
@@ -255,7 +256,7 @@ class Session:
                     )
                 except Fault as fault:  # Whatever became of this round, an earlier one ran.
                     raise fault.for_request(may_have_run=True) from None
-        raise Fault(f"it asked for more input over the limit of {MAX_INPUT_ROUNDS} times")
+        return result
 
     async def _answer(self, questions: types.InputRequests) -> types.InputResponses:
         answers: types.InputResponses = {}

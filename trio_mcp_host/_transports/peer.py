@@ -205,8 +205,10 @@ class Peer:
             self._overflow_blamed = False
         # If it could be anyone's, wait for the line's end, which may say whose it is.
         only_one = len(self._suspects()) == 1 and self.last_abandoned == -math.inf
-        known = ends.id is not None or (ends.could_be_reply and (reply_to or only_one))
-        if not self._overflow_blamed and (known or overflow.final):
+        is_text = b"{" not in ends.head  # A log line, which does no harm if it ends.
+        is_reply = ends.could_be_reply and (reply_to or (only_one and not is_text))
+        last_chance = overflow.final and not (is_text and ends.tail)
+        if not self._overflow_blamed and (ends.id is not None or is_reply or last_chance):
             self._overflow_blamed = True
             self._refuse(ends, reply_to, too_large(self._endpoint.max_message_size))
         if overflow.final:
