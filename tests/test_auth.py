@@ -18,6 +18,7 @@ import trio.testing
 from mcp.client import oauth
 
 from tests.support.oauth_server import CLIENT_ID, CLIENT_SECRET, Grant, Reply, oauth_server
+from tests.support.remote_server import RemoteServer
 from trio_mcp_host import AuthError, CallError, HostError, HostOptions, login, logout, open_host
 
 KNOWN_CLIENT = {"clientId": CLIENT_ID, "clientSecret": CLIENT_SECRET}
@@ -105,6 +106,30 @@ async def test_login_connects_and_the_next_host_uses_the_token(server):
     async with host_for(server) as host:
         assert await scopes(host) == "read"
     assert (server.visits, server.grant_types) == (1, [CODE])
+
+
+@pytest.mark.parametrize(
+    ("kind", "modern"), [("http", False), ("http", True), ("sse", False), ("ws", False)]
+)
+async def test_every_remote_transport_signs_in_and_refreshes(server, nursery, kind, modern):
+    async def guard(request):
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if request.path == "/metadata":
+            metadata = {"resource": origin, "authorization_servers": [server.issuer]}
+            await request.respond(200, metadata)
+        elif token not in server.access_tokens:
+            challenge = f'Bearer resource_metadata="{origin}/metadata"'
+            await request.respond(401, "who?", {"www-authenticate": challenge})
+
+    remote = await RemoteServer(modern=modern).start(nursery)
+    remote.script, origin = guard, f"http://127.0.0.1:{remote.port}"
+    async with host_for(server, remote.entry(kind)) as host:
+        assert host.servers["s"].status == "needs-auth"
+        assert (await login(host, "s", open_url=server.browser)).status == "connected"
+    server.access_tokens.clear()
+    async with host_for(server, remote.entry(kind)) as host:
+        assert (await host.call_tool("mcp__s__echo", {"text": "hi"})).content[0].text == "hi"
+    assert server.grant_types == [CODE, REFRESH]
 
 
 async def test_a_token_belongs_to_the_url(server):
@@ -561,7 +586,7 @@ async def test_deadlines_hold_while_a_token_request_hangs(server, let_pass, hang
     hang()
     with promptly():
         async with host_for(server, mcp_timeout=0.2, close_grace=0.01, term_grace=0.01) as host:
-            assert "MCP_TIMEOUT" in host.servers["s"].error
+            assert "MCP_TIMEOUT" in (await host.wait_ready("s")).error
             assert "MCP_TIMEOUT" in (await host.reconnect("s")).error
             await host.set_enabled("s", False)
             await host.remove_server("s")
