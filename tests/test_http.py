@@ -86,7 +86,8 @@ async def test_the_session_and_version_go_with_every_request_and_it_ends_at_exit
     }
 
 
-async def test_a_cancelled_host_ends_its_session_too(server):
+async def test_a_cancelled_host_ends_its_session_too(server, mock_clock):
+    mock_clock.rate = 0.05  # Its haste must not be a race against this machine.
     with trio.CancelScope() as scope:
         async with hosting(server.entry()):
             scope.cancel()
@@ -574,6 +575,23 @@ async def test_a_question_on_a_response_is_answered_with_a_post(server):
     server.script = on("tools/call", ask)
     async with hosting(server.entry(), on_elicitation=decline) as host:
         assert await call(host) == "decline"
+
+
+async def test_a_flood_of_pings_opens_few_connections(server):
+    async def hold(request):
+        if "result" in request.message:
+            await server.noted("release")
+
+    server.script = hold
+    async with hosting(server.entry()) as host:
+        stream = await standing_stream(server)
+        for number in range(200):
+            stream.send({"jsonrpc": "2.0", "id": number, "method": "ping"})
+        await server.until(lambda: server.connections >= posting.MAX_OPEN_NOTICES)
+        assert await call(host) == "hi"
+        await trio.testing.wait_all_tasks_blocked()
+        assert server.connections <= posting.MAX_OPEN_NOTICES + 3
+        server.note("release")
 
 
 async def test_a_compressed_reply(server):

@@ -99,6 +99,49 @@ async def test_a_server_that_accepts_and_stays_silent(either, kind, ca):
         await either.until(lambda: not either.open_connections)
 
 
+ODD_URLS = [
+    "mailto:x",
+    "http:",
+    "//",
+    "http://xn--a/",
+    "http://a:99999/",
+    "/\xff %zz",
+    "/" * 70_000,
+]
+
+
+@pytest.mark.parametrize("place", ["redirect", "endpoint"])
+@pytest.mark.parametrize("url", ODD_URLS, ids=lambda url: url[:20])
+async def test_no_url_that_a_server_names_raises(server, place, url):
+    server.endpoint_event = lambda session: f"event: endpoint\ndata: {url}\n\n"
+    if place == "redirect":
+        server.script = lambda request: request.respond(307, "", {"location": url})
+    assert await failure_of(server.entry("sse"))
+
+
+@pytest.mark.parametrize("with_auth", [False, True])
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"set-cookie": "a=\xff\xfe; Max-Age=x; Domain=..; Expires=0"},
+        {"set-cookie": "a=caf\xc3\xa9"},
+        {"set-cookie": "=; Version=9; Max-Age=" + "9" * 5000},
+        {"content-encoding": "unheard-of"},
+        {"content-type": "\xff; charset=none"},
+    ],
+)
+async def test_an_odd_header_changes_nothing(server, header, with_auth):
+    async def add_header(request):
+        respond = request.respond
+        request.respond = lambda status, body="", headers=None: respond(
+            status, body, header | (headers or {})
+        )
+
+    server.script = add_header
+    async with hosting(server.entry(auth=Counting() if with_auth else None)) as host:
+        assert await call(host) == "hi"
+
+
 async def test_an_error_body_that_never_ends(server, kind):
     async def endless(request):
         await request.start(503, {})
@@ -365,6 +408,19 @@ async def test_an_auth_that_objects_to_a_404_does_not_stop_the_renewal(server):
     async with hosting(server.entry(auth=Strict())) as host:
         server.sessions.clear()
         assert await call(host) == "hi"
+
+
+@pytest.mark.parametrize("status", [200, 500])
+async def test_an_auth_cannot_send_again_what_may_have_run(server, status):
+    class Insistent(httpx2.Auth):
+        def auth_flow(self, request):
+            yield request
+            yield request
+
+    server.script = on("tools/call", lambda request: request.respond(status))
+    async with hosting(server.entry(auth=Insistent())) as host:
+        assert (await failed_call(host)).may_have_run
+    assert len(server.seen("tools/call")) == 1
 
 
 async def test_cookies_go_back(server):

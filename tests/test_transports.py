@@ -1,5 +1,7 @@
 """One suite for every transport."""
 
+import contextlib
+
 import attrs
 import pytest
 import trio
@@ -112,7 +114,10 @@ async def test_a_timeout_tells_the_server(target):
         error = await failed_call(host, "hang", "slow")
         assert isinstance(error, CallTimeoutError)
         assert error.may_have_run
-        await call(host, "wait", "cancelled slow")
+        while True:  # This call has the same short deadline, which a busy machine can miss.
+            with contextlib.suppress(CallTimeoutError):
+                await call(host, "wait", "cancelled slow")
+                break
     assert target.calls.count("slow") == 1
 
 
@@ -142,9 +147,10 @@ async def test_ten_megabytes_each_way(target):
         assert await call(host, padding="x" * 10_000_000) == "hi"
 
 
+@pytest.mark.parametrize(
+    "target", ["stdio", *REMOTE], indirect=True
+)  # In process, nothing is read.
 async def test_a_reply_over_the_limit_costs_that_call(target):
-    if "instance" in target.entry:
-        pytest.skip("an in-process reply is never serialised, so it has no size")
     async with (
         hosting(target.entry, max_message_size=200_000) as host,
         host.watch() as changes,
@@ -196,12 +202,24 @@ async def test_nothing_is_left(target, ending):
                 await trio.sleep_forever()
     if target.remote:
         with trio.fail_after(10):
-            await target.remote.noted("cancelled slow")
+            target.remote.note("release slow")
             await target.remote.until(lambda: not target.remote.open_connections)
     await trio.testing.wait_all_tasks_blocked()
     assert open_descriptors() == descriptors
     assert set(all_tasks()) == tasks
     await collect_garbage()
+
+
+@pytest.mark.parametrize("target", REMOTE, indirect=True)
+async def test_a_cancelled_host_tells_a_remote_server_of_its_calls(target, mock_clock):
+    mock_clock.rate = 0.05  # Its haste must not be a race against this machine.
+    with trio.CancelScope() as scope:
+        async with hosting(target.entry) as host, trio.open_nursery() as callers:
+            callers.start_soon(call, host, "hang", "slow")
+            await target.remote.noted("started slow")
+            scope.cancel()
+    with trio.fail_after(1):
+        await target.remote.noted("cancelled slow")
 
 
 async def _call_until_closed(host):

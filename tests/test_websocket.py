@@ -8,6 +8,7 @@ from wsproto.events import BytesMessage, CloseConnection, Ping, TextMessage
 
 from tests.support.remote_host import call, failed_call, failure_of, hosting, on, statuses_until
 from tests.support.remote_server import RemoteServer
+from trio_mcp_host._transports import websocket
 
 
 @pytest.fixture
@@ -60,6 +61,12 @@ async def test_the_subprotocol_need_not_be_confirmed(server, named):
 async def test_pings_are_answered(server):
     async with hosting(server.entry("ws")):
         next(iter(server.listeners)).send(Ping(b"there?"))
+        await server.noted("pong")
+
+
+async def test_a_quiet_connection_has_a_heartbeat(server, monkeypatch):
+    monkeypatch.setattr(websocket, "HEARTBEAT", 0.01)
+    async with hosting(server.entry("ws")):
         await server.noted("pong")
 
 

@@ -13,7 +13,7 @@ import socket
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import httpcore2
 import httpx2
@@ -65,7 +65,7 @@ class Connections:
         self._context = context
         self._proxy = _core_proxy(proxy, context) if proxy else None
         self._factory = httpcore2.AsyncConnectionPool(
-            context, self._proxy, keepalive_expiry=IDLE_EXPIRY, socket_options=_SOCKET_OPTIONS
+            context, self._proxy, keepalive_expiry=IDLE_EXPIRY, network_backend=_Backend()
         )
         self._open: set[Connection] = set()
         self._idle: collections.deque[Connection] = collections.deque()  # The oldest first.
@@ -123,7 +123,7 @@ class Connections:
             extensions={"target": target},
         )
         outer = httpcore2.AsyncHTTPConnection(
-            proxy.url.origin, self._context, socket_options=_SOCKET_OPTIONS
+            proxy.url.origin, self._context, network_backend=_Backend()
         )
         try:
             response = await outer.handle_async_request(request)
@@ -178,6 +178,39 @@ class _Body(httpx2.AsyncByteStream):
                     await self._parts.aclose()  # httpx leaves it to the garbage collector.
                 finally:
                     await release()
+
+
+class _Backend(httpcore2.TrioBackend):
+    async def connect_tcp(self, *args: Any, **kwargs: Any) -> httpcore2.AsyncNetworkStream:
+        kwargs["socket_options"] = _SOCKET_OPTIONS
+        return _Joining(await super().connect_tcp(*args, **kwargs))
+
+
+class _Joining(httpcore2.AsyncNetworkStream):
+    """Writes a POST's head together with its body. Apart, they cost a tenth more CPU a call."""
+
+    def __init__(self, stream: httpcore2.AsyncNetworkStream) -> None:
+        self._stream = stream
+        self._head = b""
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:  # noqa: ASYNC109
+        if not self._head and buffer.startswith(b"POST ") and buffer.endswith(b"\r\n\r\n"):
+            self._head = buffer  # Even a POST with no body ends with a write, of nothing.
+        else:
+            buffer, self._head = self._head + buffer, b""
+            await self._stream.write(buffer, timeout)
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:  # noqa: ASYNC109
+        return await self._stream.read(max_bytes, timeout)
+
+    async def start_tls(self, *args: Any, **kwargs: Any) -> httpcore2.AsyncNetworkStream:
+        return _Joining(await self._stream.start_tls(*args, **kwargs))
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
 
 
 def _core_url(url: httpx2.URL) -> httpcore2.URL:

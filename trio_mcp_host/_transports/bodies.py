@@ -16,6 +16,7 @@ from .wire import decode
 DRAIN_TIMEOUT = 1.0
 MAX_SIDE_BODY = 256 * 1024  # An error's, or that of a response to an auth object.
 
+_SLICE = 16 * 1024  # Of an event stream, between checkpoints: it can hold 2,000 events.
 _PADDING = b"\xef\xbb\xbf \t\r\n"
 _EVENT_START = re.compile(rb"(?:event|data|id|retry|):")
 
@@ -44,8 +45,11 @@ async def read_body(
                         continue
                     events.restart()
                     chunk = bytes(body)
-                for event in events.feed(chunk):
-                    take(event)
+                for start in range(0, len(chunk), _SLICE):
+                    if start:
+                        await trio.lowlevel.checkpoint()
+                    for event in events.feed(chunk[start : start + _SLICE]):
+                        take(event)
                 if events.lines.overrun > ENDLESS:
                     raise Fault(too_large(events.limit))
     except httpx2.RemoteProtocolError:

@@ -51,7 +51,8 @@ class HttpTransport(PostingTransport):
 
     async def stop(self, grace: Grace) -> None:
         with trio.move_on_after(grace.total), contextlib.suppress(Fault):
-            await super().stop(grace)
+            with trio.move_on_after(grace.close):
+                await super().stop(grace)
             if self._session:
                 async with self._web.open("DELETE", self._session_headers()):
                     self._session = None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import attrs
 import trio
 
-from .base import MAX_UNSENT_NOTICES, Endpoint, Grace, Transport
+from .base import MAX_UNSENT_BYTES, MAX_UNSENT_NOTICES, Endpoint, Grace, Transport
 from .bodies import DRAIN_TIMEOUT
 from .faults import AuthNeeded, ConnectionLost, Fault
 from .peer import HANDSHAKES, Peer
@@ -41,6 +41,7 @@ class PostingTransport(Transport):
         self._nursery: trio.Nursery | None = None
         self._requests: dict[int, Exchange] = {}
         self._notices: dict[Exchange, trio.Event] = {}  # Each is set when its notice is done with.
+        self._notice_bytes = 0
         self._notice_room = trio.CapacityLimiter(MAX_OPEN_NOTICES)
         # POSTs can overtake each other, so requests wait here until the handshake's last is in.
         self._greeted = trio.Event()
@@ -78,7 +79,8 @@ class PostingTransport(Transport):
         exchange = Exchange(message.get("method"), request_id(message), encode(message), headers)
         if exchange.request is not None:
             self._requests[exchange.request] = exchange
-        elif len(self._notices) < MAX_UNSENT_NOTICES:
+        elif len(self._notices) < MAX_UNSENT_NOTICES and self._notice_bytes < MAX_UNSENT_BYTES:
+            self._notice_bytes += len(exchange.body)
             exchange.scope.deadline = trio.current_time() + self._endpoint.settings.mcp_timeout
             self._notices[exchange] = trio.Event()
             if exchange.method == INITIALIZED and self._greeted.is_set():
@@ -93,7 +95,7 @@ class PostingTransport(Transport):
         return exchange is not None and not exchange.sent
 
     async def stop(self, grace: Grace) -> None:
-        with trio.move_on_after(grace.close):
+        with trio.move_on_after(grace.total):
             for exchange, done in list(self._notices.items()):
                 if exchange.method != INITIALIZED:
                     await done.wait()
@@ -133,4 +135,5 @@ class PostingTransport(Transport):
             if exchange.request is not None:
                 del self._requests[exchange.request]
             else:
+                self._notice_bytes -= len(exchange.body)
                 self._notices.pop(exchange).set()

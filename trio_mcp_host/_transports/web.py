@@ -27,10 +27,11 @@ def http_url(configured: str | httpx2.URL) -> httpx2.URL:
 
 def resolve(base: httpx2.URL, location: str) -> httpx2.URL:
     """A URL that the server has named."""
-    try:
-        return http_url(base.join(location))
-    except (httpx2.InvalidURL, ValueError):
-        raise Fault("it sends us to an invalid URL", may_have_run=False) from None
+    with contextlib.suppress(httpx2.InvalidURL, ValueError):
+        url = http_url(base.join(location))
+        if url.host and url.scheme in ("http", "https"):
+            return url
+    raise Fault("it sends us to an invalid URL", may_have_run=False)
 
 
 def origin_of(url: httpx2.URL) -> str:
@@ -133,6 +134,9 @@ class Web:
             if self._cookies is None or len(self._cookies) > MAX_COOKIES:
                 self._cookies = httpx2.Cookies()
             self._cookies.extract_cookies(response)
+            for cookie in list(self._cookies.jar):
+                if not f"{cookie.name}{cookie.value}".isascii():  # httpx would raise on sending it.
+                    self._cookies.jar.clear(cookie.domain, cookie.path, cookie.name)
         return response
 
     async def _authenticated(self, request: httpx2.Request) -> httpx2.Response:
@@ -146,8 +150,8 @@ class Web:
         async with contextlib.AsyncExitStack() as on_failure:
             async with contextlib.aclosing(auth.async_auth_flow(request)) as flow:
                 while outgoing := await _advance(flow, shown, answer):
-                    if answer and answer.status_code < 300:
-                        break  # It has run, so it is not sent again.
+                    if answer and not 300 <= answer.status_code < 500:
+                        break  # It may have run, so it is not sent again.
                     self._learn_secrets(outgoing)
                     response = await self._send(outgoing)
                     on_failure.push_async_callback(response.aclose)

@@ -23,6 +23,7 @@ from .wire import EDGE, Unreadable
 # take the message in, to learn which call it should cost.
 TOLERATED = 2
 READ_SIZE = 64 * 1024
+HEARTBEAT = 25.0  # Proxies commonly cut a WebSocket that is quiet for 30 or 60 s, calls and all.
 
 _ABNORMAL = 1006
 _MESSAGE_TOO_BIG = 1009
@@ -65,6 +66,7 @@ class WebSocketTransport(QueueingTransport):
             )
             stream.is_open = True
             nursery.start_soon(self._write, socket)
+            nursery.start_soon(_beat, socket)
             try:
                 while True:
                     self._receive(await socket.get_message())
@@ -89,6 +91,13 @@ class WebSocketTransport(QueueingTransport):
             with trio.move_on_after(grace.total):
                 await self._flush()
                 await self._socket.aclose()
+
+
+async def _beat(socket: trio_websocket.WebSocketConnection) -> None:
+    with contextlib.suppress(trio_websocket.ConnectionClosed):
+        while True:
+            await trio.sleep(HEARTBEAT)
+            await socket.pong()  # Not a ping: a server that is busy with a call may not answer.
 
 
 def _explain(close: trio_websocket.CloseReason | None, limit: int) -> str:
