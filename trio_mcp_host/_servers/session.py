@@ -176,8 +176,11 @@ class Session:
     async def _list_if(
         self, offered: object, fetch: Callable[..., Awaitable[Any]], model: type[repair.Model]
     ) -> list[repair.Model]:
+        if not offered:
+            await trio.lowlevel.checkpoint()
+            return []
         try:
-            return (await self._list(fetch, repair.typed(model)))[0] if offered else []
+            return (await self._list(fetch, repair.typed(model)))[0]
         except ErrorReply as reply:
             if reply.code != types.METHOD_NOT_FOUND:
                 raise

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import trio
 
@@ -16,6 +17,7 @@ READ_SIZE = 65536
 # A killed process is gone in a millisecond, unless it is huge or the machine is overloaded. Then
 # it is better to be late than to leave a zombie.
 REAP_TIMEOUT = 0.5
+_PIPES: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
 
 async def reap(process: trio.Process) -> None:
@@ -68,13 +70,7 @@ if sys.platform != "win32":
                         start_new_session=True,
                     )
             process = await trio.lowlevel.open_process(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
+                command, env=env, cwd=cwd, start_new_session=True, **_PIPES
             )
             self._tell("add", process)
             return process
@@ -145,13 +141,7 @@ else:
             limits["BasicLimitInformation"]["LimitFlags"] |= flags
             win32job.SetInformationJobObject(job, kind, limits)
             process = await trio.lowlevel.open_process(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=env,
-                cwd=cwd,
-                creationflags=subprocess.CREATE_NO_WINDOW,
+                command, env=env, cwd=cwd, creationflags=subprocess.CREATE_NO_WINDOW, **_PIPES
             )
             self._jobs[process.pid] = job
             with contextlib.suppress(pywintypes.error):  # It may have exited already.
