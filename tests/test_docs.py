@@ -89,8 +89,6 @@ def test_every_example_is_listed():
 @pytest.mark.parametrize("module", ["", ".models", ".testing"])
 def test_every_public_name_is_in_the_reference(module):
     page = ROOT / "docs" / "api.md"
-    if not page.exists():
-        pytest.skip("docs/api.md does not exist")
     code = re.findall(r"`[^`\n]+`", read(page)) + list(python_blocks(read(page)))
     mentioned = set(re.findall(r"\w+", " ".join(code)))
     names = importlib.import_module(f"trio_mcp_host{module}").__all__

@@ -146,8 +146,12 @@ async def test_content_is_shown_or_described(autojump_clock, block, seen):
     assert not run.errors[-1]
 
 
-KEYWORDS = ["type", "properties", "required", "items", "anyOf", "oneOf", "allOf", "$ref", "$defs", "enum", "default", "pattern", "minimum", "exclusiveMinimum", "additionalProperties", "description", "not", "prefixItems", "patternProperties", "a", "$b", "content", "text", "data", "mimeType", "resource", "uri", "blob", "name", "structuredContent", "isError", "_meta", "annotations"]
-WORDS = ["object", "string", "array", "int", "text", "image", "audio", "resource", "resource_link", "#", "#/$defs/a", "(", "AAAA"]
+KEYWORDS = """
+    type properties required items anyOf oneOf allOf $ref $defs enum default pattern minimum
+    exclusiveMinimum additionalProperties description not prefixItems patternProperties a $b
+    content text data mimeType resource uri blob name structuredContent isError _meta annotations
+""".split()
+WORDS = "object string array int text image audio resource resource_link # #/$defs/a ( AAAA".split()
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
     | st.sampled_from([*WORDS, "", encoded(PNG)]) | st.text(max_size=5),
