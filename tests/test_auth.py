@@ -442,6 +442,17 @@ async def test_logout_forgets_a_token_that_cannot_be_revoked(server):
         assert host.servers["s"].status == "needs-auth"
 
 
+async def test_logout_does_not_wake_a_lazy_server(server):
+    await sign_in(server, discovery_cache=True)
+    server.requests.clear()
+    async with host_for(server, discovery_cache=True, lazy=True) as host:
+        assert host.tools
+        assert await logout(host, "s")
+        assert (dict(host.tools), host.servers["s"].tools) == ({}, ())
+        assert [request.path for request in server.requests] == ["/revoke"]
+        assert (await host.wait_ready("s")).status == "needs-auth"
+
+
 async def test_login_and_logout_evict_the_tool_cache(server):
     async def cached():
         async with host_for(server, discovery_cache=True, lazy=True) as host:

@@ -49,7 +49,10 @@ async def logout(host: Host, server: str) -> bool:
 async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
     """The tools that we know of were listed for somebody else."""
     await target.forget_cache()
-    if target.status.status == "disabled":
+    unwanted = target.is_resting and host._shared.options.lazy
+    if unwanted or target.status.status == "disabled":
+        host._shared.catalogue.remove(target.config.name)
+        target._show(cached=False)
         return target.status
     return await host.reconnect(target.config.name)
 
