@@ -327,7 +327,7 @@ WORDS = st.sampled_from(
     structuredContent resultType input_required inputRequests requestState method params message
     requestedSchema default capabilities serverInfo protocolVersion supportedVersions instructions
     listChanged progress progressToken total requestId level maxTokens code supported 2026-07-28
-    io.modelcontextprotocol/serverInfo""".split()  # noqa: SIM905
+    io.modelcontextprotocol/serverInfo""".split()
 )
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1, 4, -1, 1.5, 10**400, "", "é"]) | WORDS,
