@@ -47,7 +47,7 @@ async def test_a_ranker_cannot_overrule_the_query_syntax():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ConfigError, match=r"onnxruntime.*trio-mcp-host\[embeddings\]"):
+    with pytest.raises(ConfigError, match=r"onnxruntime.*\[embeddings\]"):
         EmbeddingRanker()
 
 

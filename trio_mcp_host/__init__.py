@@ -1,5 +1,6 @@
 """Connect an agent to MCP servers on Trio, with exact deadlines and clean cancellation."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,22 @@ else:
     # the public names are loaded together, when the first is asked for.
     def __getattr__(name):
         if name == "__all__" or not name.startswith("_"):
-            api = importlib.import_module("._api", __name__)
+            api = _import_api()
             globals().update({key: getattr(api, key) for key in [*api.__all__, "__all__"]})
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]
+
+    def _import_api():
+        # The import builds thousands of classes and no garbage. Collecting meanwhile is a tenth
+        # of its time.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module("._api", __name__)
+        finally:
+            if was_enabled:
+                gc.enable()
 
     def __dir__():
         return [*__getattr__("__all__"), "__version__"]

@@ -59,6 +59,7 @@ class Adapter:
     ) -> None:
         # `on_notify` goes unused: it needs a task for each notification, and they come in floods.
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.peer.idle.run)
             self._answering = nursery, on_request
             try:
                 task_status.started()
@@ -118,9 +119,8 @@ class Adapter:
     async def _answer(
         self, handler: OnRequest, request: object, method: str, params: Message | None
     ) -> None:
-        self.peer.question_began()
         try:
-            with self._questions[request]:
+            with self._questions[request], self.peer.idle.paused():
                 result = await handler(cast("Any", _RequestContext(request)), method, params)
                 self.peer.answer(request, result)
         except MCPError as error:
@@ -130,4 +130,3 @@ class Adapter:
             self.peer.answer(request, ErrorReply("Invalid request parameters", INVALID_PARAMS))
         finally:
             del self._questions[request]
-            self.peer.question_ended()

@@ -51,8 +51,7 @@ async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
     await target.forget_cache()
     unwanted = target.is_resting and host._shared.options.lazy
     if unwanted or target.status.status == "disabled":
-        host._shared.catalogue.remove(target.config.name)
-        target._show(cached=False)
+        target.withdraw_tools()
         return target.status
     return await host.reconnect(target.config.name)
 

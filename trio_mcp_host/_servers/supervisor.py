@@ -100,6 +100,10 @@ class Supervisor:
         self.challenge = fault.challenge if isinstance(fault, AuthNeeded) else None
         self._show(challenge=self.challenge and self.redact(self.challenge))
 
+    def withdraw_tools(self) -> None:
+        self._shared.catalogue.remove(self.config.name)
+        self._show(cached=False)
+
     async def forget_cache(self) -> None:
         await self._cache.evict()
 

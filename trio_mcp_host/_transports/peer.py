@@ -10,8 +10,9 @@ import attrs
 import trio
 
 from .base import Endpoint, Transport
-from .faults import ConnectionLost, ErrorReply, Fault, Silence, too_large
+from .faults import ConnectionLost, ErrorReply, Fault, too_large
 from .framing import Overflow
+from .idle import IdleWatch
 from .wire import BARE, Message, Unreadable, decode
 
 logger = logging.getLogger("trio_mcp_host")
@@ -41,7 +42,6 @@ class Listener(Protocol):
 @attrs.define(eq=False)
 class _Call:
     method: str
-    last_heard: float
     progress: collections.deque[tuple[float, float | None, str | None]] | None
     outcome: Message | Fault | None = None
     waiter: trio.lowlevel.ParkingLot = attrs.field(factory=trio.lowlevel.ParkingLot)
@@ -56,6 +56,7 @@ class Peer:
     ) -> None:
         self.lost: ConnectionLost | None = None
         self.closed = trio.Event()
+        self.idle = IdleWatch(self._give_up)
         self.last_abandoned = -math.inf
         self._endpoint = endpoint
         self._listener = listener
@@ -66,9 +67,6 @@ class Peer:
         self._let_a_notice_pass = False
         self._skipped_lines = 0
         self._overflow_blamed = False
-        self._questions = 0
-        self._asked_since = 0.0
-        self._asked_for = 0.0
         self.transport = make_transport(endpoint, self)
 
     # Outgoing
@@ -92,37 +90,32 @@ class Peer:
             params = dict(params or {})
             params["_meta"] = {**params.get("_meta", {}), "progressToken": number}
         backlog = collections.deque[Any](maxlen=MAX_PROGRESS_BACKLOG) if on_progress else None
-        call = _Call(method, self._working_time(), backlog)
+        call = _Call(method, backlog)
         try:
             self._send({"id": number, "method": method}, params, headers)
         except ValueError as error:
             raise Fault(f"the request is not JSON: {error}", may_have_run=False) from None
         self._calls[number] = call
+        if idle != math.inf:
+            self.idle.watch(number, idle)
         try:
             while call.outcome is None or call.progress:
                 if on_progress and call.progress:
                     await on_progress(*call.progress.popleft())
                 else:
-                    await self._wait(call, idle)
+                    await call.waiter.park()
         finally:
+            self.idle.forget(number)
             if self._calls.pop(number, None):
                 self._abandon(number, call)
         if isinstance(call.outcome, Fault):
             raise call.outcome
         return call.outcome
 
-    async def _wait(self, call: _Call, idle: float) -> None:
-        if idle == math.inf or self._questions:
-            await call.waiter.park()
-            return
-        left = call.last_heard + idle - self._working_time()
-        if left < 1e-6:  # Rounding can leave less than a clock is able to advance.
-            raise Silence(
-                f"it sent neither a reply nor progress for {idle:g} s "
-                "(CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT)"
-            )
-        with trio.move_on_after(left):
-            await call.waiter.park()
+    def _give_up(self, number: int, fault: Fault) -> None:
+        if call := self._calls.get(number):
+            self._abandon(number, call)
+            self.settle(number, fault)
 
     def _abandon(self, number: int, call: _Call) -> bool:
         """Return whether the request had left."""
@@ -156,23 +149,6 @@ class Peer:
             if params is not None:
                 message["params"] = params
             self.transport.send(message, headers)
-
-    # The idle timeout's clock stands still while a server waits for an answer from us.
-
-    def question_began(self) -> None:
-        if not self._questions:
-            self._asked_since = trio.current_time()
-        self._questions += 1
-
-    def question_ended(self) -> None:
-        self._questions -= 1
-        if not self._questions:
-            self._asked_for += trio.current_time() - self._asked_since
-            for call in self._calls.values():
-                call.waiter.unpark()
-
-    def _working_time(self) -> float:
-        return (self._asked_since if self._questions else trio.current_time()) - self._asked_for
 
     # Incoming
 
@@ -275,10 +251,11 @@ class Peer:
         return number if number and 0 < number <= self._last_id else None
 
     def _receive_progress(self, params: Message) -> None:
-        call = self._calls.get(_as_number(params.get("progressToken")) or 0)
+        number = _as_number(params.get("progressToken")) or 0
+        call = self._calls.get(number)
         if call is None:
             return
-        call.last_heard = self._working_time()
+        self.idle.heard_from(number)
         done, total, text = params.get("progress"), params.get("total"), params.get("message")
         if call.progress is not None and isinstance(done, int | float):
             total = total if isinstance(total, int | float) else None

@@ -39,7 +39,7 @@ class EmbeddingRanker:
         if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
             raise ConfigError(
                 f"EmbeddingRanker needs {', '.join(missing)}. "
-                "Install the extra: pip install 'trio-mcp-host[embeddings]'"
+                "Install trio-mcp-host with its [embeddings] extra."
             )
         self._model = os.fspath(model)
         self._encoder: Encoder | None = None
