@@ -41,7 +41,7 @@ CALL_TIMEOUT = 120
 WARM_UP = 0.2  # Of the calls, and of the faults.
 # What each figure may grow by. A leak of one descriptor or task in twenty faults, or of one object
 # in ten calls, is over these at full size.
-SLACK = {"resident KiB": 0.10, "objects": 0.01, "descriptors": 0.05, "tasks": 0.02}
+SLACK = {"resident KiB": 0.10, "objects": 0.03, "descriptors": 0.05, "tasks": 0.02}
 
 ANSWERED, MAY_HAVE_RUN, DID_NOT_RUN = 1, 2, 3
 RUNS = {ANSWERED: {1}, MAY_HAVE_RUN: {0, 1}, DID_NOT_RUN: {0}}

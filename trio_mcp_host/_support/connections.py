@@ -78,24 +78,21 @@ class Connections:
             content=cast("httpx2.AsyncByteStream", request.stream),
             extensions=request.extensions,
         )
-        while True:
-            try:
-                with _using_httpcore():
-                    connection = await self._take(request)
-                    try:
-                        response = await connection.handle_async_request(outgoing)
-                    except BaseException:
-                        await self._discard(connection)
-                        raise
-            except httpcore2.ConnectionNotAvailable:
-                continue  # The server had closed it while idle, so nothing was sent.
-            body = _Body(response, partial(self._release, connection, response))
-            return httpx2.Response(
-                response.status,
-                headers=response.headers,
-                stream=body,
-                extensions=response.extensions,
-            )
+        try:
+            with _using_httpcore():
+                connection = await self._take(request)
+                try:
+                    response = await connection.handle_async_request(outgoing)
+                except BaseException:
+                    await self._discard(connection)
+                    raise
+        except httpcore2.ConnectionNotAvailable:
+            # The server had closed it while idle, so nothing was sent. There are few of those.
+            return await self.send(request)
+        body = _Body(response, partial(self._release, connection, response))
+        return httpx2.Response(
+            response.status, headers=response.headers, stream=body, extensions=response.extensions
+        )
 
     async def _take(self, request: httpx2.Request) -> Connection:
         while self._idle and (len(self._idle) > MAX_IDLE or self._idle[0].has_expired()):

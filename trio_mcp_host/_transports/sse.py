@@ -57,9 +57,9 @@ class SseTransport(PostingTransport):
         if not self._announced.is_set():
             await self._announced.wait()
         await self._wait_turn(exchange)
-        while True:
+        for url in self._post_urls:
             try:
-                return await self._post(exchange)
+                return await self._post(url, exchange)
             except Fault as fault:
                 if fault.status != 404 or fault.may_have_run:
                     raise
@@ -68,10 +68,10 @@ class SseTransport(PostingTransport):
                     raise ConnectionLost(reason, may_have_run=False, passing=True) from None
                 if len(self._post_urls) == 1:
                     raise self._not_found(fault) from None
-                del self._post_urls[0]
+                self._post_urls = self._post_urls[1:]
+        raise Fault("it keeps changing its endpoint")
 
-    async def _post(self, exchange: Exchange) -> None:
-        url = self._post_urls[0]
+    async def _post(self, url: httpx2.URL, exchange: Exchange) -> None:
         accepted = False
         try:
             async with self._web.open("POST", _POST, exchange.body, url=url) as response:
