@@ -6,6 +6,7 @@ DATA is a folder with tools.jsonl and queries.jsonl, as docs/tool-search.md desc
 """
 
 import argparse
+import gc
 import itertools
 import json
 import math
@@ -22,6 +23,11 @@ from trio_mcp_host._tools.search import EmbeddingRanker, Index
 
 OWN_QUERIES = Path(__file__).with_name("tool_search_queries")
 SCALE = 5000
+
+
+def milliseconds():
+    """This thread's CPU time, which leaves out the turns of other programs."""
+    return 1000 * time.thread_time()
 
 
 def read_lines(path):
@@ -99,32 +105,39 @@ async def report_recall(tools, sets, ranker):
         print(row)
 
 
-async def longest_stall(work, *args):
-    """The longest that another task had to wait for its turn while `work` ran."""
-    longest = 0
+async def longest_stalls(work, *args):
+    """The longest that `work` kept another task waiting, with and without garbage collection."""
+    collecting = with_gc = without_gc = 0
+
+    def on_collection(phase, info):
+        nonlocal collecting
+        collecting += milliseconds() if phase == "stop" else -milliseconds()
 
     async def watch():
-        nonlocal longest
+        nonlocal collecting, with_gc, without_gc
         while True:
-            before = time.perf_counter()
+            collecting, before = 0, milliseconds()
             try:
                 await trio.lowlevel.checkpoint()
             finally:
-                longest = max(longest, time.perf_counter() - before)
+                step = milliseconds() - before
+                with_gc, without_gc = max(with_gc, step), max(without_gc, step - collecting)
 
+    gc.callbacks.append(on_collection)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(watch)
         await work(*args)
         nursery.cancel_scope.cancel()
-    return longest
+    gc.callbacks.remove(on_collection)
+    return with_gc, without_gc
 
 
 def search_times(searcher, cases):
     times = []
     for case in cases:
-        before = time.perf_counter()
+        before = milliseconds()
         searcher.search(case["query"], 5)
-        times.append(1000 * (time.perf_counter() - before))
+        times.append(milliseconds() - before)
     slow = statistics.quantiles(times, n=20)[-1]
     return f"median {statistics.median(times):.1f}, 95% {slow:.1f}, worst {max(times):.1f} ms"
 
@@ -140,10 +153,12 @@ async def report_speed(rows, sets):
         print(f"\n{SCALE} tools, {layout} ({len({tool.server for tool in tools})})")
         index, plain = Index(), PlainBM25(tools)
         for step in ("index", "replace"):
-            before = time.perf_counter()
-            stall = await longest_stall(fill, index, tools)
-            took = time.perf_counter() - before
-            print(f"  {step}: {took:.2f} s, longest stall {1000 * stall:.1f} ms")
+            before = milliseconds()
+            with_gc, without_gc = await longest_stalls(fill, index, tools)
+            print(
+                f"  {step}: {milliseconds() - before:.0f} ms, longest step {with_gc:.1f} ms, "
+                f"{without_gc:.1f} ms without the garbage collector"
+            )
         for name, cases in {"short queries": short, "tasks": sets["tasks"]}.items():
             print(f"  {name}: {search_times(index, cases)}")
             print(f"    plain BM25: {search_times(plain, cases)}")

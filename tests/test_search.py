@@ -19,6 +19,10 @@ from trio_mcp_host._tools.search._postings import Postings
         ("make a folder", "create_directory"),
         ("get rid of a file", "delete_file"),
         ("open a PR", "createPullRequest"),
+        ("PRs", "createPullRequest"),
+        ("throw away a file", "delete_file"),
+        ("do I need an umbrella", "forecast"),
+        ("hurricane", "forecast"),
         ("github", "createPullRequest"),
         ("hacker news", "top_stories"),
         ("topstories", "top_stories"),
@@ -71,6 +75,50 @@ async def test_a_server_about_the_subject_lifts_its_tools():
     )
     found = index.search("list items quux", 2)
     assert [t.name for t in found] == ["mcp__b__list_items", "mcp__a__list_items"]
+
+
+async def test_a_word_beats_a_synonym_beats_a_shared_subject():
+    index = await filled([tool("s", name) for name in ["shell", "terminal", "process"]])
+    assert names(index.search("terminal", 5)) == ["terminal", "shell", "process"]
+
+
+async def test_a_subject_links_both_ways_and_a_suggestion_one_way():
+    index = await filled([tool("s", name) for name in ["github", "git", "png", "image"]])
+    assert names(index.search("git", 5)) == ["git", "github"]
+    assert names(index.search("github", 5)) == ["github", "git"]
+    assert names(index.search("png", 5)) == ["png", "image"]
+    assert names(index.search("image", 5)) == ["image"]
+
+
+async def test_words_that_suggest_one_term_count_for_less_than_as_many_matches():
+    index = await filled([tool("s", "weather"), tool("s", "quux_plugh")])
+    assert names(index.search("rain snow wind storm quux plugh", 5)) == ["quux_plugh", "weather"]
+
+
+async def test_the_query_s_own_word_beats_several_synonyms():
+    index = await filled([tool("s", "remove_erase_destroy"), tool("s", "delete")])
+    assert names(index.search("deleting", 5)) == ["delete", "remove_erase_destroy"]
+
+
+async def test_a_number_counts_for_less_than_a_word():
+    index = await filled([tool("s", "15"), tool("s", "quux")])
+    assert names(index.search("15 quux", 5)) == ["quux", "15"]
+
+
+@pytest.mark.parametrize("word", ["pdf", "cve", "gpu", "url"])
+async def test_the_plural_of_an_abbreviation(word):
+    assert names((await filled([tool("s", word)])).search(f"+{word.upper()}s", 5)) == [word]
+
+
+@pytest.mark.parametrize(
+    "padding",
+    ["the " * 48, " ".join(f"z{n}" for n in range(24)), "获取搜索删除" * 20],
+    ids=["words", "terms", "guesses"],
+)
+async def test_only_the_start_of_a_long_query_is_read(padding):
+    index = await filled([tool("s", "quux")])
+    assert names(index.search(f"quux {padding}", 5)) == ["quux"]
+    assert index.search(f"{padding} quux", 5) == []
 
 
 async def test_required_words():
@@ -211,8 +259,9 @@ def test_any_tool_and_any_query(name, description, schema, query):
 
 def test_every_entry_of_the_word_lists_can_be_looked_up():
     for entries in _lexicon._thesaurus().values():
-        for entry, others in entries:
-            assert others in _lexicon.related(*entry.split("-")), entry
+        for entry, sense in entries:
+            assert sense in _lexicon.related(*entry.split("-")), entry
+            assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+){0,2}", entry)
     text = Path(_lexicon.__file__).with_name("glossary.txt").read_text("utf-8")
     foreign = " ".join(re.findall(r"^[^#\n]*:(.*)", text, re.MULTILINE)).split()
     assert [word for word in foreign if word != _lexicon.fold(word)] == []

@@ -13,7 +13,7 @@ _MAX_NAME = 200
 _MAX_TEXT = 1500
 _MAX_TERMS = 400
 _MAX_SCHEMA_NODES = 100
-_SATURATION = 1.2  # BM25's k1.
+_SATURATION = 0.9  # BM25's k1.
 _LENGTH_BIAS = 0.6  # BM25's b.
 
 
@@ -30,8 +30,8 @@ def strengths(tool: ToolInfo) -> dict[str, int]:
         (tool.title[:_MAX_NAME], 1.0, 3),
         (tool.server[:_MAX_NAME], 1.5, 2),
         (summary, 1.0, 15),
-        (notes, 0.5, 30),
-        (" ".join(_schema_texts(tool.input_schema))[:_MAX_TEXT], 0.4, 30),
+        (notes, 0.35, 30),
+        (" ".join(_schema_texts(tool.input_schema))[:_MAX_TEXT], 0.3, 30),
     )
     use: dict[str, float] = {}
     for text, weight, usual in fields:

@@ -1,15 +1,25 @@
 """What search knows about language: stems, a thesaurus and a glossary."""
 
+import bisect
 import functools
-import importlib.resources
+import operator
 import re
 import threading
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 _ACCENT = re.compile("[\u0300-\u036f]")
+# The stemmer leaves the plural on an abbreviation that lacks an early vowel: PDFs, CVEs, GPUs.
+_SHORT_PLURAL = re.compile("[b-df-hj-np-tv-xz]{2,}[eu]?(?<!s)s")
 _SHORTEST_ROOT = 4
 _LONGEST_DENSE_WORD = 8
+# How far each kind of thesaurus line is trusted, where the word itself is 1.
+_TRUST = {"": 0.9, ">": 0.75, "~": 0.55}
+
+# How far some words are trusted, and those words, between spaces. Phrases are hyphenated.
+Sense = tuple[float, str]
+_ENTRY = operator.itemgetter(0)
 
 
 def fold(text: str) -> str:
@@ -23,6 +33,8 @@ def fold(text: str) -> str:
 @functools.lru_cache(maxsize=2048)
 def stem(word: str) -> str:
     """The English stem of a folded word."""
+    if _SHORT_PLURAL.fullmatch(word):
+        return word[:-1]
     return _stemmer(threading.get_ident())(word)
 
 
@@ -43,19 +55,18 @@ def load() -> None:
     _glossary()
 
 
-def related(*phrase: str) -> list[list[str]]:
-    """For each sense of a word or phrase, what can stand for it. Phrases are hyphenated."""
+def related(*phrase: str) -> list[Sense]:
+    """For each sense of a word or phrase, what can stand for it."""
     # Stemming all of the thesaurus would slow start-up, so only likely entries are stemmed.
     likely = _thesaurus().get(_key(phrase))
     if not likely:
         return []
     stems = list(map(stem, phrase))
-    # A stem differs from the start of its word in the last letter at most.
-    start = stems[0][:-1]
+    # A stem is the start of its word, but for some last letters: make, copi, possibl.
+    start = stems[0][:-1] if stems[0][-1] in "eil" else stems[0]
+    first, last = (bisect.bisect_left(likely, edge, key=_ENTRY) for edge in (start, start + "~"))
     return [
-        others
-        for entry, others in likely
-        if entry.startswith(start) and list(map(stem, entry.split("-"))) == stems
+        sense for entry, sense in likely[first:last] if list(map(stem, entry.split("-"))) == stems
     ]
 
 
@@ -87,14 +98,17 @@ def _key(phrase: Sequence[str]) -> str:
 
 
 @functools.cache
-def _thesaurus() -> dict[str, list[tuple[str, list[str]]]]:
-    table: dict[str, list[tuple[str, list[str]]]] = {}
+def _thesaurus() -> dict[str, list[tuple[str, Sense]]]:
+    table: dict[str, list[tuple[str, Sense]]] = {}
     for line in _lines("thesaurus.txt"):
-        entries, _, suggested = line.partition(">")
-        others = (suggested or entries).split()
-        for entry in entries.split():
-            table.setdefault(_key(entry.split("-")), []).append((entry, others))
-    return table
+        left, sign, right = line.partition("~" if "~" in line else ">")
+        links = [(left, right), (right, left)] if sign == "~" else [(left, right or left)]
+        for entries, others in links:
+            sense = (_TRUST[sign], others)
+            for entry in entries.split():
+                key = _key(entry.split("-")) if "-" in entry else entry[:2]
+                table.setdefault(key, []).append((entry, sense))
+    return {key: sorted(likely, key=_ENTRY) for key, likely in table.items()}
 
 
 @functools.cache
@@ -107,5 +121,5 @@ def _glossary() -> dict[str, list[str]]:
 
 
 def _lines(name: str) -> list[str]:
-    text = importlib.resources.files(__package__).joinpath(name).read_text("utf-8")
+    text = Path(__file__).with_name(name).read_text("utf-8")
     return [line for line in text.splitlines() if line and not line.startswith("#")]

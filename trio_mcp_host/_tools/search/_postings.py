@@ -61,7 +61,8 @@ class Postings:
 
     def count(self, term: str) -> int:
         """How many tools use the term."""
-        return len(self._shown(term)) // 2 if term in self._rows else 0
+        row = self._rows.get(term, b"")
+        return len(self._shown(term)) // 2 if row and self._hidden else len(row) // _PAIR.size
 
     def get(self, term: str) -> Iterable[tuple[int, int]]:
         """The slot of each tool that uses the term, and the term's strength there."""

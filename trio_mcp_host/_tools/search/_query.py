@@ -12,11 +12,13 @@ from ._postings import Postings
 from ._words import bigrams, is_dense, is_stop_word, parts, words
 
 MAX_QUERY = 1000
+# A search runs on the event loop, so it stops reading its query at the first of these.
 _MAX_WORDS = 48
+_MAX_TERMS = 24
+_MAX_GUESSES = 200
 
 # How far each kind of guess is trusted, where the query's own word is 1.
 _TRANSLATION = 0.9
-_SYNONYM = 0.8
 _PREFIX = 0.6
 _PIECE = 0.7
 _BIGRAM = 0.6
@@ -51,24 +53,19 @@ def selected_names(query: str) -> list[str] | None:
 
 def required_words(query: str) -> list[str]:
     marked = " ".join(_REQUIRED.findall(query[:MAX_QUERY]))
-    return list(dict.fromkeys(words(marked)))[:_MAX_WORDS]
+    return list(dict.fromkeys(words(marked)))[:_MAX_TERMS]
 
 
 def concepts(query: str, postings: Postings) -> list[Concept]:
     text, arguments = _set_arguments_aside(query[:MAX_QUERY])
-    asked = [part for word in words(text)[: 2 * _MAX_WORDS] for part in _split(word, postings)]
     found: dict[str, dict[str, float]] = {}
-    for position, word in enumerate(asked):
-        if len(found) >= _MAX_WORDS:
+    guesses = 0
+    for term, trust in _all_readings(text, postings):
+        merge(found.setdefault(term, {}), trust)
+        guesses += len(trust)
+        if len(found) >= _MAX_TERMS or guesses >= _MAX_GUESSES:
             break
-        for term, trust in _readings(word, postings):
-            merge(found.setdefault(term, {}), trust)
-        for length in (2, 3):
-            phrase = asked[max(0, position + 1 - length) : position + 1]
-            if len(phrase) == length and (trust := _phrase(phrase, postings)):
-                for member in [w for w in phrase if not is_stop_word(w)] or phrase[:1]:
-                    merge(found.setdefault(stem(member), {}), trust)
-    for word in words(arguments)[:_MAX_WORDS]:
+    for word in words(arguments)[:_MAX_TERMS]:
         term = stem(_lexicon.fold(word))
         found.setdefault(term, {term: _ARGUMENT})
     return [Concept(term, trust) for term, trust in found.items()]
@@ -81,6 +78,21 @@ def _set_arguments_aside(query: str) -> tuple[str, str]:
     arguments += [f"file path {path}" for path in _PATH.findall(query)]
     query = _PATH.sub(lambda path: " ".join(_EXTENSION.findall(path[0])), query)
     return query, " ".join(arguments)
+
+
+def _all_readings(text: str, postings: Postings) -> Iterator[tuple[str, dict[str, float]]]:
+    """What each word may mean, alone and with those before it. Nothing is read until asked for."""
+    split = (part for word in words(text) for part in _split(word, postings))
+    asked: list[str] = []
+    for word in itertools.islice(split, _MAX_WORDS):
+        if word not in asked:
+            yield from _readings(word, postings)
+        asked.append(word)
+        for length in (2, 3):
+            phrase = asked[-length:]
+            if len(phrase) == length and (trust := _phrase(phrase, postings)):
+                for member in [w for w in phrase if not is_stop_word(w)] or phrase[:1]:
+                    yield stem(member), trust
 
 
 def _split(word: str, postings: Postings) -> list[str]:
@@ -100,6 +112,9 @@ def _readings(word: str, postings: Postings) -> Iterator[tuple[str, dict[str, fl
             yield from _translated(english)
         return
     if is_stop_word(word) or not word:
+        return
+    if word.isdigit():
+        yield word, {word: _ARGUMENT}
         return
     term = stem(word)
     trust = _with_synonyms(word, 1.0)
@@ -131,14 +146,15 @@ def _with_synonyms(word: str, trust: float) -> dict[str, float]:
 
 
 def _synonyms(phrase: list[str]) -> dict[str, float]:
-    terms = []
-    for other in itertools.chain.from_iterable(_lexicon.related(*phrase)):
-        # The index holds single words, so a phrase is looked for as one: "signin", "todo".
-        terms.append(other.replace("-", ""))
-        # An abbreviation also finds the words that it is short for: "pr", "pull request".
-        if "-" in other and "".join(word[0] for word in other.split("-")) == phrase[0]:
-            terms += other.split("-")
-    return dict.fromkeys(map(stem, terms), _SYNONYM)
+    trust: dict[str, float] = {}
+    for value, others in sorted(_lexicon.related(*phrase)):
+        for other in others.split():
+            # The index holds single words, so a phrase is looked for as one: "signin", "todo".
+            trust[stem(other.replace("-", ""))] = value
+            # An abbreviation also finds the words that it is short for: "pr", "pull request".
+            if "-" in other and "".join(word[0] for word in other.split("-")) == stem(phrase[0]):
+                trust |= dict.fromkeys(map(stem, other.split("-")), value)
+    return trust
 
 
 def _phrase(phrase: list[str], postings: Postings) -> dict[str, float]:
@@ -170,4 +186,5 @@ def _halves(word: str, postings: Postings) -> tuple[str, ...]:
 def merge(trust: dict[str, float], more: dict[str, float]) -> None:
     """Add `more` to `trust`, keeping the higher value for each term."""
     for term, value in more.items():
-        trust[term] = max(value, trust.get(term, 0))
+        if value > trust.get(term, 0):
+            trust[term] = value

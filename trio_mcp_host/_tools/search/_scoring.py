@@ -1,8 +1,7 @@
 """How well tools answer a query: the query half of BM25F, and a second look at the leaders."""
 
-import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -11,10 +10,12 @@ from ._document import FULL_STRENGTH
 from ._postings import Postings
 from ._query import Concept, merge
 
-# The most (term, tool) pairs that one search reads. Only long queries to large catalogues reach
-# it, and they lose their commonest terms, which would have moved the order least.
-_MAX_POSTINGS = 5000
+# The most (term, tool) pairs that one search reads. Only queries to large catalogues reach it, and
+# they lose their weakest guesses and commonest terms, which would have moved the order least.
+_MAX_POSTINGS = 2500
+_REPEAT = 0.25
 _NAME_BONUS = 0.3
+_LITERAL_BONUS = 0.8
 _SERVER_BONUS = 0.5
 
 
@@ -32,14 +33,13 @@ def rough_scores(concepts: Sequence[Concept], postings: Postings, size: int) -> 
     """A score for each tool that matches, by slot, out of `size` tools in all."""
     scores: dict[int, float] = {}
     for weights in _affordable(concepts, postings, size):
-        # A tool earns a concept once, by its best term, however many synonyms it uses.
-        best: dict[int, float] = {}
+        # A second word for the same thing adds a little: two equal ones are worth 1.4 of one.
+        earned: dict[int, float] = {}
         for term, weight in weights.items():
             for slot, strength in postings.get(term):
                 score = weight * strength
-                if slot not in best or score > best[slot]:
-                    best[slot] = score
-        for slot, score in best.items():
+                earned[slot] = math.hypot(earned[slot], score) if slot in earned else score
+        for slot, score in earned.items():
             scores[slot] = scores[slot] + score if slot in scores else score
     return scores
 
@@ -48,7 +48,7 @@ def refine(
     leaders: Mapping[int, Entry],
     rough: Mapping[int, float],
     concepts: Sequence[Concept],
-    servers: Mapping[str, Collection[int]],
+    servers: Mapping[str, Mapping[int, Entry]],
 ) -> list[tuple[ToolInfo, float]]:
     """The leading tools, best first, after evidence that costs too much to gather for all."""
     trust: dict[str, float] = {}
@@ -57,15 +57,19 @@ def refine(
     # A server whose tools match on the whole is about the query's subject. Two blanks join the
     # average, because a server of one tool says nothing that the tool did not.
     subject = {
-        name: sum(map(rough.get, servers[name], itertools.repeat(0))) / (len(servers[name]) + 2)
+        name: math.fsum(map(rough.__getitem__, rough.keys() & servers[name].keys()))
+        / (len(servers[name]) + 2)
         for name in {entry.server for entry in leaders.values()}
     }
+    own = {concept.term for concept in concepts}
     ranked = []
     for slot, entry in leaders.items():
         # A name that the query wholly accounts for beats one with words to spare.
         asked = sum(trust.get(term, 0) for term in entry.name_terms) / (len(entry.name_terms) or 1)
         score = rough[slot] + _SERVER_BONUS * subject[entry.server]
-        ranked.append((entry.tool, score * (1 + _NAME_BONUS * asked)))
+        # A tool that has all of the query's own words needs no guesses. Having some says little.
+        literal = (len(own.intersection(entry.terms)) / (len(own) or 1)) ** 4
+        ranked.append((entry.tool, score * (1 + _NAME_BONUS * asked + _LITERAL_BONUS * literal)))
     return sorted(ranked, key=lambda pair: (-pair[1], pair[0].name))
 
 
@@ -86,9 +90,14 @@ def _affordable(
             weight = concept.trust[term] * min(ceiling, rarity(count))
             offers.append((term != concept.term, -weight, number, term, count))
     chosen: list[dict[str, float]] = [{} for _ in concepts]
+    # A term is read once, for the concept with the best claim. The others add to its weight.
+    owners: dict[str, dict[str, float]] = {}
     spent = 0
     for _, weight, number, term, count in sorted(offers):
-        if not spent or spent + count <= _MAX_POSTINGS:
+        if term in owners:
+            owners[term][term] -= _REPEAT * weight / FULL_STRENGTH
+        elif not spent or spent + count <= _MAX_POSTINGS:
             spent += count
-            chosen[number][term] = -weight / FULL_STRENGTH
+            owners[term] = chosen[number]
+            owners[term][term] = -weight / FULL_STRENGTH
     return chosen

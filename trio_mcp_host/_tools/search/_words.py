@@ -24,7 +24,7 @@ _STOP_WORDS = frozenset(
     will with within would you your give tell provide kindly thanks try trying able
     al como con da de del dos du el em en la las le les los na para por que um uma un una une y
     au aux dans des et pour sur auf aus das dem den der ein eine einen einer im mit und von zu zur
-    """.split()  # noqa: SIM905 (a list would take a line a word)
+    """.split()
 )
 
 
