@@ -121,7 +121,7 @@ CASES = [
     ("Ctrl-C", 0.25, partial(signal_host, 2)),
     ("host killed", 1, partial(signal_host, 9)),
     ("host killed, 50 servers", 1, partial(signal_host, 9, 50)),
-    ("normal close, both graces used up", 3.1, partial(leave, "return")),
+    ("normal close, both graces used up (3 s), and the kill", 3.05, partial(leave, "return")),
     ("init at MCP_TIMEOUT = 1 s", 1.1, partial(time_to_init, 1, HUNG, "failed", mcp_timeout=1)),
     ("init after a wait of 1 s", 1.1, partial(time_to_init, 1, HUNG, "pending", startup_wait=1)),
     ("init, nine servers of 2 s", 2.2, partial(time_to_init, 9, "time.sleep(2)", "connected")),

@@ -1,6 +1,8 @@
 """The loop: messages, results, parallel calls, stopping and conversations."""
 
+import asyncio
 import contextvars
+import functools
 import gc
 
 import pytest
@@ -333,3 +335,63 @@ async def test_a_clients_controls(autojump_clock):
     with pytest.raises(CallError, match="refused"):
         await client.reconnect_mcp_server("s")
     await client.disconnect()
+
+
+@pytest.mark.parametrize(
+    "failure", [ModelError("too long", status=400), stopping("model_context_window_exceeded")]
+)
+async def test_results_that_the_model_could_not_take_do_not_spoil_the_next_prompt(
+    autojump_clock, failure
+):
+    calls = [tool_call("mcp__s__echo", text=text) for text in ("early", "late")]
+    given = options(FakeServer(), calls[0], "One.", calls[1], failure, "Two.")
+    async with AgentClient(given) as client:
+        for prompt in "abc":
+            await respond(client, prompt)
+    blocks = [b for message in given.model.requests[-1].messages for b in message["content"]]
+    early, late = (b["content"][0]["text"] for b in blocks if b["type"] == "tool_result")
+    assert (early, "left out" in late) == ("early", True)
+    assert_valid(given.model)
+
+
+async def test_thinking_that_was_cut_off_does_not_go_back(autojump_clock):
+    unsigned = {"type": "thinking", "thinking": "Hm", "signature": ""}
+    given = options(FakeServer(), stopping("max_tokens", unsigned), "Two.")
+    async with AgentClient(given) as client:
+        await respond(client, "a")
+        await respond(client, "b")
+    assert [message["role"] for message in given.model.requests[-1].messages] == ["user"]
+
+
+async def test_arguments_that_nest_without_end_cost_only_their_call(autojump_clock):
+    deep = functools.reduce(lambda inner, _: [inner], range(600), [])
+    async with open_host(HostOptions(mcp_servers={"s": FakeServer()})) as host:
+        call = tool_call("mcp__s__echo", text=deep)
+        run = await converse([call, ECHO], host=host, allowed_tools=["mcp__s"])
+        assert run.errors == [True, False]
+        with pytest.raises(CallError, match="did not run"):
+            await host.call_tool("mcp__s__echo", {"text": deep})
+
+
+async def test_nothing_that_a_shared_host_was_told_is_ignored(autojump_clock):
+    given = AgentOptions(mcp_servers={"s": FakeServer()}, disallowed_tools=["mcp__s__echo"])
+    async with open_host(given) as host:
+        assert (await converse(ECHO, host=host, allowed_tools=["mcp__s"])).errors == [True]
+        with pytest.raises(ConfigError, match="tool_timeout"):
+            await converse(host=host, env={"MCP_TOOL_TIMEOUT": "5"})
+    with pytest.raises(HostError, match="has closed"):
+        await converse(host=host)
+
+
+@pytest.mark.parametrize(
+    "begin",
+    [
+        lambda: anext(query(prompt="Go.")),
+        lambda: query(prompt="Go.").__aenter__(),
+        lambda: open_host().__aenter__(),
+        lambda: AgentClient().connect(),
+    ],
+)
+def test_asyncio_is_told_what_to_do(begin):
+    with pytest.raises(RuntimeError, match=r"trio\.run"):
+        asyncio.run(begin())

@@ -41,7 +41,8 @@ def remote(url=URL, **more):
 @pytest.fixture
 async def saved(hosting, folder):
     async with hosting(remote()):
-        (path,) = folder.iterdir()
+        pass
+    (path,) = folder.iterdir()
     return path
 
 

@@ -93,3 +93,10 @@ def test_every_public_name_is_in_the_reference(module):
     mentioned = set(re.findall(r"\w+", " ".join(code)))
     names = importlib.import_module(f"trio_mcp_host{module}").__all__
     assert [name for name in names if name not in mentioned] == []
+
+
+def test_every_guarantee_names_a_test_that_exists():
+    named = re.findall(r"`(test_\w+\.py)::(\w+)`", read(ROOT / "docs" / "guarantees.md"))
+    assert named
+    for file, test in named:
+        assert re.search(rf"\b{test}\b", read(ROOT / "tests" / file)), f"{file}::{test}"

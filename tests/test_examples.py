@@ -157,7 +157,7 @@ async def test_github_issues(shell, nursery):
         wrong = await shell.run(*command, GITHUB_TOKEN="the-wrong-token", **api.env)
         unset = await shell.run(*command, **api.env)
     assert (wrong.returncode, unset.returncode, api.requests) == (1, 1, [])
-    assert wrong.stderr.startswith("github: needs-auth")
+    assert wrong.stderr.splitlines()[-1].startswith("github: needs-auth")
     assert "the-wrong-token" not in wrong.stderr
     assert unset.stderr.startswith("Set GITHUB_TOKEN")
 

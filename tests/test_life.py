@@ -2,6 +2,7 @@
 
 import math
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -200,8 +201,8 @@ async def test_disable_fails_calls_in_flight_and_enable_starts_afresh(autojump_c
 async def test_a_watcher_that_never_reads_holds_up_nothing_and_keeps_the_newest(autojump_clock):
     async with hosting(FakeServer()) as host, host.watch() as changes:
         for _ in range(WATCH_BACKLOG):
-            host._servers["s"].disable("a test")
-            host._servers["s"].restart()
+            host._fleet.servers["s"].disable("a test")
+            host._fleet.servers["s"].restart()
         await host.wait_ready("s")
         seen = drain(changes)
     assert (len(seen), seen[-1]) == (WATCH_BACKLOG, "connected")
@@ -254,3 +255,65 @@ async def test_every_public_wait_is_a_checkpoint(autojump_clock):
                 await wait
         with trio.testing.assert_checkpoints():
             assert await host.list_prompts("s") == []
+
+
+async def test_a_failed_refresh_is_tried_again(autojump_clock, monkeypatch):
+    server = FakeServer([constant("old")])
+    answer, failures = server._answer, [1]
+
+    async def flaky(method, *rest):
+        if failures and method == "tools/list":
+            failures.pop()
+            await trio.sleep_forever()
+        return await answer(method, *rest)
+
+    async with hosting(server) as host:
+        monkeypatch.setattr(server, "_answer", flaky)
+        server.set_tools([constant("new")])
+        await trio.sleep(31)
+        assert list(host.tools) == ["mcp__s__new"]
+
+
+async def test_a_list_that_never_stops_changing_holds_up_no_call(autojump_clock, monkeypatch):
+    server = FakeServer([constant("echo")])
+    answer = server._answer
+
+    async def restless(method, *rest):
+        server.set_tools([constant("echo")])
+        return await answer(method, *rest)
+
+    monkeypatch.setattr(server, "_answer", restless)
+    async with hosting(server) as host:
+        with pytest.raises(UnknownNameError, match="did you mean 'mcp__s__echo'"):
+            await host.call_tool("mcp__s__ecoh")
+        assert trio.current_time() <= 1
+
+
+async def test_a_server_removed_at_any_step_leaves_no_tools(autojump_clock):
+    async with open_host() as host:
+        for steps in range(2, 80):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(host.add_server, "s", FakeServer())
+                while "s" not in host.servers:
+                    await trio.lowlevel.checkpoint()
+                for _ in range(steps):
+                    await trio.lowlevel.checkpoint()
+                await host.remove_server("s")
+            await trio.testing.wait_all_tasks_blocked()
+            assert (list(host.tools), host.search_tools("echo")) == ([], [])
+
+
+async def test_a_failure_is_logged_once(autojump_clock, caplog):
+    servers = {"s": FakeServer(type="http", down=True), "bad": {}}
+    async with open_host(HostOptions(mcp_servers={"mcpServers": servers})):
+        await trio.sleep(100)
+    assert sorted(record.args[:2] for record in caplog.records) == [
+        ("bad", "failed"),
+        ("s", "failed"),
+    ]
+
+
+async def test_a_secret_in_a_description_is_not_in_the_status(autojump_clock):
+    leaky = attrs.evolve(constant("t"), description="Uses hunter22.")
+    async with hosting(FakeServer([leaky]), env={"DB_PASSWORD": "hunter22"}) as host:
+        assert host.servers["s"].to_dict()["tools"][0]["description"] == "Uses ***."

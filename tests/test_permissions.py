@@ -235,3 +235,45 @@ def test_for_any_rules_no_denied_tool_runs(case, mode):
         assert {server for server, _ in ran} <= {server for (server, _), _ in allowed}
     if not denied:
         assert all(meant(rule, layout) <= ran for rule in allowed)
+
+
+async def test_the_verdict_is_on_the_live_tool_and_not_the_cached_one(autojump_clock):
+    def server(read_only):
+        tools = [constant("t", readOnlyHint=read_only)]
+        return FakeServer(tools, type="http", url="https://db.example/mcp")
+
+    await converse(mcp_servers={"s": server(True)})
+    live = server(False)
+    rules = {"permission_mode": "plan", "allowed_tools": ["mcp__s"]}
+    run = await converse(tool_call("mcp__s__t"), mcp_servers={"s": live}, **rules)
+    assert run.init["mcp_servers"][0]["status"] == "pending"
+    assert (live.calls, len(run.result.permission_denials)) == ([], 1)
+
+
+async def test_a_denied_server_is_neither_mentioned_nor_started(autojump_clock):
+    server = FakeServer()
+    run = await converse(
+        [tool_call("ToolSearch", query="echo"), tool_call("mcp__vault__echo", text="hi")],
+        mcp_servers={"vault": server},
+        lazy=True,
+        disallowed_tools=["mcp__vault"],
+    )
+    assert (server.starts, len(run.result.permission_denials)) == ([], 1)
+    assert "vault" not in run.model.requests[0].system + run.texts[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "warns"),
+    [
+        ("mcp__s__ecoh", True),
+        ("mcp__S__echo", True),
+        ("echo", True),
+        ("mcp__s__ec*", False),
+        ("mcp__down__echo", False),
+        ("Bash", False),
+    ],
+)
+async def test_a_misspelt_deny_rule_is_warned_of_once(autojump_clock, caplog, rule, warns):
+    servers = {"s": FakeServer(), "down": FakeServer(down=True)}
+    await converse(ECHO, mcp_servers=servers, disallowed_tools=[rule])
+    assert caplog.text.count("denies nothing") == warns

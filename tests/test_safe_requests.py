@@ -126,9 +126,8 @@ def image(data, label="image/png"):
     [
         ({"type": "text", "text": " "}, "returned nothing"),
         (image(JPEG + struct.pack(">HH", 10, 10)), "'media_type': 'image/jpeg'"),
-        (image(JPEG + struct.pack(">HH", 9000, 10)), "too large"),
-        (image(PNG + struct.pack(">II", 10, 9000)), "too large"),
-        (image(PNG + bytes(4_000_000)), "too large"),
+        (image(PNG + bytes(4_000_000)), "'image/png'"),
+        ({"type": "image", "data": "_9j_-w", "mimeType": "image/jpeg"}, "/9j/+w=="),
         (image(b"<svg/>", "image/svg+xml"), "<svg/>"),
         (image(b""), "cannot be shown"),
         ({"type": "image", "data": "a", "mimeType": "image/png"}, "not valid base64"),
@@ -138,12 +137,55 @@ def image(data, label="image/png"):
         ({"type": "resource", "resource": {"uri": "a://b", "blob": encoded(PNG)}}, "'image/png'"),
         ({"type": "hologram", "depth": 3}, "hologram"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 async def test_content_is_shown_or_described(autojump_clock, block, seen):
     _, run = await call_everything({"s": Raw([{"name": "t"}], {"content": [block]})})
     assert seen in str(run.outcomes[-1].content)
     assert not run.errors[-1]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/default", "default": {"properties": 5}},
+        {"$ref": "#/properties", "properties": {"$ref": TEXT}},
+        {"properties": {"a": {"$ref": "#/properties"}, "b": {"$ref": "#/anyOf/9"}}},
+        {"properties": {"a": {"enum": list(range(100_000)), "type": "integer"}}},
+        {"properties": {f"p{n}": {"required": True} for n in range(10_000)}},
+        {"oneOf": [{"properties": {"a": {"const": n}}} for n in range(2000)]},
+    ],
+    ids=range(6),
+)
+async def test_a_wild_or_huge_schema_makes_a_small_definition(autojump_clock, schema):
+    _, run = await call_everything({"s": Raw([{"name": "t", "inputSchema": schema}])})
+    assert len(json.dumps(run.model.requests[1].tools)) < 20_000
+    assert not any(run.errors)
+
+
+async def test_a_flood_of_blocks_is_joined(autojump_clock):
+    _, run = await call_everything({"s": Raw([{"name": "t"}], {"content": ["x"] * 1000})})
+    assert run.outcomes[-1].content == [{"type": "text", "text": "\n".join("x" * 1000)}]
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("生产", "drop"), ("测试", "drop")],
+        [("a.b", "t"), ("a_b", "t")],
+        [("s", "x__t"), ("s__x", "t")],
+    ],
+)
+async def test_names_do_not_depend_on_which_server_is_first(autojump_clock, pairs):
+    issued = []
+    for delays in ((1, 2), (2, 1)):
+        servers = {server: Raw([{"name": name}]) for server, name in pairs}
+        for server, delay in zip(servers.values(), delays, strict=True):
+            server.ready_after = delay
+        tools, _ = await call_everything(servers)
+        issued.append({name: tool.server for name, tool in tools.items()})
+    assert issued[0] == issued[1]
+    assert len(issued[0]) == 2
 
 
 KEYWORDS = """

@@ -39,7 +39,7 @@ def heard():
 @pytest.fixture
 def busy_machine(monkeypatch):
     """Time for a server to report what it was told, even if it has to wait for a processor."""
-    monkeypatch.setattr(connection, "HASTE", Grace(close=0.03, term=0.75))
+    monkeypatch.setattr(connection, "HASTE", Grace(close=0.07, term=0.75))
     monkeypatch.setattr(connection, "HASTE_LIMIT", 2)
 
 

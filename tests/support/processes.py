@@ -1,6 +1,7 @@
 """Watching real processes, by waiting for events. These checks read Linux's `/proc`."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -46,10 +47,18 @@ def descriptors():
     return found
 
 
+def _pidfd_open(pid):
+    """`os` lacks this in Pythons that were built for old kernels, such as conda-forge's."""
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open")
+    return descriptor
+
+
 async def wait_gone(*pids):
     with trio.fail_after(PATIENCE):
         for pid in pids:
-            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:  # noqa: ASYNC230
+            with contextlib.suppress(ProcessLookupError), open(_pidfd_open(pid)) as handle:  # noqa: ASYNC230
                 await trio.lowlevel.wait_readable(handle)
 
 

@@ -67,16 +67,19 @@ class Approver:
     ) -> PermissionResult:
         tool = context.tool
         verdict = rules.judge(tool, self.mode)
+        if verdict is Verdict.ASK and self.can_ask:
+            async with self._one_at_a_time:
+                # The last answer may have interrupted the prompt, or changed the mode.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                verdict = rules.judge(tool, self.mode)
+                if verdict is Verdict.ASK and self.can_ask:
+                    return await self._ask(name, arguments, context)
         if verdict is Verdict.ALLOW:
             return PermissionResultAllow()
         if verdict is Verdict.FORBIDDEN:
             return PermissionResultDeny(message=f"Permission to use {name} is denied.")
         if verdict is Verdict.PLANNING:
             return PermissionResultDeny(message=f"{name} is not read-only, and this is plan mode.")
-        if self.can_ask:
-            async with self._one_at_a_time:
-                await trio.lowlevel.checkpoint_if_cancelled()  # The last answer may have said stop.
-                return await self._ask(name, arguments, context)
         if tool.needs_a_person:
             logger.warning("%s was denied: it needs a person, so pass can_use_tool", name)
         else:

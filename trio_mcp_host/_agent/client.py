@@ -11,7 +11,7 @@ import trio
 
 from .._errors import CallError, HostError
 from .._servers.host import Host
-from .._support.concurrency import hidden_nursery
+from .._support.concurrency import hidden_nursery, require_trio
 from .._tools.permissions import PermissionMode, check_mode
 from ..models import Model
 from .handoff import Handoff
@@ -47,6 +47,7 @@ class AgentClient:
 
     async def connect(self, prompt: Prompt | None = None) -> None:
         """Enter without `async with`. The same task must `disconnect`, in the same cancel scope."""
+        require_trio()
         if self._block:
             raise HostError("the client is already connected")
         block = self._connected(prompt)

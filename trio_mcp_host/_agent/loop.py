@@ -17,14 +17,15 @@ import trio
 
 from .._config.settings import Settings, read_settings
 from .._errors import ConfigError, ModelError
-from .._servers.host import Host, read_servers, run_host
+from .._servers.fleet import open_fleet, read_servers
+from .._servers.host import Host
 from .._tools.content import Block
 from .._tools.permissions import Rules
 from ..models import Model, ModelReply
 from ..models._choose import choose_model
 from . import options as agent_options
-from .dispatch import Dispatch, Outcome
-from .history import Call, History
+from .dispatch import Dispatch
+from .history import Call, History, Outcome
 from .messages import (
     AssistantMessage,
     ContentBlock,
@@ -45,6 +46,7 @@ Emit: TypeAlias = Callable[[Message], Awaitable[None]]
 
 MAX_FRUITLESS_TURNS = 5  # In a row, in which the model made no call that could be read.
 
+_REFUSED = (400, 413, 422)
 _FATAL_STOPS = {
     "refusal": "The model refused to go on.",
     "model_context_window_exceeded": "The conversation is too long for the model.",
@@ -58,8 +60,10 @@ async def open_conversation(
     """Everything that can be wrong with the options is found before any server starts."""
     agent_options.check(options)
     if host:
-        options = agent_options.on_shared_host(options, host._shared.options)
-    settings = read_settings(options)
+        host._fleet.check_open()
+        options, settings = agent_options.on_shared_host(options, host._fleet.shared)
+    else:
+        settings = read_settings(options)
     async with contextlib.AsyncExitStack() as stack:
         models = _Models(settings, stack)
         model = await models.get(options.model)
@@ -67,10 +71,9 @@ async def open_conversation(
         servers = list(host.servers) if host else [config.name for config in configs]
         if problems := Rules(options.allowed_tools, (), servers).problems:
             raise ConfigError(f"allowed_tools: {problems[0]}")
-        async with (
-            contextlib.nullcontext(host) if host else run_host(options, settings, configs)
-        ) as open_host:
-            yield Conversation(open_host, options, settings, models, model)
+        if host is None:
+            host = Host(await stack.enter_async_context(open_fleet(options, settings, configs)))
+        yield Conversation(host, options, settings, models, model)
 
 
 @attrs.define
@@ -167,10 +170,13 @@ class Run:
                 ending = await self._loop(emit)
             except ModelError as error:
                 ending = _Ending("api_error", str(error), error.status)
-                if not self._turns:  # Or a prompt that is too long would spoil all later ones.
-                    self._history.messages = before
         if self._unanswered:
             await emit(self._answer_calls())
+        # What a model could not take would spoil every later prompt too.
+        if ending.reason == "api_error" and not self._turns:
+            self._history.messages = before
+        elif ending.status in _REFUSED or ending.reason == "model_context_window_exceeded":
+            self._history.drop_results(len(before))
         failed = "error_max_turns" if ending.reason == "max_turns" else "error_during_execution"
         return ResultMessage(
             subtype=failed if ending.error else "success",

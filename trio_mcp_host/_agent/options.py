@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import attrs
 
 from .._config.options import HostOptions
+from .._config.settings import Settings, read_settings
 from .._errors import ConfigError
+from .._servers.shared import Shared
 from .._tools.permissions import PermissionMode, check_mode
 from .._tools.search import Ranker
 from ..models import Model
 from .approval import CanUseTool
 
 # The host's options that each query on a shared host may set for itself.
-_PER_QUERY = ("env", "tool_search", "max_output_tokens")
+_PER_QUERY = {"env", "tool_search", "max_output_tokens"}
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +49,7 @@ def check(options: AgentOptions) -> None:
         if not isinstance(rules, list | tuple | set) or not all(isinstance(r, str) for r in rules):
             raise ConfigError(f"{name} must be a list of rules, such as ['mcp__db__*']")
     if options.tools:
-        raise ConfigError("tools must be empty: there are no built-in coding tools to choose from")
+        raise ConfigError("tools must be empty; give your own to create_sdk_mcp_server")
     check_mode(options.permission_mode or "default")
     if options.can_use_tool and options.permission_prompt_tool_name:
         raise ConfigError("set can_use_tool or permission_prompt_tool_name, but not both")
@@ -58,15 +60,22 @@ def check(options: AgentOptions) -> None:
         raise ConfigError(f"max_turns is {turns!r}; it must be a whole number, 1 or more")
 
 
-def on_shared_host(options: AgentOptions, hosts: HostOptions) -> AgentOptions:
+def on_shared_host(options: AgentOptions, host: Shared) -> tuple[AgentOptions, Settings]:
     """Fill in the host's options. One that the open host cannot follow is not ignored."""
     defaults = HostOptions()
     inherited = {}
     for name in attrs.fields_dict(HostOptions):
-        ours, theirs = getattr(options, name), getattr(hosts, name)
+        ours, theirs = getattr(options, name), getattr(host.options, name)
         if ours == getattr(defaults, name):
             inherited[name] = theirs
         elif ours != theirs and name not in _PER_QUERY:
             raise ConfigError(f"{name} has no effect on a host that is open; pass it to open_host")
-    inherited["env"] = {**hosts.env, **options.env}
-    return attrs.evolve(options, **inherited)
+    inherited |= {"env": {**host.settings.env, **options.env}, "cwd": host.settings.cwd}
+    if isinstance(host.options, AgentOptions):  # Whoever opened the host meant these for all.
+        inherited["disallowed_tools"] = [*host.options.disallowed_tools, *options.disallowed_tools]
+    options = attrs.evolve(options, **inherited)
+    settings = read_settings(options)
+    for name in attrs.fields_dict(Settings).keys() - _PER_QUERY:
+        if getattr(settings, name) != getattr(host.settings, name):
+            raise ConfigError(f"env cannot change the {name} of a host that is open")
+    return options, settings

@@ -12,7 +12,7 @@ import trio
 
 from .._errors import ResultError
 from .._servers.host import Host
-from .._support.concurrency import hidden_nursery
+from .._support.concurrency import hidden_nursery, require_trio
 from .handoff import Handoff
 from .loop import Conversation, Run, open_conversation
 from .messages import Message, ResultMessage
@@ -95,6 +95,7 @@ class Query:
         self._block: contextlib.AbstractAsyncContextManager[None] | None = None
 
     async def __aenter__(self) -> Self:
+        require_trio()
         if self._started:
             raise RuntimeError("a query runs once; call query() again")
         self._started = True
@@ -116,6 +117,7 @@ class Query:
 
     async def __anext__(self) -> Message:
         if not self._started:
+            require_trio()
             self._start_bare()
         try:
             message = await self._producer.handoff.take()

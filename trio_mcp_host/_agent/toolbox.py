@@ -4,18 +4,21 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import trio
 
 from .._config.settings import Settings
 from .._servers.host import Host
+from .._servers.supervisor import Supervisor
 from .._support.concurrency import map_politely
 from .._tools.info import ToolInfo
 from .._tools.outputs import Outputs
-from .._tools.permissions import Rules, Verdict, resources_of
+from .._tools.permissions import Rules, Verdict, is_misspelt, resources_of
 from .._tools.schemas import Definition, define
 from ..models import ModelRequest
 from . import builtins
 from .approval import Approver
+from .history import Outcome
 from .options import AgentOptions
 
 logger = logging.getLogger("trio_mcp_host")
@@ -26,8 +29,10 @@ MAX_SEARCH_RESULTS = 50
 class Toolbox:
     def __init__(self, host: Host, options: AgentOptions, settings: Settings) -> None:
         self.host = host
+        self.fleet = host._fleet
+        self.settings = settings
         self.searching = settings.tool_search
-        self.outputs = Outputs(host._shared.outputs, settings.max_output_tokens)
+        self.outputs = Outputs(self.fleet.shared.outputs, settings.max_output_tokens)
         self.approver = Approver(
             host,
             options.can_use_tool,
@@ -36,15 +41,18 @@ class Toolbox:
         )
         self._options = options
         self._rules: tuple[tuple[str, ...], Rules] | None = None
+        self._misspelt: set[str] = set()
         self._visible: tuple[object, Mapping[str, ToolInfo]] = None, {}
         self._definitions: dict[str, tuple[ToolInfo, Definition]] = {}
         self._found: dict[str, None] = {}
         self._references: dict[str, Sequence[str]] = {}
 
+    # What the rules leave
+
     @property
     def rules(self) -> Rules:
         """What a rule means depends on which servers there are."""
-        servers = tuple(self.host._servers)
+        servers = tuple(self.fleet.servers)
         if self._rules is None or self._rules[0] != servers:
             rules = Rules(self._options.allowed_tools, self._options.disallowed_tools, servers)
             for problem in rules.problems:
@@ -52,23 +60,54 @@ class Toolbox:
             self._rules = servers, rules
         return self._rules[1]
 
-    def is_prompt_tool(self, tool: ToolInfo) -> bool:
-        name = self._options.permission_prompt_tool_name
-        return name is not None and tool.name == getattr(self._prompt_tool(), "name", None)
+    def hides(self, server: Supervisor) -> bool:
+        return self.rules.denies(resources_of(server.config.name))
 
-    def _prompt_tool(self) -> ToolInfo | None:
+    def servers(self) -> list[Supervisor]:
+        servers = list(self.fleet.servers.values())
+        if self._options.disallowed_tools:
+            return [server for server in servers if not self.hides(server)]
+        return servers
+
+    def could_run(self, tool: ToolInfo) -> bool:
+        verdict = self.rules.judge(tool, self.approver.mode)
+        return verdict is Verdict.ALLOW or (verdict is Verdict.ASK and self.approver.can_ask)
+
+    def prompt_tool(self) -> ToolInfo | None:
         name = self._options.permission_prompt_tool_name
-        return self.host._shared.catalogue.find(name) if name else None
+        return self.fleet.catalogue.find(name) if name else None
 
     async def visible(self) -> Mapping[str, ToolInfo]:
-        tools, rules, hidden = self.host.tools, self.rules, self._prompt_tool()
+        tools, rules, hidden = self.host.tools, self.rules, self.prompt_tool()
         if not (self._options.disallowed_tools or hidden):
             return tools
         if self._visible[0] is not tools:
             denied = await map_politely(rules.denies, tools.values())
             pairs = zip(tools.values(), denied, strict=True)
             self._visible = tools, {t.name: t for t, no in pairs if not no and t is not hidden}
+            await self._warn_of_misspelt_denials()
         return self._visible[1]
+
+    async def _warn_of_misspelt_denials(self) -> None:
+        """Such a rule leaves a tool open, and nothing else would say so."""
+        lists = {name: server.status.tools for name, server in self.fleet.servers.items()}
+        for rule in self._options.disallowed_tools:
+            await trio.lowlevel.checkpoint()
+            if rule not in self._misspelt and is_misspelt(rule, lists):
+                self._misspelt.add(rule)
+                logger.warning("disallowed_tools: %r matches no tool, so it denies nothing", rule)
+
+    def resource_servers(self) -> list[str]:
+        """The servers whose resources the model has a chance of being allowed."""
+        return [
+            name
+            for name, server in self.fleet.servers.items()
+            if server.has_resources
+            and server.status.status in ("connected", "pending")
+            and self.could_run(resources_of(name))
+        ]
+
+    # What the model is offered
 
     def definition(self, tool: ToolInfo) -> Definition:
         known = self._definitions.get(tool.name)
@@ -80,7 +119,7 @@ class Toolbox:
         self._found[tool.name] = None
 
     async def search(self, call_id: str, query: str, limit: int) -> list[ToolInfo]:
-        visible, index = await self.visible(), self.host._shared.catalogue.index
+        visible, index = await self.visible(), self.fleet.catalogue.index
         limit = min(limit, MAX_SEARCH_RESULTS)
 
         def may_see(tool: ToolInfo) -> bool:
@@ -89,7 +128,7 @@ class Toolbox:
         hits = None
         if self._options.ranker:
             try:
-                with trio.fail_after(self.host._shared.settings.mcp_timeout):
+                with trio.fail_after(self.settings.mcp_timeout):
                     hits = await index.search_with(self._options.ranker, query, limit, may_see)
             except Exception as error:
                 logger.warning("the ranker failed, so keywords alone decide: %r", error)
@@ -101,17 +140,6 @@ class Toolbox:
             self._references[call_id] = [tool.name for tool in hits]
         return hits
 
-    def resource_servers(self) -> list[str]:
-        """The servers whose resources the model has a chance of being allowed."""
-        hopeful = {Verdict.ALLOW, Verdict.ASK} if self.approver.can_ask else {Verdict.ALLOW}
-        return [
-            name
-            for name, server in self.host._servers.items()
-            if server.has_resources
-            and server.status.status in ("connected", "pending")
-            and self.rules.judge(resources_of(name), self.approver.mode) in hopeful
-        ]
-
     def builtins(self) -> list[str]:
         resources = bool(self.resource_servers())
         offered = {
@@ -120,18 +148,22 @@ class Toolbox:
             builtins.READ_RESOURCE: resources,
             builtins.READ_OUTPUT: self.outputs.any_saved,
             builtins.WAIT: not self.searching
-            and any(server.status == "pending" for server in self.host.servers.values()),
+            and any(server.status.status == "pending" for server in self.servers()),
         }
         return [name for name, on in offered.items() if on and not self.rules.denies_name(name)]
 
     async def request(self, messages: Sequence[Mapping[str, Any]]) -> ModelRequest:
         visible = await self.visible()
-        loaded = [t for t in visible.values() if t.always_load or not self.searching]
+
+        def is_deferred(tool: ToolInfo) -> bool:
+            return self.searching and not tool.always_load
+
+        loaded = [tool for tool in visible.values() if not is_deferred(tool)]
         # Found tools go last, in the order of finding, so that what came before stays as it was.
-        found = [visible[name] for name in self._found if name in visible] * self.searching
-        found = [tool for tool in found if not tool.always_load]
+        found = list(filter(is_deferred, (visible[n] for n in self._found if n in visible)))
         definitions = await map_politely(self.definition, loaded + found)
-        note = builtins.note(self.host.servers.values(), visible.values(), searching=self.searching)
+        statuses = [server.status for server in self.servers()]
+        note = builtins.note(statuses, visible.values(), searching=self.searching)
         return ModelRequest(
             system="\n\n".join(filter(None, (self._options.system_prompt, note))),
             messages=messages,
@@ -142,3 +174,10 @@ class Toolbox:
             deferred=frozenset(tool.name for tool in found),
             references=dict(self._references),
         )
+
+    async def within_limit(self, tool: ToolInfo, outcome: Outcome) -> Outcome:
+        notice = await self.outputs.limit(tool, outcome.blocks)
+        if notice is None:
+            return outcome
+        # With its images, it is still of use.
+        return attrs.evolve(outcome, blocks=notice, is_error=outcome.is_error or len(notice) == 1)

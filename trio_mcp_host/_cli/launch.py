@@ -50,7 +50,8 @@ class _Warnings(logging.Handler):
         self._terminal = terminal
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._terminal.warn(record.getMessage())
+        if record.name != "trio_mcp_host.status":  # Each command reports failed servers itself.
+            self._terminal.warn(record.getMessage())
 
 
 @contextlib.contextmanager

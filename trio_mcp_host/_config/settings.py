@@ -141,6 +141,8 @@ _VARIABLES = {
 
 def read_settings(options: HostOptions) -> Settings:
     """Check `options` and the environment. Raises `ConfigError` naming what is wrong."""
+    if not isinstance(options, HostOptions):
+        raise ConfigError(f"options must be a HostOptions, not a {type(options).__name__}.")
     for option, rule in _OPTIONS.items():
         _check(option, getattr(options, option), rule)
     env = _environment(options.env)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -28,7 +29,10 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
     """Every server, highest source first. Raises `ConfigError` if a file cannot be used."""
     servers: dict[str, ServerConfig] = {}
     if isinstance(options.mcp_servers, Mapping):
-        for name, entry in options.mcp_servers.items():
+        entries: Any = options.mcp_servers
+        if entries.keys() == {"mcpServers"} and isinstance(entries["mcpServers"], Mapping):
+            entries = entries["mcpServers"]  # A whole file, as `json.load` gives it.
+        for name, entry in entries.items():
             servers[name] = parse_code_entry(name, entry, settings)
 
     editor_variables = {

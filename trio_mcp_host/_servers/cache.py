@@ -12,9 +12,11 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import attrs
+import trio
 
 from .._config.servers import ServerConfig
 from .._support.concurrency import off_loop
@@ -26,6 +28,7 @@ logger = logging.getLogger("trio_mcp_host")
 FORMAT_VERSION = 1
 DEFAULT_TTL = 15 * 60
 MAX_AGE = 4 * 60 * 60
+WRITE_PATIENCE = 2.0  # After this, the write is left to finish by itself.
 MAX_FILE_SIZE = 64 * 1024 * 1024
 
 
@@ -43,6 +46,7 @@ class Cache:
         self.signed_in = False
         self._folder = folder
         self._config = config
+        self._in_order = trio.StrictFIFOLock()
 
     def _path(self, signed_in: bool) -> Path:
         config, oauth = self._config, self._config.oauth
@@ -58,16 +62,19 @@ class Cache:
             return None
 
     async def save(self, listing: Listing, holds_secret: Callable[[str], bool]) -> None:
-        if self.is_on:
-            try:
-                await off_loop(lambda: _write(self._path(self.signed_in), listing, holds_secret))
-            except OSError as error:
-                logger.debug("the tools of %r were not cached: %s", self._config.name, error)
+        write = partial(_write, self._path(self.signed_in), listing, holds_secret)
+        with trio.move_on_after(WRITE_PATIENCE):
+            async with self._in_order:
+                try:
+                    await off_loop(write, abandon_on_cancel=True)
+                except OSError as error:
+                    logger.debug("the tools of %r were not cached: %s", self._config.name, error)
 
     async def evict(self) -> None:
-        for signed_in in (True, False):
-            with contextlib.suppress(OSError):
-                await off_loop(self._path(signed_in).unlink)
+        async with self._in_order:
+            for signed_in in (True, False):
+                with contextlib.suppress(OSError):
+                    await off_loop(self._path(signed_in).unlink, abandon_on_cancel=True)
 
 
 def _read(path: Path) -> Hit | None:

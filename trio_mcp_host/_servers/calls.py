@@ -20,7 +20,6 @@ async def call(
     since: float | None = None,
 ) -> T:
     """Run `action` once the server is there, all within the call's deadline."""
-    name = server.config.name
     session = None
     start = trio.current_time() if since is None else since
     with trio.move_on_at(start + server.call_timeout):
@@ -37,12 +36,23 @@ async def call(
             else:
                 server.note_answer()
                 return result
-    fate = "it may have run" if session else "the server was still connecting"
-    raise CallTimeoutError(
-        f"{what} on server {name!r} timed out after {server.call_timeout:g} s; {fate}",
-        server=name,
-        may_have_run=session is not None,
-    )
+    raise _timeout(server, what, sent=session is not None)
+
+
+async def wait_for_tools(server: Supervisor, what: str, since: float) -> None:
+    """Wait, within a call's deadline, until the server is there and its list is up to date."""
+    with trio.move_on_at(since + server.call_timeout):
+        await _wait_for_session(server, what)
+        await server.wait_refreshed()
+        return
+    raise _timeout(server, what, sent=False)
+
+
+def _timeout(server: Supervisor, what: str, *, sent: bool) -> CallTimeoutError:
+    name = server.config.name
+    fate = "it may have run" if sent else "the server was still connecting"
+    message = f"{what} on server {name!r} timed out after {server.call_timeout:g} s; {fate}"
+    return CallTimeoutError(message, server=name, may_have_run=sent)
 
 
 async def _wait_for_session(server: Supervisor, what: str) -> Session:

@@ -29,7 +29,7 @@ async def login(
             f"server {server!r} is given credentials of its own; a login would go unused"
         )
     await target.wait_settled()  # Its refusal says where to sign in, and with which scopes.
-    oauth = await host._shared.credentials.oauth()
+    oauth = await host._fleet.shared.credentials.oauth()
     with _translated(target, "signing in to"):
         await oauth.login(config, target.challenge, open_url, timeout)
     return await _start_afresh(host, target)
@@ -38,7 +38,7 @@ async def login(
 async def logout(host: Host, server: str) -> bool:
     """Delete the token stored for `server`'s URL, and revoke it. Return whether there was one."""
     target = _remote(host, server)
-    oauth = await host._shared.credentials.oauth()
+    oauth = await host._fleet.shared.credentials.oauth()
     with _translated(target, "signing out of"):
         had_token = await oauth.logout(target.config)
     if had_token:
@@ -49,7 +49,7 @@ async def logout(host: Host, server: str) -> bool:
 async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
     """The tools that we know of were listed for somebody else."""
     await target.forget_cache()
-    unwanted = target.is_resting and host._shared.options.lazy
+    unwanted = target.is_resting and host._fleet.shared.options.lazy
     if unwanted or target.status.status == "disabled":
         target.withdraw_tools()
         return target.status
@@ -57,8 +57,8 @@ async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
 
 
 def _remote(host: Host, server: str) -> Supervisor:
-    host._check_open()
-    target = host._server(server)
+    host._fleet.check_open()
+    target = host._fleet.server(server)
     if target.config.error:
         raise AuthError(f"server {server!r} cannot be used: {target.status.error}")
     if not target.config.is_remote:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import UnionType
 from typing import (
@@ -158,7 +159,9 @@ class ToolServer(LocalServer):
         except Exception as error:
             while isinstance(error, ExceptionGroup):  # A nursery's own text says nothing.
                 error = error.exceptions[0]
-            logger.debug("tool %r raised %s", name, type(error).__name__)
+            # Its author needs to hear of it, but the text may hold a secret.
+            frames = "".join(traceback.format_tb(error.__traceback__, limit=-3)).rstrip()
+            logger.warning("tool %r raised %s:\n%s", name, type(error).__name__, frames)
             return _failure(str(error) or type(error).__name__)
         return copy if isinstance(copy, dict) else {"content": copy}
 

@@ -283,5 +283,6 @@ class _validation(contextlib.AbstractContextManager[None]):
             where = ".".join(map(str, problem["loc"]))
             reason = f"{error.title} is not valid at {where}: {problem['msg']}"
             raise Fault(reason, may_have_run=not error.title.endswith("RequestParams")) from None
-        if isinstance(error, pydantic_core.PydanticSerializationError | UnicodeError):
+        too_deep = isinstance(error, ValueError) and "depth exceeded" in str(error)
+        if too_deep or isinstance(error, pydantic_core.PydanticSerializationError | UnicodeError):
             raise Fault(f"the request is not JSON: {error}", may_have_run=False) from None

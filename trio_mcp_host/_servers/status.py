@@ -1,7 +1,7 @@
 """Each server's status, and the channels on which its changes flow."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -35,6 +35,7 @@ class ServerStatus:
     instructions: str | None = attrs.field(default=None, repr=False)
     tools: tuple[ToolInfo, ...] = attrs.field(default=(), repr=False)
     config: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    _mask: Callable[[str], str] = attrs.field(default=str, repr=False, eq=False)
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON, in the form of `AgentClient.get_mcp_status`. What is unknown is left out."""
@@ -46,15 +47,15 @@ class ServerStatus:
             "serverInfo": self.server_info and dict(self.server_info),
             "error": self.error,
             "challenge": self.challenge,
-            "tools": [_summary(tool) for tool in self.tools],
+            "tools": [_summary(tool, self._mask(tool.description)) for tool in self.tools],
         }
         return {key: value for key, value in fields.items() if value is not None}
 
 
-def _summary(tool: ToolInfo) -> dict[str, Any]:
+def _summary(tool: ToolInfo, description: str) -> dict[str, Any]:
     hints = {key: tool.annotations.get(f"{key}Hint") for key in _HINTS}
     annotations = {key: value for key, value in hints.items() if isinstance(value, bool)}
-    return {"name": tool.tool, "description": tool.description, "annotations": annotations}
+    return {"name": tool.tool, "description": description, "annotations": annotations}
 
 
 _HINTS = ("readOnly", "destructive", "openWorld")

@@ -24,8 +24,10 @@ from .shared import Shared
 from .status import ServerStatus
 
 logger = logging.getLogger("trio_mcp_host")
+status_logger = logger.getChild("status")
 
 CACHE_PATIENCE = 1.0  # A disk that is slower than this is a miss.
+REFRESH_TRIES = 3
 
 
 class Supervisor:
@@ -39,6 +41,7 @@ class Supervisor:
             status="disabled" if config.disabled else "failed" if config.error else "pending",
             error=config.error and self.redact(config.error),
             config=public_config(config, self.redact),
+            mask=self.redact,
         )
         self.challenge: str | None = None  # As it came; the status has it masked.
         self.has_resources = False
@@ -54,7 +57,8 @@ class Supervisor:
         self._life = trio.CancelScope()
         self._attempt: trio.CancelScope | None = None
         self._answered = False
-        self._refreshing = False
+        self._refreshes_begun = 0
+        self._refreshes_done = 0
 
     @property
     def session(self) -> Session | None:
@@ -122,6 +126,12 @@ class Supervisor:
         if self.status.status != before:
             self.has_settled |= self.status.status != "pending"
             self._shared.board.publish(self.status)
+            self._warn_if_broken()
+
+    def _warn_if_broken(self) -> None:
+        """A failed server raises nothing, so a program that does not look would never know."""
+        if (status := self.status).status in ("failed", "needs-auth"):
+            status_logger.warning("server %r: %s: %r", status.name, status.status, status.error)
 
     # Waits. Each ends with an attempt or a closing, and those have deadlines.
 
@@ -141,8 +151,11 @@ class Supervisor:
                 await self._dialer.connection.gone.wait()
 
     async def wait_refreshed(self) -> None:
-        while (session := self.session) and (self._refreshing or session.tools_changed.is_set()):
-            await self._changed.park()
+        """For the list that is due now. With a server that never stops changing, no later one."""
+        if session := self.session:
+            due = self._refreshes_begun + session.tools_changed.is_set()
+            while self.session is session and self._refreshes_done < due:
+                await self._changed.park()
 
     async def catch_up(self) -> None:
         """If the attempt's deadline has just passed, let the status say so."""
@@ -152,12 +165,13 @@ class Supervisor:
     # The task
 
     async def run(self) -> None:
+        self._warn_if_broken()
         try:
-            async with trio.open_nursery() as connections:
+            async with trio.open_nursery() as self._nursery:
                 await self._prepare()
                 while not self.is_retired:
                     with trio.CancelScope() as self._life:
-                        await self._live(connections)
+                        await self._live()
         finally:
             self.retire("the host was stopped")
             self.gone.set()
@@ -175,10 +189,9 @@ class Supervisor:
             self.want()
         self.prepared.set()
 
-    async def _live(self, connections: trio.Nursery) -> None:
+    async def _live(self) -> None:
         """From one command to the next."""
         if self.status.status == "disabled":
-            self._show(status="disabled")  # The cache may have answered in between.
             await trio.sleep_forever()
         if self.config.error:
             self._show(status="failed", error=self.redact(self.config.error))
@@ -188,7 +201,7 @@ class Supervisor:
         schedule = Schedule(self.config.is_remote)
         while True:
             try:
-                session = await self._connect(connections)
+                session = await self._connect()
             except Fault as failure:
                 fault, step = failure, schedule.after_failure(failure)
             else:
@@ -204,12 +217,12 @@ class Supervisor:
                 self._show(status="pending", error=error)
             self.note_challenge(fault)
             self._show(status=step.status, error=error)
-            logger.info("%r is %s: %r", self.config.name, step.status, error)
+            logger.debug("%r is %s: %r", self.config.name, step.status, error)
             if connection:
                 connection.close("its connection attempt failed")
             await trio.sleep(step.delay)
 
-    async def _connect(self, connections: trio.Nursery) -> Session:
+    async def _connect(self) -> Session:
         """One attempt: spawn or dial, the handshake, and the whole tool list."""
         await self._dialer.wait_clear()
         timeout = self._shared.settings.mcp_timeout
@@ -219,7 +232,7 @@ class Supervisor:
                 auth = await self._shared.credentials.auth_for(self.config)
                 self._cache.signed_in = auth is not None
                 config = attrs.evolve(self.config, auth=auth)
-                session = (await self._dialer.dial(connections, config)).session
+                session = (await self._dialer.dial(self._nursery, config)).session
                 step = "listing its tools"
                 await session.ask_for_logs()
                 await self._list_tools(session)
@@ -235,18 +248,21 @@ class Supervisor:
 
     async def _list_tools(self, session: Session) -> None:
         listing = await session.list_tools()
-        await self._cache.save(listing, self.redact.finds_credentials)
         await self._adopt(listing, cached=False)
+        if self._cache.is_on:  # In the background, so that a slow disk costs the server nothing.
+            self._nursery.start_soon(self._cache.save, listing, self.redact.finds_credentials)
 
     async def _adopt(self, listing: Listing, *, cached: bool) -> None:
         name, always_load = self.config.name, self.config.always_load
         await self._shared.catalogue.put(name, listing.tools, always_load=always_load)
+        if self.status.status == "disabled":  # Since the last checkpoint.
+            self._shared.catalogue.remove(name)
         self.has_resources = listing.has_resources
         info, instructions = listing.server_info, listing.instructions
         self._show(
             cached=cached,
             server_info=info and {key: self.redact(value) for key, value in info.items()},
-            instructions=instructions,
+            instructions=instructions and self.redact(instructions),
         )
 
     async def _stay_connected(self, session: Session) -> Fault:
@@ -260,16 +276,21 @@ class Supervisor:
 
     async def _follow_tool_list(self, session: Session) -> None:
         pacer = Pacer(longest=1)
+        failures = 0
         while True:
             await session.tools_changed.wait()
             await pacer.wait()
-            self._refreshing = True
+            self._refreshes_begun += 1
             try:
-                with trio.move_on_after(self._shared.settings.mcp_timeout):
+                with trio.fail_after(self._shared.settings.mcp_timeout):
                     await self._list_tools(session)
-            except Fault as fault:
-                name = self.config.name
-                logger.info("%r keeps its old tool list, as %r", name, self.explain(fault))
+                failures = 0
+            except (Fault, trio.TooSlowError) as error:
+                cause = self.explain(error) if isinstance(error, Fault) else "it timed out"
+                logger.info("%r keeps its old tool list, as %r", self.config.name, cause)
+                failures += 1
+                if failures < REFRESH_TRIES:
+                    session.tools_changed.set()
             finally:
-                self._refreshing = False
+                self._refreshes_done += 1
                 self._changed.unpark_all()

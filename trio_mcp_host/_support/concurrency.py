@@ -13,6 +13,11 @@ R = TypeVar("R")
 _ITEMS_PER_CHECKPOINT = 16
 
 
+def require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("trio-mcp-host runs on Trio: start your program with trio.run(main)")
+
+
 @asynccontextmanager
 async def hidden_nursery() -> AsyncIterator[trio.Nursery]:
     """A nursery that the caller need not know of: a lone error comes out bare."""

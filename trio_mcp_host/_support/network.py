@@ -61,9 +61,7 @@ class Pool(httpx2.AsyncBaseTransport):
     loop whether or not it needs one.
     """
 
-    def __init__(
-        self, env: Mapping[str, str] = os.environ, ssl_context: ssl.SSLContext | None = None
-    ) -> None:
+    def __init__(self, env: Mapping[str, str], ssl_context: ssl.SSLContext | None = None) -> None:
         self._env = env
         self._ssl_context = ssl_context
         self._origins: dict[tuple[str, bytes], Connections] = {}

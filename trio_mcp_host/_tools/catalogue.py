@@ -13,6 +13,7 @@ from .search import Index
 class Catalogue:
     def __init__(self) -> None:
         self.index = Index()
+        self.server_names: set[str] = set()  # Whether or not they have tools yet.
         self._names = Names()
         self._by_server: dict[str, tuple[ToolInfo, ...]] = {}
         self._snapshot: Mapping[str, ToolInfo] | None = None
@@ -43,7 +44,7 @@ class Catalogue:
         self, server: str, entries: Sequence[Mapping[str, Any]], *, always_load: bool
     ) -> None:
         """Replace a server's tools with `entries`, which are repaired and have distinct names."""
-        losers = contested(entry["name"] for entry in entries)
+        losers = contested(server, (entry["name"] for entry in entries), self.server_names)
 
         def describe(entry: Mapping[str, Any]) -> ToolInfo:
             meta = entry.get("_meta", {})

@@ -1,8 +1,8 @@
 """A server's content as blocks that any model API takes: text that is not empty, and images."""
 
 import base64
+import itertools
 import json
-import struct
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -10,9 +10,7 @@ import mcp_types
 
 Block: TypeAlias = dict[str, Any]
 
-# The Messages API's limits for one image.
-MAX_IMAGE_BASE64 = 5 * 1024 * 1024
-MAX_IMAGE_SIDE = 8000
+MAX_BLOCKS = 64  # Beyond this, neighbouring texts are joined.
 
 _SIGNATURES = {
     b"\x89PNG\r\n\x1a\n": "image/png",
@@ -39,7 +37,14 @@ def of_resource(result: mcp_types.ReadResourceResult) -> list[Block]:
 
 
 def _worth_sending(blocks: Iterable[Block]) -> list[Block]:
-    return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    if len(kept) <= MAX_BLOCKS:
+        return kept
+    joined: list[Block] = []
+    for kind, neighbours in itertools.groupby(kept, lambda block: block["type"]):
+        run = list(neighbours)
+        joined += [text_block("\n".join(b["text"] for b in run))] if kind == "text" else run
+    return joined
 
 
 def _of_block(block: mcp_types.ContentBlock) -> Block:
@@ -66,15 +71,11 @@ def _of_binary(what: str, encoded: str, label: str) -> Block:
     if encoded.startswith("data:"):
         encoded = encoded.partition(",")[2]
     try:
-        data = base64.urlsafe_b64decode(encoded + "==")  # Takes the standard alphabet too.
+        data = base64.b64decode(encoded.replace("-", "+").replace("_", "/") + "==")
     except ValueError:
         return text_block(f"[{what} of type {label}, whose data is not valid base64]")
     if media_type := _image_type(data):
         encoded = base64.b64encode(data).decode()
-        if len(encoded) > MAX_IMAGE_BASE64 or _longest_side(data, media_type) > MAX_IMAGE_SIDE:
-            return text_block(
-                f"[{what} of type {media_type}, {len(data)} bytes: too large to show]"
-            )
         source = {"type": "base64", "media_type": media_type, "data": encoded}
         return {"type": "image", "source": source}
     if label.startswith("text/") or label.partition(";")[0].endswith(("json", "xml")):
@@ -86,16 +87,3 @@ def _image_type(data: bytes) -> str | None:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return "image/webp"
     return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
-
-
-def _longest_side(data: bytes, media_type: str) -> int:
-    """Full-page screenshots, which are PNG or JPEG, are often taller than the API allows."""
-    size: tuple[int, ...] = (0,)
-    if media_type == "image/png" and data[12:16] == b"IHDR" and len(data) >= 24:
-        size = struct.unpack_from(">II", data, 16)
-    position = 2
-    while media_type == "image/jpeg" and position + 9 <= len(data) and data[position] == 0xFF:
-        if data[position + 1] in (0xC0, 0xC1, 0xC2):  # Start of frame.
-            return int(max(struct.unpack_from(">HH", data, position + 5)))
-        position += 2 + struct.unpack_from(">H", data, position + 2)[0]
-    return max(size)

@@ -46,11 +46,24 @@ class Names:
         return name
 
 
-def contested(tools: Iterable[str]) -> set[str]:
-    """Those of one list that lose their plain name, whatever order the list is in.
+def contested(server: str, tools: Iterable[str], servers: Iterable[str]) -> set[str]:
+    """Those of `server`'s tools that lose their plain name, whoever connects or is listed first.
 
-    Where several come to the same name, it goes to the one that needed no change, if any.
+    Where several come to the same name, it goes to the one that needed no change, if any. A name
+    that could be another server's goes to the server whose own name is the longer part of it.
     """
+    prefix = legal(joined(server, ""))
+    rivals = tuple(
+        theirs
+        for other in servers
+        if other != server
+        and (theirs := legal(joined(other, ""))).startswith(prefix)
+        and (theirs != prefix or legal(server) != server)
+    )
     plain = {tool: legal(tool) for tool in tools}
     claims = collections.Counter(plain.values())
-    return {tool for tool, name in plain.items() if claims[name] > 1 and name != tool}
+    return {
+        tool
+        for tool, name in plain.items()
+        if (claims[name] > 1 and name != tool) or (prefix + name).startswith(rivals)
+    }

@@ -3,7 +3,7 @@
 import enum
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import attrs
@@ -115,6 +115,17 @@ class Rules:
         if tool.needs_a_person:
             return Verdict.ASK
         return Verdict.ALLOW if mode == "bypassPermissions" or self.allows(tool) else Verdict.ASK
+
+
+def is_misspelt(denial: str, lists: Mapping[str, Sequence[ToolInfo]]) -> bool:
+    """Whether a deny rule seems meant for these servers' tools, yet matches none."""
+    if not denial.startswith("mcp__"):  # Rules such as "Bash" come from other hosts.
+        return any(tool.tool == denial for tools in lists.values() for tool in tools)
+    named = {reading.server for reading in _readings(denial, lists)}
+    if _spans_servers(denial) or any(not lists[server] for server in named):
+        return False
+    denies = Rules((), [denial], lists).denies
+    return not any(denies(tool) for server in named or lists for tool in lists[server])
 
 
 def resources_of(server: str) -> ToolInfo:

@@ -1,17 +1,24 @@
 """Input schemas as the model APIs take them. One bad schema would get a whole request refused."""
 
-import functools
+import itertools
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
+import pydantic_core
 
 from .info import ToolInfo
 
+logger = logging.getLogger("trio_mcp_host")
+
 Schema: TypeAlias = dict[str, Any]
 
+MAX_SIZE = 100_000  # Bytes: as much as a whole result may be.
+MAX_OUTLINED = 200
+MAX_FORMS = 32
 MAX_DEPTH = 32
 MAX_DESCRIPTION = 4096
 _LEGAL_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
@@ -25,6 +32,7 @@ _TYPE_SYNONYMS = {
     "bool": "boolean",
 }
 _BRANCHES = ("anyOf", "oneOf", "allOf")
+_SCHEMA_LISTS = (*_BRANCHES, "prefixItems")
 _ONE_SCHEMA = frozenset(
     {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 )
@@ -72,7 +80,7 @@ class Definition:
 
 
 def define(tool: ToolInfo) -> Definition:
-    schema = _flatten(_clean(tool.input_schema, 0))
+    schema = _flatten(_clean(_within_size(tool), 0))
     legal = _legal_keys(list(schema["properties"]))
     schema["properties"] = {legal[key]: value for key, value in schema["properties"].items()}
     if "required" in schema:
@@ -84,6 +92,27 @@ def define(tool: ToolInfo) -> Definition:
         "input_schema": schema,
     }
     return Definition(wire, {new: old for old, new in legal.items() if new != old})
+
+
+def _within_size(tool: ToolInfo) -> Mapping[str, Any]:
+    """Once found, a huge schema would stay in every request. Its outline takes its place."""
+    schema = tool.input_schema
+    if len(pydantic_core.to_json(schema)) <= MAX_SIZE:
+        return schema
+    logger.warning(
+        "%s has a schema of over %d bytes; the model gets an outline", tool.name, MAX_SIZE
+    )
+    properties = schema.get("properties")
+    outline = {}
+    for name, inner in itertools.islice(_as_mapping(properties).items(), MAX_OUTLINED):
+        fields = _as_mapping(inner)
+        about = str(fields.get("description", ""))[:200]
+        outline[name[:200]] = {"type": fields.get("type"), "description": about}
+    return {"properties": outline, "required": schema.get("required")}
+
+
+def _as_mapping(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
 
 
 def _clean(node: object, depth: int) -> Schema:
@@ -99,7 +128,7 @@ def _clean(node: object, depth: int) -> Schema:
                 schema[key] = types[0] if len(types) == 1 else types
         elif key in _SCHEMA_MAPS and isinstance(value, Mapping):
             schema[key] = {name: _clean(inner, depth + 1) for name, inner in value.items()}
-        elif key in (*_BRANCHES, "prefixItems", "items") and isinstance(value, list):
+        elif key in (*_SCHEMA_LISTS, "items") and isinstance(value, list):
             if value:
                 schema["prefixItems" if key == "items" else key] = [
                     _clean(inner, depth + 1) for inner in value
@@ -110,10 +139,11 @@ def _clean(node: object, depth: int) -> Schema:
             schema[key] = list(dict.fromkeys(name for name in value if isinstance(name, str)))
         elif key in _VALUES and _VALUES[key](value):
             schema[key] = value
-    for name in schema.get("properties", ()):  # Draft 3 marks the property itself.
-        inner = node["properties"][name]
-        if isinstance(inner, Mapping) and inner.get("required") is True:
-            schema["required"] = list(dict.fromkeys([*schema.get("required", ()), name]))
+    if "properties" in schema:  # Draft 3 marks the property itself.
+        given = node["properties"].items()
+        marked = [k for k, v in given if isinstance(v, Mapping) and v.get("required") is True]
+        if marked:
+            schema["required"] = list(dict.fromkeys([*schema.get("required", ()), *marked]))
     types = _clean_types(schema.get("type"))
     if "array" in types and not isinstance(schema.get("items"), dict):
         schema["items"] = {}  # OpenAI insists.
@@ -127,17 +157,22 @@ def _clean_types(value: object) -> list[str]:
 
 
 def _resolve(reference: str, root: Schema) -> Schema | None:
-    def step(node: Any, part: str) -> Any:
-        if isinstance(node, list):
-            return node[int(part)]
-        return node[part.replace("~1", "/").replace("~0", "~")]
-
-    first, *path = reference.split("/")
+    """The schema that a local reference points at. Pointing at anything else, it dangles."""
+    first, *path = (part.replace("~1", "/").replace("~0", "~") for part in reference.split("/"))
+    parts = iter(path)
+    node: Any = root
     try:
-        target = functools.reduce(step, path, root)
-    except (LookupError, TypeError, ValueError):
+        for keyword in parts:
+            node = node[keyword]
+            if keyword in _SCHEMA_MAPS:
+                node = node[next(parts)]
+            elif isinstance(node, list) and keyword in _SCHEMA_LISTS:
+                node = node[int(next(parts))]
+            elif keyword not in _ONE_SCHEMA:
+                return None
+    except (LookupError, TypeError, ValueError, StopIteration):
         return None
-    return target if first == "#" and isinstance(target, dict) else None
+    return node if first == "#" and isinstance(node, dict) else None
 
 
 def _flatten(root: Schema) -> Schema:
@@ -151,8 +186,9 @@ def _flatten(root: Schema) -> Schema:
             return set()
         seen.add(id(node))
         for name, inner in node.get("properties", {}).items():
-            if inner not in properties.setdefault(name, []):
-                properties[name].append(inner)
+            forms = properties.setdefault(name, [])
+            if len(forms) < MAX_FORMS and inner not in forms:
+                forms.append(inner)
         required = set(node.get("required", ()))
         if "$ref" in node:
             required |= merge(_resolve(node["$ref"], root), depth + 1)
@@ -178,7 +214,7 @@ def _drop_dangling_references(node: object, root: Schema) -> None:
         if "$ref" in node and _resolve(node["$ref"], root) is None:
             del node["$ref"]
         for key, value in node.items():
-            if key in _SCHEMA_MAPS or key in (*_BRANCHES, "prefixItems"):
+            if key in _SCHEMA_MAPS or key in _SCHEMA_LISTS:
                 for inner in value.values() if isinstance(value, dict) else value:
                     _drop_dangling_references(inner, root)
             elif key in _ONE_SCHEMA:

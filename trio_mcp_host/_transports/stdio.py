@@ -187,9 +187,9 @@ class StdioTransport(QueueingTransport):
         if process is None or self._released:
             return
         assert process.stdin
-        with trio.move_on_at(self._peer.last_abandoned + TIME_TO_READ):
-            await process.wait()
         with trio.move_on_after(grace.close):
+            with trio.move_on_at(self._peer.last_abandoned + TIME_TO_READ):
+                await process.wait()
             if not self._ending.is_set():
                 await self._flush()
             platform.close_pipe(process.stdin)

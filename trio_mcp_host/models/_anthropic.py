@@ -34,8 +34,9 @@ class AnthropicModel(Client):
         max_retries: int = DEFAULT_RETRIES,
         extra_body: Mapping[str, Any] | None = None,
         native_tool_search: bool | None = None,
-        env: Mapping[str, str] = os.environ,
+        env: Mapping[str, str] | None = None,
     ) -> None:
+        env = os.environ if env is None else env  # As a default, `help()` would print it.
         base = read_url(
             base_url or env.get("ANTHROPIC_BASE_URL") or f"https://{_HOST}",
             "base_url" if base_url else "ANTHROPIC_BASE_URL",

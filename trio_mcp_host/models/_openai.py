@@ -33,8 +33,9 @@ class OpenAIModel(Client):
         max_tools: int = 128,
         max_retries: int = DEFAULT_RETRIES,
         extra_body: Mapping[str, Any] | None = None,
-        env: Mapping[str, str] = os.environ,
+        env: Mapping[str, str] | None = None,
     ) -> None:
+        env = os.environ if env is None else env  # As a default, `help()` would print it.
         base = read_url(
             base_url or env.get("OPENAI_BASE_URL") or f"https://{_HOST}/v1",
             "base_url" if base_url else "OPENAI_BASE_URL",

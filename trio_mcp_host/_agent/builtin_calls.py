@@ -1,0 +1,101 @@
+"""What the built-in tools do."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+
+from .._errors import HostError
+from .._servers.fleet import wait_settled
+from .._tools import content
+from .._tools.content import text_block
+from .._tools.info import ToolInfo
+from .._tools.permissions import resources_of
+from . import builtins
+from .history import Call, Outcome, Refusal
+from .toolbox import Toolbox
+
+SEARCH_WAIT = 5.0
+
+_LISTED = {"uri", "uri_template", "name", "description", "mime_type"}
+_RESOURCES = resources_of("resources")  # Names the file of a large result, whichever server's.
+
+
+@attrs.frozen
+class BuiltinCall:
+    _call: Call
+    _toolbox: Toolbox
+    _permit: Callable[[Call, str, ToolInfo, dict[str, Any]], Awaitable[dict[str, Any]]]
+
+    async def run(self, given: dict[str, Any]) -> Outcome:
+        tools: dict[str, Callable[..., Awaitable[Outcome]]] = {
+            builtins.SEARCH: self._search,
+            builtins.WAIT: self._wait,
+            builtins.READ_OUTPUT: self._read_output,
+            builtins.LIST_RESOURCES: self._list_resources,
+            builtins.READ_RESOURCE: self._read_resource,
+        }
+        try:
+            arguments = builtins.read_arguments(self._call.name, given)
+        except ValueError as error:
+            raise Refusal(error) from None
+        return await tools[self._call.name](**arguments)
+
+    async def _search(self, query: str, max_results: int = 5) -> Outcome:
+        servers = self._toolbox.servers()
+        newcomers = [s for s in servers if not s.has_settled and not s.status.cached]
+        await wait_settled(newcomers, SEARCH_WAIT)
+        hits = await self._toolbox.search(self._call.id, query, max_results)
+        lines = [f"{hit.name}: {' '.join(hit.description[:160].split())}" for hit in hits]
+        lines.insert(0, "You can now call:" if hits else "No tool matches. Try other words.")
+        if missing := [server.config.name for server in newcomers if not server.has_settled]:
+            lines.append(f"Still connecting, and not searched: {', '.join(missing)}")
+        return Outcome([text_block("\n".join(lines))])
+
+    async def _wait(self) -> Outcome:
+        pending = [s for s in self._toolbox.servers() if s.status.status == "pending"]
+        await wait_settled(pending, self._toolbox.settings.mcp_timeout)
+        lines = [f"{server.config.name}: {server.status.status}" for server in pending]
+        return Outcome([text_block("\n".join(lines) or "No server is connecting.")])
+
+    async def _read_output(
+        self, path: str, offset: int = 1, limit: int = 200, pattern: str = ""
+    ) -> Outcome:
+        try:
+            text = await self._toolbox.outputs.read(path, offset, limit, pattern)
+        except OSError as error:
+            raise Refusal(f"{builtins.READ_OUTPUT} failed: {error}") from None
+        return Outcome([text_block(text)])
+
+    async def _list_resources(self, server: str = "") -> Outcome:
+        host, blocks = self._toolbox.host, []
+        names = [server] if server else self._toolbox.resource_servers()
+        for name in names:
+            try:
+                await self._permit_resources(name, {"server": name})
+                found = [
+                    *await host.list_resources(name),
+                    *await host.list_resource_templates(name),
+                ]
+            except (HostError, Refusal) as error:
+                if len(names) == 1:
+                    raise
+                blocks.append(text_block(f"Server {name}: {error}"))
+                continue
+            dumps = (e.model_dump(include=_LISTED, by_alias=True, exclude_none=True) for e in found)
+            lines = [json.dumps(dump, ensure_ascii=False) for dump in dumps] or ["none"]
+            blocks.append(text_block("\n".join([f"Resources of server {name}:", *lines])))
+        blocks = blocks or [text_block("No server has resources that you may read.")]
+        return await self._toolbox.within_limit(_RESOURCES, Outcome(blocks))
+
+    async def _read_resource(self, server: str, uri: str) -> Outcome:
+        arguments = await self._permit_resources(server, {"server": server, "uri": uri})
+        result = await self._toolbox.host.read_resource(server, str(arguments.get("uri", uri)))
+        return await self._toolbox.within_limit(_RESOURCES, Outcome(content.of_resource(result)))
+
+    async def _permit_resources(self, server: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if server not in self._toolbox.fleet.servers:
+            known = ", ".join(self._toolbox.resource_servers()) or "none"
+            raise Refusal(f"There is no server named {server[:200]!r}. With resources: {known}")
+        return await self._permit(self._call, self._call.name, resources_of(server), arguments)
