@@ -292,7 +292,7 @@ async def test_a_server_that_names_an_old_revision_sends_a_later_ones_content(ve
         code = f"reply({{'content': {blocks}, 'structuredContent': [1]}})"
         result = await host.call_tool("mcp__s__run", {"code": code})
         assert [block.type for block in result.content] == ["audio", "resource_link"]
-        assert result.structured_content == {"result": [1]}
+        assert result.structured_content == [1]
 
 
 async def test_a_subscription_that_the_server_ends_is_opened_again():

@@ -22,8 +22,8 @@ else:
         return globals()[name]
 
     def _import_api():
-        # The import builds thousands of classes and no garbage. Collecting meanwhile is a tenth
-        # of its time.
+        # The import builds thousands of classes and no garbage. Going through them once, and not
+        # again and again as they pile up, saves a tenth of its time.
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -31,6 +31,7 @@ else:
         finally:
             if was_enabled:
                 gc.enable()
+                gc.collect(1)  # Or it would fall due on the event loop.
 
     def __dir__():
         return [*__getattr__("__all__"), "__version__"]

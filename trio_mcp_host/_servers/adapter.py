@@ -1,22 +1,20 @@
 """Our `Peer`, in the shape of the dispatcher that `mcp.ClientSession` runs on."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import anyio
+import anyio._backends._trio as _  # noqa: F401  # Or its first use would, on the event loop.
 import attrs
 import trio
 from mcp.shared.dispatcher import CallOptions, OnNotify, OnNotifyIntercept, OnRequest
 from mcp.shared.exceptions import MCPError
-from mcp.shared.inbound import mcp_param_headers
 from mcp_types import INVALID_PARAMS
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from .._transports.base import Endpoint, Transport
 from .._transports.faults import ErrorReply
-from .._transports.peer import HANDSHAKES, INTERNAL_ERROR, Peer
+from .._transports.peer import INTERNAL_ERROR, Peer
 from .._transports.wire import Message
 from . import repair
 
@@ -41,8 +39,6 @@ class Adapter:
         on_notification: Callable[[str, Message], None],
     ) -> None:
         self.peer = Peer(endpoint, make_transport, self)
-        # For each tool, the arguments that 2026 wants mirrored in HTTP headers.
-        self.header_maps: dict[str, dict[tuple[str, ...], str]] = {}
         self._on_notification = on_notification
         self._questions: dict[object, trio.CancelScope] = {}
         self._answering: tuple[trio.Nursery, OnRequest] | None = None
@@ -70,22 +66,9 @@ class Adapter:
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None
     ) -> Message:
-        opts = opts or {}
-        headers = opts.get("headers", {})
-        if method == "tools/call" and params and params["name"] in self.header_maps:
-            header_map = self.header_maps[params["name"]]
-            headers |= mcp_param_headers(header_map, params.get("arguments") or {})
-        # Deadlines are the caller's cancel scopes, which leaves `timeout` to mean the idle one.
-        idle = math.inf if method in HANDSHAKES else opts.get("timeout", math.inf)
-        raw = await self.peer.request(
-            method, params, headers, idle=idle, on_progress=opts.get("on_progress")
-        )
-        mended = repair.result(method, raw, params)
-        if not isinstance(mended.get("structuredContent", {}), dict):
-            if headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS:
-                # Before 2026 it had to be an object.
-                mended["structuredContent"] = {"result": mended["structuredContent"]}
-        return mended
+        # Its `timeout` is ignored: deadlines are the caller's cancel scopes.
+        raw = await self.peer.request(method, params, (opts or {}).get("headers", {}))
+        return repair.result(method, raw, params)
 
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None

@@ -1,23 +1,28 @@
 """The Model Context Protocol over one connection. Every method raises `Fault` and nothing else."""
 
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import mcp_types as types
 import pydantic
 import pydantic_core
 import trio
-from mcp.client.session import ClientRequestContext, ClientSession
-from mcp.shared.inbound import find_invalid_x_mcp_header, x_mcp_header_map
+from mcp.client.session import ClientSession
+from mcp.shared.dispatcher import CallOptions
+from mcp.shared.inbound import (
+    MCP_NAME_HEADER,
+    encode_header_value,
+    find_invalid_x_mcp_header,
+    mcp_param_headers,
+    x_mcp_header_map,
+)
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from .._config.options import HostOptions
 from .._support.callbacks import call_safely
-from .._support.concurrency import map_politely
 from .._transports.base import Endpoint, Transport
 from .._transports.faults import ConnectionLost, ErrorReply, Fault
 from .._transports.pacing import Pacer
@@ -27,15 +32,8 @@ from .._version import VERSION
 from . import repair
 from .adapter import Adapter
 from .offers import session_callbacks
-
-logger = logging.getLogger("trio_mcp_host")
-
-T = TypeVar("T")
-
-MAX_PAGES = 1000
-MAX_LIST_SIZE = 4  # In largest messages, for all the pages of a list together.
-MAX_INPUT_ROUNDS = 32
-POLITE_PAUSE = 0.25  # Before going back to a server that asked only for time.
+from .paging import read_pages
+from .rounds import converse
 
 
 @attrs.frozen(kw_only=True)
@@ -61,13 +59,13 @@ class Session:
         self._name = endpoint.config.name
         self._options = options
         self._subscriptions = 0
+        # For each tool, the arguments that 2026 wants mirrored in HTTP headers.
+        self._header_maps: dict[str, dict[tuple[str, ...], str]] = {}
         self._adapter = Adapter(endpoint, make_transport, self._on_notification)
         self.peer = self._adapter.peer
         self.client = ClientSession(
             dispatcher=self._adapter,
             client_info=types.Implementation(name="trio-mcp-host", version=VERSION),
-            # The tool has run by then, and a model can read what a validator would throw away.
-            validate_tool_results=False,
             **session_callbacks(self._name, options, endpoint.settings.cwd),
         )
 
@@ -138,7 +136,9 @@ class Session:
         # A server that declares nothing at all may have tools all the same.
         if offers.tools or not (offers.resources or offers.prompts):
             try:
-                entries, ttl = await self._list(self.client.list_tools, self._read_tool)
+                entries, ttl = await read_pages(
+                    self._endpoint, self.client.list_tools, self._read_tool
+                )
             except ErrorReply as reply:
                 if offers.tools and reply.code != types.METHOD_NOT_FOUND:
                     raise
@@ -159,7 +159,7 @@ class Session:
         if self._is_modern and self._endpoint.config.type == "http":
             if problem := find_invalid_x_mcp_header(tool["inputSchema"]):
                 raise ValueError(f"its x-mcp-header is invalid: {problem}")
-            self._adapter.header_maps[tool["name"]] = x_mcp_header_map(tool["inputSchema"])
+            self._header_maps[tool["name"]] = x_mcp_header_map(tool["inputSchema"])
         return tool
 
     async def list_resources(self) -> list[types.Resource]:
@@ -180,109 +180,53 @@ class Session:
             await trio.lowlevel.checkpoint()
             return []
         try:
-            return (await self._list(fetch, repair.typed(model)))[0]
+            return (await read_pages(self._endpoint, fetch, repair.typed(model)))[0]
         except ErrorReply as reply:
             if reply.code != types.METHOD_NOT_FOUND:
                 raise
             return []
-
-    async def _list(
-        self, fetch: Callable[..., Awaitable[Any]], read: Callable[[object], T]
-    ) -> tuple[list[T], float]:
-        """The readable entries of every page, and for how long they all hold."""
-        entries: list[T] = []
-        dropped: list[str] = []
-        room = MAX_LIST_SIZE * self._endpoint.max_message_size
-
-        def take(entry: object) -> None:
-            nonlocal room
-            try:
-                room -= len(pydantic_core.to_json(entry))
-                entries.append(read(entry))
-            except ValueError as error:
-                name = entry.get("name") if isinstance(entry, dict) else None
-                if len(dropped) < 20:
-                    dropped.append(self._endpoint.redact(f"{name!r}, as {error}")[:300])
-
-        cursors: set[int] = set()
-        ttls = []
-        params = None
-        for _ in range(MAX_PAGES):
-            with _validation():
-                page = await fetch(params=params)
-            ttls.append(page.ttl_ms or 0)
-            await map_politely(take, page.meta["entries"])
-            if room < 0:
-                raise Fault(f"its list is over the limit of {MAX_LIST_SIZE} x max_message_size")
-            if not page.next_cursor or hash(page.next_cursor) in cursors:
-                if dropped:
-                    logger.warning("%r: left out of its list: %s", self._name, "; ".join(dropped))
-                return entries, min(ttls) / 1000
-            cursors.add(hash(page.next_cursor))
-            params = types.PaginatedRequestParams(cursor=page.next_cursor)
-        raise Fault(f"its list is over the limit of {MAX_PAGES} pages")
 
     # Requests that a 2026 server may answer with questions of its own
 
     async def call_tool(
         self, tool: str, arguments: Mapping[str, Any], idle: float, on_progress: OnProgress | None
     ) -> types.CallToolResult:
-        send = partial(self.client.call_tool, tool, dict(arguments), idle, on_progress)
-        result: types.CallToolResult = await self._converse(send)
-        return result
+        # `ClientSession.call_tool` builds a model only to dump it, and validates the result twice,
+        # which is half of a call's CPU. So here it lends only its stamp: the revision's envelope.
+        async def send(
+            input_responses: types.InputResponses | None = None, request_state: str | None = None
+        ) -> types.CallToolResult | types.InputRequiredResult:
+            params: Message = {"name": tool, "arguments": dict(arguments)}
+            if input_responses:
+                params["inputResponses"] = {k: _dump(v) for k, v in input_responses.items()}
+            if request_state is not None:
+                params["requestState"] = request_state
+            params = pydantic_core.to_jsonable_python(params, inf_nan_mode="null")
+            opts: CallOptions = {}
+            self.client._stamp({"method": "tools/call", "params": params}, opts)
+            headers = opts["headers"]
+            if tool in self._header_maps:
+                headers |= mcp_param_headers(self._header_maps[tool], params["arguments"])
+            if self._is_modern:
+                headers[MCP_NAME_HEADER] = encode_header_value(tool)
+            raw = await self.peer.request(
+                "tools/call", params, headers, idle=idle, on_progress=on_progress
+            )
+            mended = repair.result("tools/call", raw, params)
+            if mended["resultType"] == "input_required":
+                return types.InputRequiredResult.model_validate(mended)
+            return types.CallToolResult.model_validate(mended)
+
+        return await converse(self.client, send)
 
     async def read_resource(self, uri: str) -> types.ReadResourceResult:
-        result: types.ReadResourceResult = await self._converse(
-            partial(self.client.read_resource, uri)
-        )
-        return result
+        send = partial(self.client.read_resource, uri, allow_input_required=True)
+        return await converse(self.client, send)
 
     async def get_prompt(self, name: str, arguments: Mapping[str, str]) -> types.GetPromptResult:
-        result: types.GetPromptResult = await self._converse(
-            partial(self.client.get_prompt, name, dict(arguments))
-        )
-        return result
-
-    async def _converse(self, send: Callable[..., Awaitable[Any]]) -> Any:
-        with _validation():
-            result = await send(allow_input_required=True)
-            rounds = 0
-            while isinstance(result, types.InputRequiredResult):
-                if (rounds := rounds + 1) > MAX_INPUT_ROUNDS:
-                    raise Fault(f"it asked for input over the limit of {MAX_INPUT_ROUNDS} times")
-                answers = await self._answer(result.input_requests or {})
-                try:
-                    result = await send(
-                        allow_input_required=True,
-                        input_responses=answers or None,
-                        request_state=result.request_state,
-                    )
-                except Fault as fault:  # Whatever became of this round, an earlier one ran.
-                    raise fault.for_request(may_have_run=True) from None
-        return result
-
-    async def _answer(self, questions: types.InputRequests) -> types.InputResponses:
-        answers: types.InputResponses = {}
-        for key, question in questions.items():
-            context = ClientRequestContext(session=self.client, request_id=key)
-            answer = await self.client.dispatch_input_request(context, question)
-            if isinstance(answer, types.ErrorData):
-                raise Fault(f"it needs {question.method}, which we refused: {answer.message}")
-            answers[key] = answer
-        if not answers:
-            await trio.sleep(POLITE_PAUSE)
-        return answers
+        send = partial(self.client.get_prompt, name, dict(arguments), allow_input_required=True)
+        return await converse(self.client, send)
 
 
-class _validation(contextlib.AbstractContextManager[None]):
-    """Translate pydantic's complaints, without the values that they quote."""
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, pydantic.ValidationError):
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            reason = f"{error.title} is not valid at {where}: {problem['msg']}"
-            raise Fault(reason, may_have_run=not error.title.endswith("RequestParams")) from None
-        too_deep = isinstance(error, ValueError) and "depth exceeded" in str(error)
-        if too_deep or isinstance(error, pydantic_core.PydanticSerializationError | UnicodeError):
-            raise Fault(f"the request is not JSON: {error}", may_have_run=False) from None
+def _dump(model: pydantic.BaseModel) -> Message:
+    return model.model_dump(by_alias=True, mode="json", exclude_none=True)
