@@ -10,24 +10,11 @@ import trio
 import trio.testing
 from hypothesis import given, settings
 
-from tests.support.agents import converse
+from tests.support.agents import Raw, converse
 from tests.support.model_api import anthropic_body, openai_body
 from tests.support.model_checks import check_anthropic, check_openai
 from trio_mcp_host import HostOptions, open_host
-from trio_mcp_host.testing import FakeServer, tool_call
-
-
-class Raw(FakeServer):
-    """Lists and answers exactly what it is given."""
-
-    def __init__(self, entries, result=None):
-        super().__init__([])
-        self._replies = {"tools/list": {"tools": entries}, "tools/call": result or {}}
-
-    async def _answer(self, method, params, send):
-        if method in self._replies:
-            return json.loads(json.dumps(self._replies[method]))
-        return await super()._answer(method, params, send)
+from trio_mcp_host.testing import tool_call
 
 
 async def call_everything(servers, arguments=None, **options):

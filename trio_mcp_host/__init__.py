@@ -31,7 +31,7 @@ else:
         finally:
             if was_enabled:
                 gc.enable()
-                gc.collect(1)  # Or it would fall due on the event loop.
+                gc.collect()  # Or it would fall due on the event loop.
 
     def __dir__():
         return [*__getattr__("__all__"), "__version__"]

@@ -1,9 +1,11 @@
 """Shorthands for tests that drive hosts and agents on fakes."""
 
+import json
+
 import trio
 
 from trio_mcp_host import AgentOptions, ResultError, UserMessage, query, tool
-from trio_mcp_host.testing import ScriptedModel
+from trio_mcp_host.testing import FakeServer, ScriptedModel
 
 
 def constant(name, reply="ok", *, schema=None, **annotations):
@@ -13,6 +15,19 @@ def constant(name, reply="ok", *, schema=None, **annotations):
         return reply
 
     return tool(name, f"The {name} tool.", schema or {"type": "object"}, annotations)(handler)
+
+
+class Raw(FakeServer):
+    """Lists and answers exactly what it is given."""
+
+    def __init__(self, entries, result=None):
+        super().__init__([])
+        self._replies = {"tools/list": {"tools": entries}, "tools/call": result or {}}
+
+    async def _answer(self, method, params, send):
+        if method in self._replies:
+            return json.loads(json.dumps(self._replies[method]))
+        return await super()._answer(method, params, send)
 
 
 class Transcript(list):

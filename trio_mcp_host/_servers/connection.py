@@ -21,7 +21,7 @@ from .session import Session
 # A cancelled host is gone in 0.25 s. The steps within this limit add up to less, and after it
 # there is only the kill and its short wait.
 HASTE_LIMIT = 0.17
-HASTE = Grace(close=0.07, term=0.05)
+HASTE = Grace(close=0.06, term=0.04)
 
 
 async def choose_transport(
