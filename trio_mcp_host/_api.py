@@ -20,9 +20,9 @@ from ._errors import (
     SessionStoreError,
     UnknownNameError,
 )
+from ._facade.host import Host, open_host
+from ._facade.login import login, logout
 from ._failure import Failure
-from ._host.host import Host, open_host
-from ._host.login import login, logout
 from ._host.startup import Startup, StartupWait
 from ._host.status import ServerStatus
 from ._protocol.skills import Skill

@@ -26,7 +26,7 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host._agent.render import render
+from trio_mcp_host._agent.transcript.render import render
 from trio_mcp_host._errors import ModelErrorKind
 from trio_mcp_host.models import ModelReply, ModelRequest
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call

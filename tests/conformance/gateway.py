@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests.conformance.run import PATIENCE, REVISIONS, SUITE, check_programs
 from trio_mcp_host import HostError, HostOptions, open_gateway, open_host
-from trio_mcp_host._gateway import listener
+from trio_mcp_host._gateway.wire import listener
 from trio_mcp_host._protocol.handshake import Greeting, Handshake
 
 NAME, URI = "reference__", "mcp://reference/"

@@ -17,7 +17,8 @@ from tests.gateway.clients import envelope, serving
 from tests.support import package_server
 from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, text
 from trio_mcp_host import ConfigError, HostError
-from trio_mcp_host._gateway import asgi, listener, messages
+from trio_mcp_host._gateway import messages
+from trio_mcp_host._gateway.wire import asgi, listener
 from trio_mcp_host.testing import FakeServer
 
 JSON = {"content-type": "application/json", "accept": "application/json, text/event-stream"}

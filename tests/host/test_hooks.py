@@ -21,7 +21,7 @@ from trio_mcp_host import (
     query,
 )
 from trio_mcp_host._agent.loop import MAX_OBJECTIONS
-from trio_mcp_host._host.hooks import CANCEL_GRACE, WITHHELD
+from trio_mcp_host._calls.hooks import CANCEL_GRACE, WITHHELD
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 ECHO = tool_call("mcp__s__echo", text="hi")

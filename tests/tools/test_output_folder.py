@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import trio
 
+from trio_mcp_host._calls.saved import Outputs
 from trio_mcp_host._tools import output_folder
 from trio_mcp_host._tools.output_folder import OutputFolder
-from trio_mcp_host._tools.outputs import Outputs
 
 KB = "x" * 1000
 

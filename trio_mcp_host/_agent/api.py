@@ -21,7 +21,7 @@ from .messages import (
 )
 from .options import AgentOptions
 from .query import query
-from .sessions import (
+from .stores.sessions import (
     SDKSessionInfo,
     SessionMessage,
     SessionStore,
@@ -29,7 +29,7 @@ from .sessions import (
     get_session_messages_from_store,
     list_sessions_from_store,
 )
-from .sqlite_store import SqliteSessionStore
+from .stores.sqlite import SqliteSessionStore
 
 # For programs that were written for claude_agent_sdk.
 ClaudeAgentOptions = AgentOptions

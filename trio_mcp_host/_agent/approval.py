@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import attrs
 import trio
 
+from .._calls.hook_outputs import Answer
+from .._calls.hooks import Hooks
 from .._errors import HostError
+from .._facade.host import Host
 from .._host.calls import Call
-from .._host.hook_outputs import Answer
-from .._host.hooks import Hooks
-from .._host.host import Host
 from .._tools.info import ToolInfo
 from .._tools.permissions import PermissionMode, Rules, Verdict
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
+from .._calls.hook_outputs import Answer
 from .._errors import HostError
 from .._host.calls import NO_ANSWER, Call
-from .._host.hook_outputs import Answer
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo

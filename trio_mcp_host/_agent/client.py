@@ -12,17 +12,17 @@ import trio
 
 from .._concurrency import hidden_nursery, require_trio, values_of
 from .._errors import CallError, ClosedError, HostError
-from .._host.host import Host
+from .._facade.host import Host
 from .._tools.permissions import PermissionMode, check_mode
 from ..models import Model
-from .compaction import context_usage
 from .conversation import Conversation, open_conversation
 from .handoff import Handoff
 from .loop import Run
 from .messages import Message, ResultMessage
+from .model.compaction import context_usage
 from .options import AgentOptions
 from .prompts import Prompt, blocks_of
-from .transcript import copied
+from .transcript.entries import copied
 
 MAX_QUEUED_PROMPTS = 1000
 

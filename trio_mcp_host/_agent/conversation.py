@@ -9,20 +9,20 @@ import attrs
 from .._concurrency import hidden_nursery, preload
 from .._config.settings import Settings, read_settings
 from .._errors import ConfigError
-from .._host.host import Host, read_servers, start_host
-from .._host.view import HostView
+from .._facade.host import Host, read_servers, start_host
+from .._facade.view import HostView
 from .._tools.content import text_block
 from .._tools.permissions import Rules
 from ..models import Model
 from ..models._choose import choose_model
 from . import builtins
 from . import options as agent_options
-from .cost import Ledger
-from .journal import Journal, open_journal
 from .messages import SystemMessage
+from .model.cost import Ledger
 from .options import AgentOptions
-from .render import definition_text
+from .stores.journal import Journal, open_journal
 from .toolbox import Toolbox
+from .transcript.render import definition_text
 
 if TYPE_CHECKING:
     from .structured import OutputFormat

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from .._calls.hook_outputs import Answer
 from .._concurrency import hidden_nursery
 from .._errors import HostError, UnknownNameError
 from .._host.calls import NO_ANSWER, Call, take_path
-from .._host.hook_outputs import Answer
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo

@@ -13,17 +13,13 @@ import attrs
 import trio
 
 from .. import _telemetry as telemetry
+from .._calls.hooks import text_of
 from .._errors import ModelError, SessionStoreError
-from .._host.hooks import text_of
 from .._tools.content import Block, text_block
 from ..models import ModelReply
 from . import builtins
-from .asking import REFUSED, Asker, kind_of
-from .compaction import Compactor, read_command
 from .conversation import Conversation, name_of_model
-from .cost import OverBudget
 from .dispatch import Dispatch
-from .journal import Writer
 from .messages import (
     AssistantMessage,
     ContentBlock,
@@ -37,10 +33,14 @@ from .messages import (
     ToolUseBlock,
     UserMessage,
 )
-from .render import revised
+from .model.asking import REFUSED, Asker, kind_of
+from .model.compaction import Compactor, read_command
+from .model.cost import OverBudget
+from .stores.journal import Writer
 from .tool_use import Outcome, ToolUse, read_reply
 from .tracing import traced_prompt
-from .transcript import Entry, copied, new_id
+from .transcript.entries import Entry, copied, new_id
+from .transcript.render import revised
 
 MAX_FRUITLESS_TURNS = 5  # In a row, in which the model made no call that could be read.
 MAX_OBJECTIONS = 8  # In a row, by `Stop` hooks, with no call in between.

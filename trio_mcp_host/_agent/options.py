@@ -10,12 +10,12 @@ import attrs
 from .._config.options import HostOptions
 from .._config.settings import Settings, read_settings
 from .._errors import ConfigError
-from .._host.view import HostView
+from .._facade.view import HostView
 from .._tools.permissions import PermissionMode, check_mode
 from .._tools.search import Ranker
 from ..models import Model, Price
 from .approval import CanUseTool
-from .sessions import DEFAULT_TIMEOUT_MS, SessionStore
+from .stores.sessions import DEFAULT_TIMEOUT_MS, SessionStore
 
 logger = logging.getLogger("trio_mcp_host")
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from .._errors import ConfigError
 from .._tools.content import Block, text_block
-from .transcript import copied
+from .transcript.entries import copied
 
 # Text, or a stream of `{"type": "user", "message": {"role": "user", "content": ...}}`.
 Prompt: TypeAlias = str | AsyncIterable[Mapping[str, Any]]

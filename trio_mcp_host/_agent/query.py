@@ -12,7 +12,7 @@ import trio
 
 from .._concurrency import hidden_nursery, require_trio
 from .._errors import ResultError
-from .._host.host import Host
+from .._facade.host import Host
 from .conversation import Conversation, open_conversation
 from .handoff import Handoff
 from .loop import Run

@@ -23,7 +23,7 @@ from .._tools.schemas import define
 from .._tools.validation import Checker
 from .builtins import STRUCTURED_OUTPUT
 from .tool_use import Outcome, ToolUse
-from .transcript import Offer
+from .transcript.entries import Offer
 
 MAX_ATTEMPTS = 5
 

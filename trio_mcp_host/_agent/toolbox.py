@@ -6,22 +6,22 @@ from typing import Any
 
 import attrs
 
+from .._calls.saved import Outputs
 from .._concurrency import map_with_checkpoints
 from .._config.settings import Settings
-from .._host.host import Host
-from .._host.view import HostView, ServerView
+from .._facade.host import Host
+from .._facade.view import HostView, ServerView
 from .._tools.content import Block
 from .._tools.info import ToolInfo
-from .._tools.outputs import Outputs
 from .._tools.permissions import Rules, Verdict, resources_of
 from .._tools.schemas import Definition, define
 from .._tools.view import View
 from . import builtins, roster
 from .approval import Approver
 from .options import AgentOptions
-from .render import definition_text
 from .tool_use import Outcome, Refusal, ToolUse
-from .transcript import Offer, Transcript, name_of
+from .transcript.entries import Offer, Transcript, name_of
+from .transcript.render import definition_text
 
 logger = logging.getLogger("trio_mcp_host")
 

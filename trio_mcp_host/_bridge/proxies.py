@@ -20,7 +20,7 @@ from .._agent.messages import Message, ResultMessage
 from .._agent.options import AgentOptions
 from .._agent.query import query
 from .._errors import ClosedError, ConfigError, HostError
-from .._host.host import Host
+from .._facade.host import Host
 from .._host.startup import Startup
 from .._host.status import ServerStatus
 from .._tools.info import ToolInfo

@@ -6,8 +6,8 @@ from collections.abc import Collection
 import trio
 
 from .._errors import HostError
+from .._facade.view import HostView
 from .._host.status import ServerStatus
-from .._host.view import HostView
 from .._jsonrpc.codes import INTERNAL_ERROR
 from .._jsonrpc.wire import JsonObject
 from .._protocol.subscriptions import UPDATED

@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
-from .._host.view import HostView
+from .._facade.view import HostView
 from .._jsonrpc.codes import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,

@@ -9,15 +9,15 @@ import trio
 
 from .._concurrency import hidden_nursery, preload, require_trio
 from .._errors import ConfigError, HostError
-from .._host.host import Host
+from .._facade.host import Host
+from .._facade.view import HostView
 from .._host.status import ServerStatus
-from .._host.view import HostView
 from .._tools.search import Ranker
-from . import stdio
-from .asgi import App, Event, Receive, SendEvent, is_loopback
 from .dispatch import Dispatcher
 from .offer import Offer
 from .search import Search
+from .wire import stdio
+from .wire.asgi import App, Event, Receive, SendEvent, is_loopback
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -94,8 +94,8 @@ class Gateway:
         self._dispatcher.check_open()
         if not (is_loopback(address) or self._app.has_token):
             raise ConfigError(f"the gateway needs a token before it will listen on {address}")
-        await preload(f"{__package__}.listener")
-        from .listener import serve
+        await preload(f"{__package__}.wire.listener")
+        from .wire.listener import serve
 
         try:
             listeners = await trio.open_tcp_listeners(port, host=address)

@@ -15,9 +15,9 @@ import trio
 from .._agent.options import AgentOptions
 from .._concurrency import map_with_checkpoints
 from .._errors import ConfigError, HostError, UnknownNameError
+from .._facade.view import HostView
 from .._host.calls import names_for_hooks
 from .._host.status import ServerStatus
-from .._host.view import HostView
 from .._jsonrpc.wire import JsonObject
 from .._protocol import repair
 from .._protocol.envelope import Mirrors, find_mirrors

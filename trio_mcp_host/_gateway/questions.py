@@ -18,8 +18,8 @@ import trio
 
 from .._concurrency import preload
 from .._errors import CallError, HostError
+from .._facade.host import Host
 from .._failure import Failure
-from .._host.host import Host
 from .._jsonrpc.codes import INVALID_PARAMS
 from .._jsonrpc.wire import JsonObject
 from .._protocol import repair

@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 
 from .._agent.builtins import DEFINITIONS, READ_OUTPUT, SEARCH, read_arguments
+from .._calls.saved import Outputs
 from .._errors import UnknownNameError
-from .._host.view import HostView
+from .._facade.view import HostView
 from .._jsonrpc.wire import JsonObject
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo
-from .._tools.outputs import Outputs
 from .._tools.search import Ranker
 from .offer import Offer, served_result, tool_entry
 from .questions import call_tool

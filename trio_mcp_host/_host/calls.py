@@ -16,6 +16,8 @@ import attrs
 import trio
 
 from .. import _telemetry as telemetry
+from .._calls.hook_outputs import Answer
+from .._calls.hooks import Hooks, text_of
 from .._config.hooks import HookEvent
 from .._errors import CallError, CallTimeoutError, HostError
 from .._failure import Failure
@@ -26,8 +28,6 @@ from .._protocol.session import Session
 from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.names import joined, legal
-from .hook_outputs import Answer
-from .hooks import Hooks, text_of
 from .supervisor import Supervisor
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from .._config.servers import ServerConfig
 from .._config.settings import Settings, read_settings
 from .._jsonrpc.transport import Grace
 from .._tools.catalogue import Catalogue
-from .._tools.outputs import OutputFolder
+from .._tools.output_folder import OutputFolder
 from .._transports.platform import Guard
 from .cache import Cache, CacheFolder
 from .status import Broadcast, ServerStatus

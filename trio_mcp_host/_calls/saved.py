@@ -8,10 +8,9 @@ from typing import Protocol
 import attrs
 
 from .._concurrency import off_loop
-from .content import Block, text_block
-from .info import ToolInfo
-from .output_folder import Files
-from .output_folder import OutputFolder as OutputFolder
+from .._tools.content import Block, text_block
+from .._tools.info import ToolInfo
+from .._tools.output_folder import Files, OutputFolder
 
 BYTES_PER_TOKEN = 4
 MAX_TOOL_LIMIT_CHARS = 500_000

@@ -10,9 +10,9 @@ from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 import attrs
 import trio
 
-from .._concurrency import require_trio
-from .._errors import ConfigError, SessionStoreError
-from .transcript import FORMAT, Entry, check_entry
+from ..._concurrency import require_trio
+from ..._errors import ConfigError, SessionStoreError
+from ..transcript.entries import FORMAT, Entry, check_entry
 
 DEFAULT_TIMEOUT_MS = 60_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)

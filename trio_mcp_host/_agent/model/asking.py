@@ -11,15 +11,15 @@ from typing import Any
 import attrs
 import trio
 
-from .._concurrency import hidden_nursery
-from .._errors import ModelError
-from .._tools.content import text_block
-from ..models import Model, ModelReply, ModelRequest
-from ..models._protocol import OnEvent
-from . import builtins
-from .conversation import Conversation, has_fixed_tools, name_of_model
-from .render import render, revised, without_oldest_images
-from .tracing import traced_reply
+from ..._concurrency import hidden_nursery
+from ..._errors import ModelError
+from ..._tools.content import text_block
+from ...models import Model, ModelReply, ModelRequest
+from ...models._protocol import OnEvent
+from .. import builtins
+from ..conversation import Conversation, has_fixed_tools, name_of_model
+from ..tracing import traced_reply
+from ..transcript.render import render, revised, without_oldest_images
 
 logger = logging.getLogger("trio_mcp_host")
 

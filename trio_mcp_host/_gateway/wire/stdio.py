@@ -6,12 +6,12 @@ from functools import partial
 
 import trio
 
-from .._concurrency import hidden_nursery
-from .._jsonrpc.framing import Lines
-from .._jsonrpc.wire import JsonObject
-from . import messages
-from .dispatch import Dispatcher
-from .messages import MAX_REQUEST_SIZE, ProtocolError
+from ..._concurrency import hidden_nursery
+from ..._jsonrpc.framing import Lines
+from ..._jsonrpc.wire import JsonObject
+from .. import messages
+from ..dispatch import Dispatcher
+from ..messages import MAX_REQUEST_SIZE, ProtocolError
 
 # After its input ends, a client may still read: `echo REQUEST | trio-mcp-host serve` does.
 LAST_REPLIES = 1.0

@@ -12,21 +12,21 @@ from urllib.parse import urlsplit
 
 import trio
 
-from .._concurrency import hidden_nursery
-from .._jsonrpc.codes import (
+from ..._concurrency import hidden_nursery
+from ..._jsonrpc.codes import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
     INVALID_PARAMS,
     INVALID_REQUEST,
     MISSING_CAPABILITY,
 )
-from .._jsonrpc.wire import JsonObject
-from .._protocol.envelope import LEGACY, modern_headers
-from .._protocol.repair import dig
-from . import messages
-from .clients import Client, Request, revision_in
-from .dispatch import Dispatcher
-from .messages import ProtocolError
+from ..._jsonrpc.wire import JsonObject
+from ..._protocol.envelope import LEGACY, modern_headers
+from ..._protocol.repair import dig
+from .. import messages
+from ..clients import Client, Request, revision_in
+from ..dispatch import Dispatcher
+from ..messages import ProtocolError
 
 Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._concurrency import hidden_nursery, preload
+from .._host.calls import request
+from .._host.supervisor import Supervisor
 from .._jsonrpc.failures import Fault
 from .._protocol.session import Session
 from .._protocol.subscriptions import Subscription
-from .calls import request
-from .supervisor import Supervisor
 
 if TYPE_CHECKING:
     import mcp_types

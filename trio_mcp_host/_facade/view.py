@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Protocol
 
 import trio
 
+from .._calls.hooks import Hooks
 from .._config.hooks import HookTable
 from .._config.options import HostOptions
+from .._host.calls import Call, call_tool, wait_for_tools
+from .._host.shared import layer_hooks
+from .._host.status import ServerStatus
 from .._tools.info import ToolInfo
 from .._tools.search import Ranker
-from .calls import Call, call_tool, wait_for_tools
-from .hooks import Hooks
 from .host import Host
-from .shared import layer_hooks
-from .status import ServerStatus
 
 if TYPE_CHECKING:
     import mcp_types

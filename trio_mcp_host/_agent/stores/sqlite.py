@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
 
-from .._concurrency import off_loop, require_trio
-from .._errors import SessionStoreError
+from ..._concurrency import off_loop, require_trio
+from ..._errors import SessionStoreError
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
 
 if TYPE_CHECKING:

@@ -10,17 +10,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .._errors import ModelError
-from .._host.hooks import text_of
-from .._tools.content import Block, text_block
-from ..models import ModelRequest
-from ..models._prices import context_window
-from . import builtins
+from ..._calls.hooks import text_of
+from ..._errors import ModelError
+from ..._tools.content import Block, text_block
+from ...models import ModelRequest
+from ...models._prices import context_window
+from .. import builtins
+from ..conversation import Conversation, name_of_model
+from ..messages import Emit, SystemMessage
+from ..transcript.entries import Entry, name_of, new_entry, new_id
+from ..transcript.render import render, revised, without_thinking
 from .asking import Asker
-from .conversation import Conversation, name_of_model
-from .messages import Emit, SystemMessage
-from .render import render, revised, without_thinking
-from .transcript import Entry, name_of, new_entry, new_id
 
 logger = logging.getLogger("trio_mcp_host")
 

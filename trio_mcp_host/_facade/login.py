@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from .._concurrency import require_trio
 from .._errors import AuthError
+from .._host.status import ServerStatus
+from .._host.supervisor import Supervisor
 from .host import Host
-from .status import ServerStatus
-from .supervisor import Supervisor
 
 
 async def login(

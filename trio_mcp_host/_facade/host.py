@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
+from .._calls.hooks import Hooks
 from .._concurrency import off_loop, require_trio
 from .._config.entries import parse_code_entry
 from .._config.options import HostOptions, OnElicitation, OnSampling
@@ -17,18 +18,17 @@ from .._config.servers import ServerConfig, ServerEntry
 from .._config.settings import Settings, read_settings
 from .._config.sources import load_servers
 from .._errors import ConfigError
+from .._host.calls import Call, call_tool, request
+from .._host.fleet import Fleet, open_fleet
+from .._host.startup import Startup
+from .._host.status import ServerStatus
 from .._jsonrpc.peer import OnProgress
 from .._protocol import skills
 from .._protocol.questions import Caller
 from .._protocol.session import Session
 from .._protocol.skills import Skill
 from .._tools.info import ToolInfo
-from .calls import Call, call_tool, request
-from .fleet import Fleet, open_fleet
-from .hooks import Hooks
 from .listening import listen
-from .startup import Startup
-from .status import ServerStatus
 
 if TYPE_CHECKING:
     import mcp_types

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import TypedDict
 
-from .._errors import ConfigError
-from ..models import Model, ModelReply, Price
-from ..models._client import Client
-from ..models._prices import Tokens, cost_at, find_listing, is_amount
+from ..._errors import ConfigError
+from ...models import Model, ModelReply, Price
+from ...models._client import Client
+from ...models._prices import Tokens, cost_at, find_listing, is_amount
 
 
 class ModelUsage(TypedDict):

@@ -9,11 +9,11 @@ from typing import Any
 
 import trio
 
-from .._errors import ConfigError, SessionStoreError
-from .options import AgentOptions
-from .render import render
+from ..._errors import ConfigError, SessionStoreError
+from ..options import AgentOptions
+from ..transcript.entries import Entry, Transcript, copied, new_id
+from ..transcript.render import render
 from .sessions import Project, SessionKey, check_id, follow_parents, overtaken
-from .transcript import Entry, Transcript, copied, new_id
 
 # How long a store may take over a prompt's last entries, after an interrupt and a cancellation.
 INTERRUPT_GRACE = 1.0

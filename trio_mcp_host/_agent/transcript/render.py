@@ -11,10 +11,10 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .._tools.content import Block, text_block
-from ..models import ModelRequest
-from ..models._images import IMAGES_DROPPED_TOGETHER, MAX_IMAGE_TOTAL, MAX_IMAGES
-from .transcript import Entry, Offer, call_ids, name_of
+from ..._tools.content import Block, text_block
+from ...models import ModelRequest
+from ...models._images import IMAGES_DROPPED_TOGETHER, MAX_IMAGE_TOTAL, MAX_IMAGES
+from .entries import Entry, Offer, call_ids, name_of
 
 _THINKING = ("thinking", "redacted_thinking")
 # Reasoning in plain text is bound to nothing, and some servers refuse a call that comes without it.

@@ -1,0 +1,1 @@
+"""Requests to the model: their failures, their cost, and keeping them within its window."""

@@ -1,0 +1,1 @@
+"""Storing conversations, and resuming them."""

@@ -1,0 +1,1 @@
+"""What a program holds: `open_host`, the `Host`, and signing in."""

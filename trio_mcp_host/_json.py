@@ -1,0 +1,45 @@
+"""Turning an application's values into plain JSON."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+JsonObject: TypeAlias = dict[str, Any]
+
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+
+
+def as_json(value: object) -> Any:
+    """A copy of `value` that holds only JSON, so that its owner can no longer change it.
+
+    Dates, models, sets and generators are converted as pydantic converts them, and NaN becomes
+    `null`. Raises `ValueError` for a value that has no JSON form.
+    """
+    try:
+        return _copy(value)
+    except RecursionError:
+        raise ValueError("it is nested too deeply, or contains itself") from None
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
+def _copy(value: Any) -> Any:
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind is dict or isinstance(value, Mapping):
+        return {k if type(k) is str else _key(k): _copy(inner) for k, inner in value.items()}
+    if kind is list or kind is tuple:
+        return [_copy(inner) for inner in value]
+    if kind is float:
+        return value if math.isfinite(value) else None
+    import pydantic_core  # Imported late: most values are plain already.
+
+    return pydantic_core.to_jsonable_python(value, inf_nan_mode="null")
+
+
+def _key(key: object) -> str:
+    import pydantic_core
+
+    [text] = pydantic_core.to_jsonable_python({key: None})
+    return str(text)
