@@ -18,13 +18,14 @@ from trio_mcp_host import (
     tool,
 )
 from trio_mcp_host._config.settings import read_settings
+from trio_mcp_host._host import restricted
 
 TOOLS = ["read", "read_all", "write", "files.delete"]
 
 
 def offered(server):
     """Each tool that is left, with a `?` if it needs a person."""
-    tools = server.tool_rules.apply([{"name": name} for name in TOOLS])
+    tools = restricted.tools(server, [{"name": name} for name in TOOLS])
     return " ".join(tool["name"] + "?" * ("_meta" in tool) for tool in tools)
 
 

@@ -90,7 +90,7 @@ def _parse(
             raise BadEntry("a server's name must be printable text, and not empty.")
 
         entry = in_our_words(fields.table("the entry", written), fields)
-        server = attrs.evolve(server, tool_rules=entry_rules(name, entry, fields))
+        server = attrs.evolve(server, policy=entry_rules(name, entry, fields))
         _check_keys(server, entry, fields)
         server = attrs.evolve(
             server,

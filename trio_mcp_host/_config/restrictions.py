@@ -10,11 +10,13 @@ from typing import Any
 
 import attrs
 
+from .._policy.patterns import RuleList, folded, matches
+from .._policy.policy import Policy, Verdict
+from .._tools.names import legal
 from .expand import expand
 from .fields import BadEntry, Fields
 from .files import JsonObject
 from .servers import ServerConfig
-from .tool_rules import Effect, RuleList, ToolRules, folded, matches, plain_name
 
 RESTRICTING_KEYS = ("includeTools", "excludeTools", "tools", "default_tools_approval_mode")
 
@@ -26,21 +28,21 @@ _SOUNDS_RESTRICTING = re.compile(
     r"|requires?_?(approval|confirmation)",
     re.IGNORECASE,
 )
-_OPENCODE_EFFECTS = {"allow": Effect.ALLOW, "ask": Effect.ASK, "deny": Effect.DENY}
+_OPENCODE_EFFECTS = {"allow": Verdict.ALLOW, "ask": Verdict.CONFIRM, "deny": Verdict.HIDE}
 
 
-def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> ToolRules:
+def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> Policy:
     """The rules in one entry, which name its tools as the server does, or as we do."""
     _refuse_unknown_restrictions(entry)
 
     def names(key: str) -> list[str]:
-        issued = f"mcp__{plain_name(server)}__"
+        issued = f"mcp__{legal(server)}__"
         return [name.removeprefix(issued) for name in _tool_names(entry, key, fields)]
 
     offered = []
     if "includeTools" in entry:
-        offered = [("*", Effect.DENY), *((name, Effect.ALLOW) for name in names("includeTools"))]
-    offered += [(name, Effect.DENY) for name in names("excludeTools")]
+        offered = [("*", Verdict.HIDE), *((name, Verdict.ALLOW) for name in names("includeTools"))]
+    offered += [(name, Verdict.HIDE) for name in names("excludeTools")]
 
     # Codex. Of its modes, `auto` leaves the choice to the host and `approve` asks for less.
     modes = {"*": entry.get("default_tools_approval_mode")}
@@ -49,13 +51,17 @@ def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> ToolRu
         _refuse_unknown_restrictions(settings)
         modes[tool] = settings.get("approval_mode")
         if is_disabled(settings, fields):
-            offered.append((tool, Effect.DENY))
+            offered.append((tool, Verdict.HIDE))
     confirmed = [
-        (tool, Effect.ALLOW if mode in ("auto", "approve") else Effect.ASK)
+        (tool, Verdict.ALLOW if mode in ("auto", "approve") else Verdict.CONFIRM)
         for tool, mode in modes.items()
         if mode is not None
     ]
-    return ToolRules().adding(RuleList(tuple(offered)), RuleList(tuple(confirmed)))
+    return _policy_of(RuleList(tuple(offered)), RuleList(tuple(confirmed)))
+
+
+def _policy_of(*lists: RuleList) -> Policy:
+    return Policy(tuple(each for each in lists if each.rules))
 
 
 def is_disabled(table: Mapping[str, Any], fields: Fields) -> bool:
@@ -95,7 +101,7 @@ class Restrictions:
             return attrs.evolve(
                 server,
                 disabled=server.disabled or _is_turned_off(server, document, fields),
-                tool_rules=server.tool_rules.adding(*_rule_lists(server.name, document, fields)),
+                policy=server.policy & _policy_of(*_rule_lists(server.name, document, fields)),
             )
         except BadEntry as error:
             return attrs.evolve(server, error=server.error or f"{self.origin}: {error}")
@@ -130,7 +136,7 @@ def _without_arguments(rule: str) -> str:
 
 
 def _prefixes(server: str, *forms: str) -> tuple[str, ...]:
-    names = (server, plain_name(server))
+    names = (server, legal(server))
     return tuple(dict.fromkeys(form.format(name) for form in forms for name in names))
 
 
@@ -148,7 +154,7 @@ def _is_turned_off(server: ServerConfig, document: Mapping[str, Any], fields: Fi
         *_names(document, "excludeMCPServers", fields),
         *_names(mcp, "excluded", fields, "mcp."),
     ]
-    if {folded(server.name), folded(plain_name(server.name))} & set(map(folded, refused)):
+    if {folded(server.name), folded(legal(server.name))} & set(map(folded, refused)):
         return True
     for table, key in ((mcp, "allowed"), (document, "allowMCPServers")):
         # In Gemini CLI an empty list is the same as none.
@@ -213,7 +219,7 @@ def _rule_lists(server: str, document: Mapping[str, Any], fields: Fields) -> lis
     bare = set(map(folded, _prefixes(server, "mcp__{}")))
     claude = [
         (f"{rule}__*" if folded(rule) in bare else rule, effect)
-        for listed, effect in ((asked, Effect.ASK), (denied, Effect.DENY))
+        for listed, effect in ((asked, Verdict.CONFIRM), (denied, Verdict.HIDE))
         for rule in map(_without_arguments, listed)
         if folded(rule).startswith(("mcp", "*"))
     ]
@@ -223,7 +229,7 @@ def _rule_lists(server: str, document: Mapping[str, Any], fields: Fields) -> lis
     excluded = _tool_names(tools, "exclude", fields, "tools.")
     for key in ("excludeTools", "disabledTools"):
         excluded += _tool_names(document, key, fields)
-    gemini = [(name, Effect.DENY) for name in excluded]
+    gemini = [(name, Verdict.HIDE) for name in excluded]
 
     # opencode, from its oldest form to its newest.
     rules: list[tuple[object, object]] = [
@@ -248,7 +254,7 @@ def _rule_lists(server: str, document: Mapping[str, Any], fields: Fields) -> lis
             opencode.append((fields.literal("each permission", action), _OPENCODE_EFFECTS[effect]))
 
     return [
-        RuleList(tuple(claude), _prefixes(server, "mcp__{}__")),
+        RuleList(tuple(claude), _prefixes(server, "mcp__{}__"), covers_server=True),
         RuleList(tuple(gemini), _prefixes(server, "", "{}__", "mcp_{}_", "mcp__{}__")),
-        RuleList(tuple(opencode), _prefixes(server, "{}_")),
+        RuleList(tuple(opencode), _prefixes(server, "{}_"), covers_server=True),
     ]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from .tool_rules import ToolRules
+from .._policy.policy import Policy
 
 if TYPE_CHECKING:
     import httpx2
@@ -63,7 +63,7 @@ class ServerConfig:
     always_load: bool = False
     timeout: float | None = None  # For one call, in seconds.
     startup_timeout: float | None = None  # For one attempt to connect, in seconds.
-    tool_rules: ToolRules = attrs.field(factory=ToolRules)
+    policy: Policy = attrs.field(factory=Policy)  # What config files say of its tools.
     disabled: bool = False
     secrets: tuple[str, ...] = ()  # What secret-looking variables expanded to.
 

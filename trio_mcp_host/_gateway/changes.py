@@ -8,8 +8,8 @@ import trio
 from .._errors import HostError
 from .._facade.view import HostView
 from .._host.status import ServerStatus
+from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR
-from .._jsonrpc.wire import JsonObject
 from .._protocol.subscriptions import UPDATED
 from .messages import ProtocolError, Send, notification
 from .offer import Offer, served_uri

@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from .._errors import HostError
-from .._jsonrpc.wire import JsonObject
+from .._json import JsonObject
 from .._protocol.envelope import MODERN, PREFIX
 from .._protocol.repair import dig
 from .changes import Changes, Subscription

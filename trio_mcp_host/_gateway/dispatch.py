@@ -9,6 +9,7 @@ import trio
 
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
 from .._facade.view import HostView
+from .._json import JsonObject
 from .._jsonrpc.codes import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
@@ -19,7 +20,6 @@ from .._jsonrpc.codes import (
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
 )
-from .._jsonrpc.wire import JsonObject
 from .._protocol import repair
 from .._protocol.envelope import CLIENT_INFO, LEGACY, MODERN, PREFIX
 from . import messages

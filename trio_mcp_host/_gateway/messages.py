@@ -8,8 +8,8 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeAlias
 
+from .._json import JsonObject
 from .._jsonrpc.codes import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR
-from .._jsonrpc.wire import JsonObject
 
 Send: TypeAlias = Callable[[JsonObject], Awaitable[None]]
 RequestId: TypeAlias = int | str

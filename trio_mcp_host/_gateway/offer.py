@@ -18,7 +18,7 @@ from .._errors import ConfigError, HostError, UnknownNameError
 from .._facade.view import HostView
 from .._host.calls import names_for_hooks
 from .._host.status import ServerStatus
-from .._jsonrpc.wire import JsonObject
+from .._json import JsonObject
 from .._protocol import repair
 from .._protocol.envelope import Mirrors, find_mirrors
 from .._tools.info import ToolInfo

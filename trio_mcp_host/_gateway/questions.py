@@ -20,8 +20,8 @@ from .._concurrency import preload
 from .._errors import CallError, HostError
 from .._facade.host import Host
 from .._failure import Failure
+from .._json import JsonObject
 from .._jsonrpc.codes import INVALID_PARAMS
-from .._jsonrpc.wire import JsonObject
 from .._protocol import repair
 from .._protocol.questions import Relay
 from .._tools.info import ToolInfo

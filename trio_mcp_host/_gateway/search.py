@@ -11,7 +11,7 @@ from .._agent.builtins import DEFINITIONS, READ_OUTPUT, SEARCH, read_arguments
 from .._calls.saved import Outputs
 from .._errors import UnknownNameError
 from .._facade.view import HostView
-from .._jsonrpc.wire import JsonObject
+from .._json import JsonObject
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo

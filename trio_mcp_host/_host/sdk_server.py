@@ -31,8 +31,8 @@ from typing_extensions import ReadOnly, TypedDict, TypeVar, is_typeddict
 
 from .._concurrency import on_callers_loop
 from .._errors import ConfigError
+from .._json import JsonObject
 from .._jsonrpc.codes import METHOD_NOT_FOUND
-from .._jsonrpc.wire import JsonObject
 from .._transports.in_process import Incoming, LocalServer
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from .._failure import Failure
 from .._jsonrpc.failures import AuthNeeded, Fault
 from .._jsonrpc.tracing import server_attributes, session_duration
 from .._protocol.session import Listing, Session
+from . import restricted
 from .connection import CANCEL_LIMIT
 from .dialer import Dialer
 from .refreshing import RefreshPace
@@ -51,6 +52,7 @@ class Supervisor:
         )
         self.challenge: str | None = None  # As it came; the status has it masked.
         self.has_resources = False
+        self.whole = restricted.whole(config)  # Its resources and prompts, unless they are hidden.
         self.has_settled = self.status.status != "pending"
         self.is_retired = False
         self.prepared = trio.Event()  # The cache has been consulted.
@@ -318,8 +320,8 @@ class Supervisor:
 
     async def _adopt(self, listing: Listing, *, cached: bool) -> None:
         name, always_load = self.config.name, self.config.always_load
-        entries = self.config.tool_rules.apply(listing.tools)
-        await self._shared.catalogue.put(name, entries, always_load=always_load)
+        listing = restricted.listing(self.config, listing)
+        await self._shared.catalogue.put(name, listing.tools, always_load=always_load)
         if self.status.status == "disabled":  # Since the last checkpoint.
             self._shared.catalogue.remove(name)
         self.has_resources = listing.has_resources

@@ -18,6 +18,7 @@ import attrs
 import trio
 
 from .. import _telemetry as telemetry
+from .._json import JsonObject
 from .codes import INTERNAL_ERROR, PARSE_ERROR
 from .failures import ConnectionLost, ErrorReply, Fault, too_large
 from .framing import Overflow
@@ -25,7 +26,7 @@ from .idle import IdleWatch
 from .strays import LogLines, LongLines, RepliesWithoutId
 from .tracing import traced_request
 from .transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Transport
-from .wire import BARE, JsonObject, Quoted, Unreadable, decode
+from .wire import BARE, Quoted, Unreadable, decode
 
 logger = logging.getLogger("trio_mcp_host")
 

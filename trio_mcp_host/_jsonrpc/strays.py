@@ -6,11 +6,12 @@ them comes into play with a server that keeps to the protocol.
 
 import logging
 
+from .._json import JsonObject
 from .codes import METHOD_NOT_FOUND
 from .failures import ErrorReply, Fault
 from .framing import Overflow
 from .transport import HANDSHAKES, Endpoint
-from .wire import JsonObject, Quoted
+from .wire import Quoted
 
 logger = logging.getLogger("trio_mcp_host")
 

@@ -8,8 +8,8 @@ import trio
 
 from .. import _telemetry as telemetry
 from .._config.servers import ServerConfig
+from .._json import JsonObject
 from .transport import Endpoint
-from .wire import JsonObject
 
 _PROTOCOLS = {"http": "http", "sse": "http", "ws": "websocket"}
 

@@ -12,9 +12,10 @@ import trio
 from .._config.secrets import Redactor
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
+from .._json import JsonObject
 from .failures import ConnectionLost, Fault
 from .framing import Overflow
-from .wire import JsonObject, encode
+from .wire import encode
 
 LISTEN = "subscriptions/listen"  # A request that stays open, as the standing stream of 2026.
 DISCOVER = "server/discover"

@@ -14,11 +14,11 @@ whatever surrounds them, and sorts what it finds:
 import json
 import math
 import re
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 
-JsonObject: TypeAlias = dict[str, Any]
+from .._json import JsonObject
 
 BARE = "trio-mcp-host/bare"  # A result that was not an object travels on under this key.
 EDGE = 256  # How much of each end of an unreadable message is enough to say whose it was.

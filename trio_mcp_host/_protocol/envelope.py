@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
+from .._json import JsonObject
 from .._jsonrpc.failures import Fault
-from .._jsonrpc.wire import JsonObject
 from .._version import VERSION
 
 # The specification calls the revisions that begin with `initialize` legacy, and the others modern.

@@ -15,6 +15,7 @@ import attrs
 import trio
 
 from .._concurrency import hidden_nursery
+from .._json import JsonObject
 from .._jsonrpc.codes import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
@@ -23,7 +24,6 @@ from .._jsonrpc.codes import (
     UNSUPPORTED_VERSION,
 )
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost, ErrorReply, Fault
-from .._jsonrpc.wire import JsonObject
 from . import envelope, repair
 from .envelope import LEGACY, MODERN
 

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import trio
 
+from .._json import JsonObject
 from .._jsonrpc.failures import ErrorReply, Fault
-from .._jsonrpc.wire import JsonObject
 from . import repair
 from .questions import Caller, Questions, is_web_url
 

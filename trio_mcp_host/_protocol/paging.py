@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from .._concurrency import map_with_checkpoints
+from .._json import JsonObject
 from .._jsonrpc.failures import Fault
 from .._jsonrpc.transport import Endpoint
-from .._jsonrpc.wire import JsonObject
 from . import repair
 from .envelope import finished
 

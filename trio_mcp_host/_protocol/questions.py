@@ -20,10 +20,10 @@ import trio
 from .._concurrency import context_key, preload
 from .._config.options import HostOptions, OnElicitation, OnSampling
 from .._errors import HostError
+from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
 from .._jsonrpc.failures import ErrorReply
 from .._jsonrpc.peer import OnProgress, Peer
-from .._jsonrpc.wire import JsonObject
 from . import repair
 from .envelope import PREFIX
 

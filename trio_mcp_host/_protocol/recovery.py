@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from .._json import JsonObject
 from .._jsonrpc.codes import HEADER_MISMATCH, UNSUPPORTED_VERSION
 from .._jsonrpc.failures import ConnectionLost, ErrorReply, Fault, SessionExpired
-from .._jsonrpc.wire import JsonObject
 from .envelope import MODERN
 from .handshake import Agreement, Greeting, Handshake
 from .repair import dig

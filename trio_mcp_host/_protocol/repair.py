@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
+from .._json import JsonObject
 from .._jsonrpc.failures import Fault
-from .._jsonrpc.wire import BARE, JsonObject
+from .._jsonrpc.wire import BARE
 
 if TYPE_CHECKING:
     import mcp_types

@@ -15,11 +15,11 @@ import trio
 
 from .._concurrency import call_safely, preload
 from .._config.options import HostOptions
+from .._json import JsonObject
 from .._jsonrpc.codes import METHOD_NOT_FOUND, URL_REQUIRED
 from .._jsonrpc.failures import ErrorReply, Fault
 from .._jsonrpc.peer import Peer
 from .._jsonrpc.transport import Endpoint, Transport
-from .._jsonrpc.wire import JsonObject
 from . import envelope, repair, tasks
 from .envelope import finished
 from .handshake import Agreement

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
+from .._json import JsonObject
 from .._jsonrpc.failures import Fault
-from .._jsonrpc.wire import JsonObject
 from .._net.pacing import Pacer
 from . import repair
 from .envelope import PREFIX

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import attrs
 import trio
 
+from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost, ErrorReply, Fault, Silence
-from .._jsonrpc.wire import JsonObject
 from . import repair
 from .envelope import PREFIX
 from .input_required import MAX_INPUT_ROUNDS, Rounds

@@ -5,6 +5,8 @@ from typing import Any
 
 import attrs
 
+NEEDS_A_PERSON = "anthropic/requiresUserInteraction"  # A key in a tool's `_meta`.
+
 
 @attrs.frozen(kw_only=True)
 class ToolInfo:
@@ -37,7 +39,7 @@ class ToolInfo:
     @property
     def needs_a_person(self) -> bool:
         """Whether the server wants each call confirmed, whatever the rules allow."""
-        return bool(self.meta.get("anthropic/requiresUserInteraction"))
+        return bool(self.meta.get(NEEDS_A_PERSON))
 
     @property
     def app_only(self) -> bool:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from .._concurrency import callers_loop, is_instance_of, on_callers_loop, preload
+from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost
 from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
-from .._jsonrpc.wire import JsonObject
 
 if TYPE_CHECKING:
     from mcp.server import Server

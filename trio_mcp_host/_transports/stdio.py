@@ -10,10 +10,11 @@ from collections.abc import Mapping
 import trio
 
 from .._concurrency import call_safely
+from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost, too_large
 from .._jsonrpc.framing import ENDLESS, Lines, Messages, Overflow
 from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
-from .._jsonrpc.wire import JsonObject, Unreadable, decode, encode, ends_with_a_message
+from .._jsonrpc.wire import Unreadable, decode, encode, ends_with_a_message
 from . import platform
 
 logger = logging.getLogger("trio_mcp_host")

@@ -8,8 +8,8 @@ import trio
 
 from .._config.servers import Scope, ServerConfig, ServerType, StandIn
 from .._host.sdk_server import SdkMcpTool, ToolServer
+from .._json import JsonObject
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost
-from .._jsonrpc.wire import JsonObject
 from .._transports.in_process import Incoming
 
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import trio
 
 from ..._concurrency import hidden_nursery
+from ..._json import JsonObject
 from ..._jsonrpc.codes import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
@@ -20,7 +21,6 @@ from ..._jsonrpc.codes import (
     INVALID_REQUEST,
     MISSING_CAPABILITY,
 )
-from ..._jsonrpc.wire import JsonObject
 from ..._protocol.envelope import LEGACY, modern_headers
 from ..._protocol.repair import dig
 from .. import messages

@@ -7,8 +7,8 @@ from functools import partial
 import trio
 
 from ..._concurrency import hidden_nursery
+from ..._json import JsonObject
 from ..._jsonrpc.framing import Lines
-from ..._jsonrpc.wire import JsonObject
 from .. import messages
 from ..dispatch import Dispatcher
 from ..messages import MAX_REQUEST_SIZE, ProtocolError

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import attrs
 import trio
 
+from ..._json import JsonObject
 from ..._jsonrpc.failures import AuthNeeded, Broken, ConnectionLost, Fault, Unreachable
 from ..._jsonrpc.transport import (
     DISCOVER,
@@ -23,7 +24,7 @@ from ..._jsonrpc.transport import (
     Receiver,
     Transport,
 )
-from ..._jsonrpc.wire import JsonObject, encode
+from ..._jsonrpc.wire import encode
 from ..._net.budget import Share
 from ..._net.pacing import Pacer
 from .bodies import DRAIN_TIMEOUT

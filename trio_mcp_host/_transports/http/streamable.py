@@ -9,6 +9,7 @@ from functools import partial
 import httpx2
 import trio
 
+from ..._json import JsonObject
 from ..._jsonrpc.codes import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND
 from ..._jsonrpc.failures import (
     AuthNeeded,
@@ -20,7 +21,6 @@ from ..._jsonrpc.failures import (
 )
 from ..._jsonrpc.framing import Event, EventParser, Overflow
 from ..._jsonrpc.transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Grace, Receiver
-from ..._jsonrpc.wire import JsonObject
 from ..._net.pacing import Pacer
 from .bodies import is_event_stream, quoting, read_body, read_start
 from .posts import Exchange, PostingTransport
