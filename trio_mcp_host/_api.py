@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._config.hooks import HookMatcher
 from ._config.options import HostOptions
 from ._config.servers import RemoteServer, StdioServer
 from ._errors import (
@@ -23,6 +22,7 @@ from ._errors import (
 from ._facade.host import Host, open_host
 from ._facade.login import login, logout
 from ._failure import Failure
+from ._hooks import HookMatcher
 from ._host.startup import Startup, StartupWait
 from ._host.status import ServerStatus
 from ._protocol.skills import Skill

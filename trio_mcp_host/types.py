@@ -62,7 +62,7 @@ from ._api import (
     ToolInfo,
     UnknownNameError,
 )
-from ._config.hooks import (
+from ._hooks import (
     BaseHookInput,
     HookCallback,
     HookContext,

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trio_mcp_host._config.expand import Expansion, expand
+from trio_mcp_host._config.read.expand import Expansion, expand
 
 names = st.from_regex(r"[A-Z_][A-Z0-9_]{0,5}", fullmatch=True)
 plain = st.text(st.characters(exclude_characters="${}"))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trio_mcp_host._config.secrets import MAX_LEARNT, Redactor, public_config
 from trio_mcp_host._config.servers import OAuthConfig, ServerConfig
+from trio_mcp_host._secrets import MAX_LEARNT, Redactor, public_config
 
 
 def redactor(inherited=None, **fields):

@@ -8,11 +8,11 @@ import httpx2
 import trio
 
 from .._concurrency import hidden_nursery
-from .._config.fields import BadEntry, Fields
-from .._config.remote import read_headers
-from .._config.secrets import Redactor
+from .._config.read.fields import BadEntry, Fields
+from .._config.read.remote import read_headers
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
+from .._secrets import Redactor
 from .._transports.platform import Guard, close_pipe, reap
 
 TIMEOUT = 10.0

@@ -16,9 +16,9 @@ import trio
 from mcp.client import oauth
 
 from .._concurrency import hidden_nursery
-from .._config.secrets import Redactor
 from .._config.servers import ServerConfig
 from .._net.pool import Pool, diagnose
+from .._secrets import Redactor
 from .._transports.http.client import http_url, origin_of
 from .headers_helper import HeadersHelper, HelperError
 from .steps import Steps, TokenRequests, explain

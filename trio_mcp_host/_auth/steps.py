@@ -12,9 +12,9 @@ import httpx2
 import trio
 from mcp.client import oauth
 
-from .._config.secrets import MASK
 from .._config.servers import OAuthConfig
 from .._net.pool import diagnose
+from .._secrets import MASK
 
 LAST_CHANCE = 0.1  # For a token request that is under way when its owner is cancelled.
 METADATA_TIMEOUT = 30.0

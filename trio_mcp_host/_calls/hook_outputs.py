@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
 
-from .._config.hooks import HookEvent
+from .._hooks import HookEvent
 from .._tools.content import text_block
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ import attrs
 import trio
 
 from .._concurrency import hidden_nursery
-from .._config.hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
+from .._hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
 from .._tools import content
 from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, read_output, result_of
 

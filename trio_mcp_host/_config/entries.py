@@ -7,11 +7,13 @@ from typing import Any
 
 import attrs
 
-from .fields import BadEntry, Fields
-from .files import URL_KEYS, is_entry
+from .._values import closest, is_number
 from .foreign import in_our_words
-from .remote import read_remote
-from .restrictions import RESTRICTING_KEYS, entry_rules, is_disabled
+from .read.fields import BadEntry, Fields
+from .read.files import URL_KEYS, is_entry
+from .read.remote import read_remote
+from .read.restrictions import RESTRICTING_KEYS, entry_rules, is_disabled
+from .read.stdio import read_stdio
 from .servers import (
     RemoteServer,
     Scope,
@@ -22,8 +24,6 @@ from .servers import (
     StdioServer,
 )
 from .settings import Settings
-from .stdio import read_stdio
-from .values import closest, is_number
 
 _TYPES: dict[str, ServerType] = {
     "stdio": "stdio",

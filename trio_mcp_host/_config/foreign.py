@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .fields import BadEntry, Fields
-from .values import is_env_name, is_list, is_number
+from .._values import is_env_name, is_list, is_number
+from .read.fields import BadEntry, Fields
 
 _ALIASES = {
     "environment": "env",  # opencode

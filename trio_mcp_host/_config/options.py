@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
 
+from .._hooks import HookTable
 from .absent import ExplainsAbsentOptions
-from .hooks import HookTable
 from .servers import ServerEntry
 
 if TYPE_CHECKING:

@@ -11,10 +11,8 @@ from typing import Any
 import attrs
 
 from .._errors import ConfigError
-from .hooks import check_hooks
-from .options import HostOptions
-from .servers import ServerConfig
-from .values import (
+from .._hooks import check_hooks
+from .._values import (
     SWITCHES,
     absolute,
     env_name,
@@ -24,6 +22,8 @@ from .values import (
     is_os_text,
     is_path,
 )
+from .options import HostOptions
+from .servers import ServerConfig
 
 # These pay for the model. No server gets one unless its own entry passes it on.
 MODEL_KEYS = frozenset(

@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 
 from .._errors import ConfigError
+from .._values import absolute, env_name, home
 from .entries import parse_code_entry, parse_file_entry
-from .files import JsonObject, entries_in, is_entry, member, parse_document, read_document
 from .options import HostOptions
-from .restrictions import Restrictions
+from .read.files import JsonObject, entries_in, is_entry, member, parse_document, read_document
+from .read.restrictions import Restrictions
 from .servers import Scope, ServerConfig
 from .settings import Settings
-from .values import absolute, env_name, home
 
 
 @attrs.frozen

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 import trio
 
 from .._calls.hooks import Hooks
-from .._config.hooks import HookTable
 from .._config.options import HostOptions
+from .._hooks import HookTable
 from .._host.calls import Call, call_tool, wait_for_tools
 from .._host.shared import layer_hooks
 from .._host.status import ServerStatus

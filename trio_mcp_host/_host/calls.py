@@ -18,9 +18,9 @@ import trio
 from .. import _telemetry as telemetry
 from .._calls.hook_outputs import Answer
 from .._calls.hooks import Hooks, text_of
-from .._config.hooks import HookEvent
 from .._errors import CallError, CallTimeoutError, HostError
 from .._failure import Failure
+from .._hooks import HookEvent
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost, Fault, Silence
 from .._jsonrpc.peer import Delivery
 from .._protocol.questions import Caller

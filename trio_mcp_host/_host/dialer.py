@@ -3,11 +3,11 @@
 import attrs
 import trio
 
-from .._config.secrets import Redactor
 from .._config.servers import ServerConfig
 from .._jsonrpc.failures import AuthNeeded, Fault
 from .._jsonrpc.transport import Endpoint
 from .._protocol.handshake import Greeting, Handshake, is_modern_error
+from .._secrets import Redactor
 from .connection import Connection, choose_transport
 from .shared import Shared
 

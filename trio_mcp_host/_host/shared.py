@@ -9,10 +9,10 @@ import attrs
 import platformdirs
 
 from .._auth.credentials import Credentials
-from .._config.hooks import HookTable
 from .._config.options import HostOptions, StrPath
 from .._config.servers import ServerConfig
 from .._config.settings import Settings, read_settings
+from .._hooks import HookTable
 from .._jsonrpc.transport import Grace
 from .._tools.catalogue import Catalogue
 from .._tools.output_folder import OutputFolder

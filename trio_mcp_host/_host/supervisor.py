@@ -12,12 +12,12 @@ import attrs
 import trio
 
 from .. import _telemetry as telemetry
-from .._config.secrets import Redactor, public_config
 from .._config.servers import ServerConfig
 from .._failure import Failure
 from .._jsonrpc.failures import AuthNeeded, Fault
 from .._jsonrpc.tracing import server_attributes, session_duration
 from .._protocol.session import Listing, Session
+from .._secrets import Redactor, public_config
 from . import restricted
 from .connection import CANCEL_LIMIT
 from .dialer import Dialer

@@ -9,10 +9,10 @@ from typing import Protocol
 import attrs
 import trio
 
-from .._config.secrets import Redactor
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
 from .._json import JsonObject
+from .._secrets import Redactor
 from .failures import ConnectionLost, Fault
 from .framing import Overflow
 from .wire import encode

@@ -16,10 +16,10 @@ from typing import Any, TypeVar, cast
 import httpx2
 
 from ..._concurrency import context_key, is_instance_of
-from ..._config.secrets import looks_secret
 from ..._jsonrpc.failures import AuthNeeded, Fault
 from ..._jsonrpc.transport import Endpoint
 from ..._net.pool import ON_SEND, Pool
+from ..._values import looks_secret
 from .bodies import read_start
 
 R = TypeVar("R", bound=httpx2.Request)

@@ -10,13 +10,13 @@ from typing import Any
 
 import attrs
 
-from .._policy.patterns import RuleList, folded, matches
-from .._policy.policy import Policy, Verdict
-from .._tools.names import legal
+from ..._policy.patterns import RuleList, folded, matches
+from ..._policy.policy import Policy, Verdict
+from ..._tools.names import legal
+from ..servers import ServerConfig
 from .expand import expand
 from .fields import BadEntry, Fields
 from .files import JsonObject
-from .servers import ServerConfig
 
 RESTRICTING_KEYS = ("includeTools", "excludeTools", "tools", "default_tools_approval_mode")
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
 
-from .servers import ServerConfig
+from ._config.servers import ServerConfig
+from ._values import looks_secret
 
 MASK = "***"
 MAX_LEARNT = 64  # Tokens rotate for as long as a host lives. The oldest have long expired.
@@ -20,12 +21,6 @@ _TRIVIAL = frozenset({"true", "false", "none", "null", "enabled", "disabled", "b
 _PLAIN_HEADERS = frozenset({"accept", "content-type", "mcp-protocol-version", "user-agent"})
 # A word, a few run together as in `pullRequests`, a small number, or a version such as `v2`.
 _WORD = re.compile(r"[A-Za-z]?[a-z]{0,14}+(?:[A-Z][a-z]{2,14}+){0,4}|[A-Z]{1,10}|v?[0-9]{1,4}")
-
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|token|authorization|cookie|webhook|(api|access)key"
-    r"|(^|_)(keys?|pat|pass|auth|jwt|sig|signature)(_|$)|_pwd$"
-)
-_PLAIN_NAME = re.compile(r"max_.*tokens|tokeniz|^no_|_(file|path|dir|sock|type|mode|method)$")
 
 # Each pattern is anchored on a literal and stops where the next match could begin: linear time.
 _PATTERNS = (
@@ -47,13 +42,6 @@ _LABEL = re.compile(
 _LABELLED = re.compile(r"[^\s&;\"']{1,4096}")
 _QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&?#]*+)=([^&#]++)")
 _USER_INFO = re.compile(r"(?<=://)[^/?#]+(?=@)")
-
-
-@functools.lru_cache(maxsize=1024)  # Every server asks about the same inherited names.
-def looks_secret(name: str) -> bool:
-    """Whether a variable, flag or parameter of this name is likely to hold a secret."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-200:].lstrip("-")).lower()
-    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
 
 
 class Redactor:

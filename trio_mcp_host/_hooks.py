@@ -6,8 +6,8 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, get_args
 
 import attrs
 
-from .._errors import ConfigError
-from .values import is_list, is_number
+from ._errors import ConfigError
+from ._values import is_list, is_number
 
 HookEvent: TypeAlias = Literal[
     "PreToolUse",

@@ -11,13 +11,13 @@ from typing import Any
 
 import attrs
 
-from .._errors import ConfigError
+from ..._errors import ConfigError
+from ..._values import absolute, env_name, expand_home, is_env_name
+from ..servers import ServerConfig
+from ..settings import Settings
 from .expand import REFERENCE
 from .fields import BadEntry, Fields
 from .files import read_text
-from .servers import ServerConfig
-from .settings import Settings
-from .values import absolute, env_name, expand_home, is_env_name
 
 _SHELL_OPERATORS = frozenset({"&", "&&", "|", "||", ";", "<", ">", ">>", "2>", "2>&1"})
 # What a program needs to run at all, on POSIX systems and then on Windows.

@@ -1,7 +1,9 @@
-"""Small readers that options, variables and entries share."""
+"""Small checks on the values, names and paths that options, variables and config files hold."""
 
 import difflib
+import functools
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +13,11 @@ SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|credential|token|authorization|cookie|webhook|(api|access)key"
+    r"|(^|_)(keys?|pat|pass|auth|jwt|sig|signature)(_|$)|_pwd$"
+)
+_PLAIN_NAME = re.compile(r"max_.*tokens|tokeniz|^no_|_(file|path|dir|sock|type|mode|method)$")
 
 
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
@@ -36,6 +43,13 @@ def is_path(value: object) -> bool:
 
 def is_env_name(name: object) -> bool:
     return is_os_text(name) and name != "" and "=" not in name
+
+
+@functools.lru_cache(maxsize=1024)  # Every server asks about the same inherited names.
+def looks_secret(name: str) -> bool:
+    """Whether a variable, flag or parameter of this name is likely to hold a secret."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-200:].lstrip("-")).lower()
+    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
 
 
 def env_name(name: str) -> str:

@@ -9,11 +9,10 @@ from typing import Any
 
 import attrs
 
+from ..._values import SWITCHES, closest, is_list, is_number, is_os_text, looks_secret
+from ..settings import MODEL_KEYS
 from .expand import expand, foreign_references
 from .files import COMMENT_MARKS, repeated
-from .secrets import looks_secret
-from .settings import MODEL_KEYS
-from .values import SWITCHES, closest, is_list, is_number, is_os_text
 
 logger = logging.getLogger("trio_mcp_host")
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from .._errors import ConfigError
-from .values import closest
+from ..._errors import ConfigError
+from ..._values import closest
 
 MAX_FILE_SIZE = 4 * 1024 * 1024
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from .values import env_name
+from ..._values import env_name
 
 MAX_NESTING = 8
 

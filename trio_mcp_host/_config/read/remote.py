@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import attrs
 
+from ..servers import OAuthConfig, ServerConfig
 from .fields import BadEntry, Fields
 from .files import URL_KEYS
-from .servers import OAuthConfig, ServerConfig
 
 _HTTP = ("http", "https")
 _WS = ("ws", "wss")
