@@ -1,6 +1,7 @@
 """Nested hosts: a child has its parent's servers and its own, and nobody else has those."""
 
 import json
+import math
 
 import pytest
 import trio
@@ -105,6 +106,56 @@ async def test_a_child_takes_its_parents_options_but_reads_no_file_unasked(autoj
         async with hosting(parent, own, s=FakeServer()) as child:
             await child.call_tool("mcp__s__sleep", {"seconds": 8})
             assert child.servers["f"] is not parent.servers["f"]
+
+
+@pytest.mark.parametrize(
+    ("option", "parents", "default"),
+    [
+        ("lazy", True, False),
+        ("close_grace", 8, 2),
+        ("term_grace", 8, 1),
+        ("max_message_size", 4096, 16 * 2**20),
+        ("max_connections", 4, 128),
+        ("log_level", "error", "info"),
+        ("extensions", {"com.example/a": {}}, {}),
+    ],
+)
+async def test_a_childs_option_wins_even_at_its_default(autojump_clock, option, parents, default):
+    def value(host):
+        return getattr(host._fleet.shared.settings, option)
+
+    async with hosting() as plain, hosting(None, {option: parents}) as parent:
+        async with hosting(parent) as silent, hosting(silent, {option: default}) as stating:
+            assert [value(plain), value(silent), value(stating)] == [default, parents, default]
+        await converse(host=plain, **{option: default})
+        with pytest.raises(ConfigError, match=f"{option} has no effect"):
+            await converse(host=parent, **{option: default})
+
+
+async def test_a_child_of_a_lazy_host_can_start_its_servers_at_once(autojump_clock):
+    async with hosting(None, {"lazy": True, "idle_stop": 4}) as parent:
+        own = {"lazy": False, "idle_stop": math.inf}
+        async with hosting(parent, own, s=FakeServer(type="http")) as child:
+            await trio.sleep(8)
+            assert child.servers["s"].status == "connected"
+        told = await converse(host=parent, lazy=False, mcp_servers={"s": FakeServer()})
+        assert told.init["mcp_servers"] == [{"name": "s", "status": "connected"}]
+
+
+async def test_a_childs_variable_wins_over_its_parents_option(autojump_clock):
+    async with hosting(None, {"tool_timeout": 4}) as parent:
+        async with hosting(parent, {"env": {"MCP_TOOL_TIMEOUT": "2000"}}) as child:
+            async with hosting(child, s=FakeServer()) as grandchild:
+                with pytest.raises(CallError, match="after 2 s"):
+                    await grandchild.call_tool("mcp__s__sleep", {"seconds": 8})
+
+
+async def test_options_shared_by_three_generations_read_a_file_once(autojump_clock):
+    await trio.Path(".mcp.json").write_text('{"mcpServers": {"f": {"command": 5}}}')
+    options = {"setting_sources": ["project"]}
+    async with hosting(None, options) as root, hosting(root, options) as child:
+        async with hosting(child, options) as grandchild:
+            assert grandchild.servers["f"] is root.servers["f"]
 
 
 async def test_a_parents_hooks_see_its_childrens_calls_once(autojump_clock):

@@ -13,6 +13,7 @@ import json
 import attrs
 
 from trio_mcp_host._cli import commands
+from trio_mcp_host._config.settings import Settings
 
 PACKAGE = "trio_mcp_host"
 MODULES = ("", ".models", ".testing", ".types", ".aio", ".sync")
@@ -51,6 +52,8 @@ def describe_class(path, kind):
         facts += signature(kind.__init__)  # A `Host` comes from `open_host` alone.
     if attrs.has(kind):
         facts += [f"has {field.name}" for field in attrs.fields(kind) if field.name[0] != "_"]
+    if "HostOptions" in (kind.__name__, *bases):  # An option left at None has Settings' default.
+        facts += [f"has {f.name}={f.default!r} by default" for f in attrs.fields(Settings)]
     yield path, facts
     for name in sorted({name for base in ours(kind) for name in vars(base)}):
         member = inspect.getattr_static(kind, name)

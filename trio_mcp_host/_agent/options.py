@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import attrs
 
 from .._config.options import HostOptions
-from .._config.settings import Settings, read_settings
+from .._config.settings import VARIABLES, Settings
 from .._errors import ConfigError
 from .._facade.view import HostView
 from .._tools.permissions import PermissionMode, check_mode
@@ -23,7 +23,7 @@ Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 
 _THINKING_TYPES = ("adaptive", "enabled", "disabled", "between_tools")
 # The host's options that each query on a shared host may set for itself.
-_PER_QUERY = {"env", "tool_search", "max_output_tokens", "hooks"}
+_PER_QUERY = {"env", "tool_search", "max_output_tokens", "hooks", "on_elicitation", "on_sampling"}
 
 
 @attrs.frozen(kw_only=True)
@@ -104,13 +104,16 @@ def _check_model_options(options: AgentOptions) -> None:
         raise ConfigError("betas must be a list of names, such as ['context-1m-2025-08-07']")
 
 
+def _brings(name: str, options: AgentOptions, host: HostView) -> bool:
+    """Whether the query sets an option to a value that no host above it was opened with."""
+    value = getattr(options, name)
+    return bool(value) and all(value != getattr(theirs, name) for theirs in host.all_options())
+
+
 def needs_child(options: AgentOptions, host: HostView) -> bool:
     """Whether a query on `host` brings servers, or answers to their questions, of its own."""
-    return any(
-        (ours := getattr(options, name))
-        and all(ours != getattr(theirs, name) for theirs in host.all_options())
-        for name in ("mcp_servers", "on_elicitation", "on_sampling")
-    )
+    names = ("mcp_servers", "on_elicitation", "on_sampling")
+    return any(_brings(name, options, host) for name in names)
 
 
 def on_shared_host(options: AgentOptions, host: HostView) -> tuple[AgentOptions, Settings]:
@@ -122,28 +125,21 @@ def on_shared_host(options: AgentOptions, host: HostView) -> tuple[AgentOptions,
             options = attrs.evolve(options, disallowed_tools=denied)
             if options.model is None and theirs.model is not None:
                 logger.warning("the model given to open_host is not used; give it to each query")
-    if needs_child(options, host):
-        if any(options.mcp_servers == theirs.mcp_servers for theirs in host.all_options()):
-            options = attrs.evolve(options, mcp_servers={})
-        if not options.mcp_servers:  # Then there is no server for a deadline to apply to.
-            _as_host_has_them(attrs.evolve(options, on_elicitation=None, on_sampling=None), host)
+    if _brings("mcp_servers", options, host):
         return host.for_child(options)
-    return _as_host_has_them(options, host)
+    filled_in, settings = host.for_child(attrs.evolve(options, mcp_servers={}))
+    _refuse_changes(options, settings, host)
+    return filled_in, settings
 
 
-def _as_host_has_them(options: AgentOptions, host: HostView) -> tuple[AgentOptions, Settings]:
-    defaults = HostOptions()
-    inherited = {}
-    for name in attrs.fields_dict(HostOptions):
-        ours, theirs = getattr(options, name), getattr(host.options, name)
-        if ours == getattr(defaults, name):
-            inherited[name] = theirs
-        elif name not in _PER_QUERY and all(ours != getattr(o, name) for o in host.all_options()):
+def _refuse_changes(options: AgentOptions, settings: Settings, host: HostView) -> None:
+    """A query with no servers of its own may only repeat the options that govern the host's."""
+    unset = HostOptions()
+    for name in sorted(attrs.fields_dict(HostOptions).keys() - _PER_QUERY):
+        known = [getattr(theirs, name) for theirs in (unset, *host.all_options())]
+        if getattr(options, name) not in (*known, getattr(host.settings, name, None)):
             raise ConfigError(f"{name} has no effect on a host that is open; pass it to open_host")
-    inherited |= {"env": {**host.settings.env, **options.env}, "cwd": host.settings.cwd}
-    options = attrs.evolve(options, **inherited)
-    settings = read_settings(options)
-    for name in attrs.fields_dict(Settings).keys() - _PER_QUERY:
-        if getattr(settings, name) != getattr(host.settings, name):
-            raise ConfigError(f"env cannot change the {name} of a host that is open")
-    return options, settings
+    for name, (variable, _) in VARIABLES.items():
+        if name not in _PER_QUERY and variable in options.env:
+            if getattr(settings, name) != getattr(host.settings, name):
+                raise ConfigError(f"env cannot change the {name} of a host that is open")

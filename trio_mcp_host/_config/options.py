@@ -28,7 +28,8 @@ OnSampling: TypeAlias = (
 class HostOptions(ExplainsAbsentOptions):
     """Which servers a host runs, and how. Times are in seconds.
 
-    A setting left at `None` comes from its environment variable, or else takes its default.
+    `None` leaves an option unset. It is then the parent host's, if there is one, or comes from its
+    environment variable, or takes the default that docs/settings.md gives.
     """
 
     mcp_servers: Mapping[str, ServerEntry] | StrPath = attrs.field(factory=dict, repr=False)
@@ -48,12 +49,12 @@ class HostOptions(ExplainsAbsentOptions):
     tool_search: bool | None = None
     discovery_cache: bool | None = None
 
-    lazy: bool = False
+    lazy: bool | None = None
     idle_stop: float | None = None
-    close_grace: float = 2.0
-    term_grace: float = 1.0
-    max_message_size: int = 16 * 1024 * 1024
-    max_connections: int = 128
+    close_grace: float | None = None
+    term_grace: float | None = None
+    max_message_size: int | None = None
+    max_connections: int | None = None
     output_dir: StrPath | None = None
     cache_dir: StrPath | None = None
     token_dir: StrPath | None = None
@@ -65,8 +66,8 @@ class HostOptions(ExplainsAbsentOptions):
     on_elicitation: "OnElicitation | None" = None
     on_sampling: "OnSampling | None" = None
     on_log: Callable[[str, str, Any], object] | None = None
-    log_level: "mcp_types.LoggingLevel" = "info"
-    extensions: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
+    log_level: "mcp_types.LoggingLevel | None" = None
+    extensions: Mapping[str, Mapping[str, Any]] | None = None
 
     # An agent's options bear on start-up in two ways, which `AgentOptions` overrides.
 

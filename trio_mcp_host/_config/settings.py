@@ -4,9 +4,9 @@ import math
 import os
 import re
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -25,6 +25,8 @@ from .._values import (
 from .options import HostOptions
 from .servers import ServerConfig
 
+Options = TypeVar("Options", bound=HostOptions)
+
 # These pay for the model. No server gets one unless its own entry passes it on.
 MODEL_KEYS = frozenset(
     {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"}
@@ -37,7 +39,7 @@ STDIO_IDLE_TIMEOUT = 30 * 60.0
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """Times are in seconds. `None` means that the user set nothing."""
+    """The value in force of each option that has a default or a variable. Times are in seconds."""
 
     env: Mapping[str, str] = attrs.field(repr=False)
     cwd: Path
@@ -50,6 +52,13 @@ class Settings:
     max_output_tokens: int = 25_000
     tool_search: bool = True
     discovery_cache: bool = True
+    lazy: bool = False
+    close_grace: float = 2.0
+    term_grace: float = 1.0
+    max_message_size: int = 16 * 1024 * 1024
+    max_connections: int = 128
+    log_level: str = "info"
+    extensions: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
 
     def call_limits(self, server: ServerConfig) -> tuple[float, float]:
         """How long a call to `server` may take, and how long it may stay silent."""
@@ -74,10 +83,6 @@ class _Rule:
     accepts: Callable[[Any], bool]
 
 
-def _optional(rule: _Rule) -> _Rule:
-    return _Rule(rule.expected, lambda value: value is None or rule.accepts(value))
-
-
 def _list_of(expected: str, accepts: Callable[[Any], bool]) -> _Rule:
     return _Rule(f"a list of {expected}", lambda value: is_list(value) and all(map(accepts, value)))
 
@@ -97,23 +102,23 @@ _GRACE = _Rule(
 )
 _COUNT = _Rule("a whole number above 0", lambda v: type(v) is int and v > 0)
 _BOOL = _Rule("True or False", lambda v: isinstance(v, bool))
-_PATH = _optional(_Rule("a path", is_path))
-_CALLBACK = _optional(_Rule("a function", callable))
+_PATH = _Rule("a path", is_path)
+_CALLBACK = _Rule("a function", callable)
 
 _OPTIONS = {
     "mcp_servers": _Rule(
         "a mapping from names to servers, or the path of a JSON file",
         lambda v: isinstance(v, Mapping) or is_path(v),
     ),
-    "setting_sources": _optional(
-        _list_of('"local", "project" or "user"', lambda v: v in ("local", "project", "user"))
+    "setting_sources": _list_of(
+        '"local", "project" or "user"', lambda v: v in ("local", "project", "user")
     ),
     "strict_mcp_config": _BOOL,
     "plugins": _list_of('{"type": "local", "path": ...}', _is_plugin),
     "env": _Rule("a mapping from names to strings", lambda v: isinstance(v, Mapping)),
     "cwd": _PATH,
     "lazy": _BOOL,
-    "idle_stop": _optional(_DEADLINE),
+    "idle_stop": _DEADLINE,
     "close_grace": _GRACE,
     "term_grace": _GRACE,
     "max_message_size": _COUNT,
@@ -121,9 +126,9 @@ _OPTIONS = {
     "output_dir": _PATH,
     "cache_dir": _PATH,
     "token_dir": _PATH,
-    "ssl_context": _optional(_Rule("an ssl.SSLContext", lambda v: isinstance(v, ssl.SSLContext))),
+    "ssl_context": _Rule("an ssl.SSLContext", lambda v: isinstance(v, ssl.SSLContext)),
     "stderr": _CALLBACK,
-    "roots": _optional(_list_of("paths", is_path)),
+    "roots": _list_of("paths", is_path),
     "on_elicitation": _CALLBACK,
     "on_sampling": _CALLBACK,
     "extensions": _Rule(
@@ -137,7 +142,7 @@ _OPTIONS = {
     "log_level": _Rule(f"one of {', '.join(_LOG_LEVELS)}", lambda v: v in _LOG_LEVELS),
 }
 
-_VARIABLES = {
+VARIABLES = {
     "mcp_timeout": ("MCP_TIMEOUT", _DEADLINE),
     "startup_wait": ("CLAUDE_CODE_MCP_STARTUP_WAIT_MS", _WAIT),
     "nonblocking": ("MCP_CONNECTION_NONBLOCKING", _BOOL),
@@ -150,32 +155,62 @@ _VARIABLES = {
 }
 
 
+# A child has its parent's servers, hooks and folders by other means than a copy of the option.
+_NOT_INHERITED = {"setting_sources", "hooks", "output_dir", "cache_dir", "token_dir"}
+_UNSET_BY_DEFAULT = {field.name for field in attrs.fields(HostOptions) if field.default is None}
+
+
 def read_settings(options: HostOptions) -> Settings:
     """Check `options` and the environment. Raises `ConfigError` naming what is wrong."""
-    if not isinstance(options, HostOptions):
-        raise ConfigError(f"options must be a HostOptions, not a {type(options).__name__}.")
-    for option, rule in _OPTIONS.items():
-        _check(option, getattr(options, option), rule)
-    check_hooks(options.hooks)
+    _check(options)
     env = _environment(options.env)
-
-    chosen: dict[str, Any] = {}
-    for option, (variable, rule) in _VARIABLES.items():
-        if (value := getattr(options, option)) is not None:
-            _check(option, value, rule)
-            chosen[option] = value
-        elif text := env.get(variable, "").strip():
+    chosen = {
+        option: value
+        for option in attrs.fields_dict(Settings).keys() - {"env", "cwd"}
+        if (value := getattr(options, option)) is not None
+    }
+    for option, (variable, rule) in VARIABLES.items():
+        if option not in chosen and (text := env.get(variable, "").strip()):
             chosen[option] = _read_variable(variable, text, rule)
     if not options._search_allowed():
         chosen["tool_search"] = False
     return Settings(env=env, cwd=_folder(options, env), **chosen)
 
 
-def _check(option: str, value: object, rule: _Rule) -> None:
-    if not rule.accepts(value):
-        # A misplaced list or string of servers may hold a token, so only numbers are shown.
-        shown = repr(value) if is_number(value) else f"this {type(value).__name__}"
-        raise ConfigError(f"The option {option} must be {rule.expected}, not {shown}.")
+def inherit(options: Options, ancestors: Sequence[HostOptions], parent: Settings) -> Options:
+    """The options of a child host or of a query, with the parent's wherever they are unset.
+
+    `ancestors` are the options of the parent, of its parent, and so on.
+    """
+    _check(options)
+    by_variable = {
+        option
+        for option, (variable, _) in VARIABLES.items()
+        if options.env.get(variable) not in (None, "", parent.env.get(variable))
+    }
+    inherited = {
+        option: getattr(ancestors[0], option)
+        for option in _UNSET_BY_DEFAULT - _NOT_INHERITED - by_variable
+        if getattr(options, option) is None
+    }
+    inherited |= {"env": {**ancestors[0].env, **options.env}, "cwd": options.cwd or parent.cwd}
+    for source in ("setting_sources", "plugins"):  # No config file is read unasked, or twice.
+        if getattr(options, source) in (None, *(getattr(other, source) for other in ancestors)):
+            inherited[source] = ()
+    return attrs.evolve(options, **inherited)
+
+
+def _check(options: HostOptions) -> None:
+    if not isinstance(options, HostOptions):
+        raise ConfigError(f"options must be a HostOptions, not a {type(options).__name__}.")
+    rules = _OPTIONS | {option: rule for option, (_, rule) in VARIABLES.items()}
+    for option, rule in rules.items():
+        value = getattr(options, option)
+        if not ((value is None and option in _UNSET_BY_DEFAULT) or rule.accepts(value)):
+            # A misplaced list or string of servers may hold a token, so only numbers are shown.
+            shown = repr(value) if is_number(value) else f"this {type(value).__name__}"
+            raise ConfigError(f"The option {option} must be {rule.expected}, not {shown}.")
+    check_hooks(options.hooks)
 
 
 def _environment(overlay: Mapping[str, str]) -> dict[str, str]:

@@ -53,7 +53,7 @@ async def logout(host: Host, server: str) -> bool:
 async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
     """The tools that we know of were listed for somebody else."""
     await target.forget_cache()
-    unwanted = target.is_resting and host._fleet.shared.options.lazy
+    unwanted = target.is_resting and host._fleet.shared.settings.lazy
     if unwanted or target.status.status == "disabled":
         target.withdraw_tools()
         return target.status

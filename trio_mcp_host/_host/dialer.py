@@ -64,8 +64,8 @@ class Dialer:
             config=config,
             settings=self._shared.settings,
             redact=self._redact,
-            max_message_size=options.max_message_size,
-            max_connections=options.max_connections,
+            max_message_size=self._shared.settings.max_message_size,
+            max_connections=self._shared.settings.max_connections,
             ssl_context=options.ssl_context,
             on_stderr=options.stderr,
         )

@@ -1,17 +1,16 @@
 """What all the servers of one host have in common, and what a child takes from its parent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
 import platformdirs
 
 from .._auth.credentials import Credentials
 from .._config.options import HostOptions, StrPath
 from .._config.servers import ServerConfig
-from .._config.settings import Settings, read_settings
+from .._config.settings import Options, Settings, inherit, read_settings
 from .._hooks import HookTable
 from .._jsonrpc.transport import Grace
 from .._tools.catalogue import Catalogue
@@ -20,16 +19,7 @@ from .._transports.platform import Guard
 from .cache import Cache, CacheFolder
 from .status import Broadcast, ServerStatus
 
-Options = TypeVar("Options", bound=HostOptions)
-
 _APP = "trio-mcp-host"
-_DEFAULTS = HostOptions()
-# A child has its parent's servers, hooks and folders by other means than a copy of the option.
-_NOT_COPIED = {
-    *("mcp_servers", "setting_sources", "strict_mcp_config", "plugins"),
-    *("hooks", "output_dir", "cache_dir", "token_dir"),
-}
-_COPIED = [name for name in attrs.fields_dict(HostOptions) if name not in _NOT_COPIED]
 
 
 class Shared:
@@ -40,7 +30,8 @@ class Shared:
         self.options = options
         self.settings = settings
         self.parent = parent
-        self.grace = Grace(options.close_grace, options.term_grace)
+        self.all_options: list[HostOptions] = [options, *(parent.all_options if parent else ())]
+        self.grace = Grace(settings.close_grace, settings.term_grace)
         self.hooks: list[HookTable] = layer_hooks(options.hooks, parent.hooks if parent else [])
         self.catalogue: Catalogue = Catalogue(parent.catalogue if parent else None)
         own = self.catalogue.server_names
@@ -83,26 +74,14 @@ class Shared:
             self.cache_folder,
             config,
             self.settings,
-            lazy=options.lazy,
+            lazy=self.settings.lazy,
             account=account,
             env=options.env,
         )
 
     def for_child(self, options: Options) -> tuple[Options, Settings]:
-        """`options`, with ours wherever they have the default. No config file is read unasked."""
-        if not isinstance(options, HostOptions):
-            read_settings(options)  # Which says what is wrong.
-        ours = self.options
-        changes = {
-            n: getattr(ours, n) for n in _COPIED if getattr(options, n) == getattr(_DEFAULTS, n)
-        }
-        if isinstance(options.env, Mapping):
-            changes["env"] = {**ours.env, **options.env}
-        changes["cwd"] = options.cwd or self.settings.cwd
-        for source in ("setting_sources", "plugins"):
-            if getattr(options, source) in (None, getattr(ours, source)):
-                changes[source] = ()
-        options = attrs.evolve(options, **changes)
+        """The options and settings of a child host, or of a query on this host."""
+        options = inherit(options, self.all_options, self.settings)
         return options, read_settings(options)
 
     async def aclose(self) -> None:

@@ -233,7 +233,7 @@ class Supervisor:
                 hit = await self._cache.load()
         if hit and not self.is_retired:
             await self._adopt(hit.listing, cached=True)
-        if not (self._shared.options.lazy or (hit and hit.fresh)):
+        if not (self._shared.settings.lazy or (hit and hit.fresh)):
             self.want()
         self.prepared.set()
 

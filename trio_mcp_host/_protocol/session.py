@@ -99,7 +99,9 @@ class Session:
     def capabilities(self, *, modern: bool, caller: Caller | None = None) -> JsonObject:
         offered = self.questions.capabilities(caller)
         extensions: JsonObject = {tasks.EXTENSION: {}} if modern else {}
-        extensions |= {name: dict(value) for name, value in self._options.extensions.items()}
+        extensions |= {
+            name: dict(value) for name, value in self._endpoint.settings.extensions.items()
+        }
         return offered | {"extensions": extensions} if extensions else offered
 
     # What the server sends unasked
@@ -157,7 +159,9 @@ class Session:
         """From revision 2026-07-28 the level travels in each request's `_meta` instead."""
         if self._options.on_log and self.agreement.offers("logging") and not self.is_modern:
             with contextlib.suppress(Fault), trio.move_on_after(1):
-                await self.send_once("logging/setLevel", {"level": self._options.log_level})
+                await self.send_once(
+                    "logging/setLevel", {"level": self._endpoint.settings.log_level}
+                )
 
     async def keep_listening(self) -> None:
         """Hear of changes to the tools, if the server will tell."""
@@ -199,7 +203,7 @@ class Session:
                     return await tasks.Task(self, caller).follow(result)
                 else:
                     answered = True
-                    return result if self._options.extensions else finished(result)
+                    return result if self._endpoint.settings.extensions else finished(result)
         finally:
             self.questions.caller_left(caller, answered=answered)
 
@@ -228,7 +232,7 @@ class Session:
         if not self.is_modern:
             return params or None, {"mcp-protocol-version": self.agreement.version}
         params = params or {}
-        level = {f"{envelope.PREFIX}logLevel": self._options.log_level}
+        level = {f"{envelope.PREFIX}logLevel": self._endpoint.settings.log_level}
         meta = envelope.modern_meta(self.capabilities(modern=True, caller=caller))
         meta = (level if self._options.on_log else {}) | params.get("_meta", {}) | meta
         is_http = self._endpoint.config.type == "http"
