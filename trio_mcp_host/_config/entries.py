@@ -8,12 +8,13 @@ from typing import Any
 import attrs
 
 from .._values import closest, is_number
-from .foreign import in_our_words
+from .dialects import cline, codex, copilot, opencode
 from .read.fields import BadEntry, Fields
 from .read.files import URL_KEYS, is_entry
 from .read.remote import read_remote
-from .read.restrictions import RESTRICTING_KEYS, entry_rules, is_disabled
+from .read.restrictions import RESTRICTING_KEYS, is_disabled
 from .read.stdio import read_stdio
+from .restrictions import entry_rules
 from .servers import (
     RemoteServer,
     Scope,
@@ -79,7 +80,7 @@ def _parse(
         if not isinstance(written, Mapping):
             raise BadEntry(
                 "the entry must be an object with a command or a url"
-                + (', or {"type": "sdk", "instance": server}.' if fields.variables is None else ".")
+                + (', or {"type": "sdk", "instance": server}.' if fields.from_code else ".")
             )
         server = attrs.evolve(server, type=_implied_type(written))
         with contextlib.suppress(BadEntry):  # A broken entry may well be one that was turned off.
@@ -89,7 +90,10 @@ def _parse(
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise BadEntry("a server's name must be printable text, and not empty.")
 
-        entry = in_our_words(fields.table("the entry", written), fields)
+        entry = fields.table("the entry", written)
+        # Cline comes first: it must see `timeout` as written, before others put milliseconds there.
+        for dialect in (cline, opencode, codex, copilot):
+            dialect.translate(entry, fields)
         server = attrs.evolve(server, policy=entry_rules(name, entry, fields))
         _check_keys(server, entry, fields)
         server = attrs.evolve(
@@ -106,7 +110,8 @@ def _parse(
             if server.headers_helper:
                 server = attrs.evolve(server, cwd=str(settings.cwd))
         else:
-            server = read_stdio(server, entry, fields, settings)
+            inherited = codex.inherited_variables(entry, fields)
+            server = read_stdio(server, entry, fields, settings, inherited)
     except BadEntry as error:
         server = attrs.evolve(server, error=f"{fields.where}: {error}")
     return attrs.evolve(server, secrets=tuple(dict.fromkeys(fields.secrets)))
@@ -140,10 +145,10 @@ def _check_keys(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) 
         raise BadEntry(f"it has both command and {url_key}. Keep the one that you mean.")
     says_what = any(key in entry for key in ("command", "instance", *URL_KEYS))
     if not says_what and any(is_entry(value) or key == "servers" for key, value in entry.items()):
-        advice = "Pass them directly." if fields.variables is None else "Did you mean 'mcpServers'?"
+        advice = "Pass them directly." if fields.from_code else "Did you mean 'mcpServers'?"
         raise BadEntry(f"it is not a server, but holds servers. {advice}")
 
-    code_keys = _CODE_KEYS if fields.variables is None else ()
+    code_keys = _CODE_KEYS if fields.from_code else ()
     known = (*_COMMON_KEYS, *RESTRICTING_KEYS, *_STDIO_KEYS, *_REMOTE_KEYS, *code_keys)
     fields.check_keys(entry, known)
     if server.type == "stdio" and "command" not in entry:
@@ -165,13 +170,13 @@ def _seconds(key: str, entry: Mapping[str, Any], fields: Fields) -> float | None
         value = int(value)
     if not is_number(value) or not value > 0:
         raise BadEntry(f"{key} must be a number of milliseconds above 0.")
-    if value < 1000 and fields.variables is not None:  # Some hosts' files count in seconds.
+    if value < 1000 and not fields.from_code:  # Some hosts' files count in seconds.
         fields.warn(f"{key} is in milliseconds, so {value} is less than a second.")
     return value / 1000
 
 
 def _read_sdk(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) -> ServerConfig:
-    if fields.variables is not None:
+    if not fields.from_code:
         raise BadEntry("a server of type 'sdk' cannot come from a file. Pass it in mcp_servers.")
     if "instance" not in entry:
         raise BadEntry("a server of type 'sdk' needs an instance: use create_sdk_mcp_server().")

@@ -11,26 +11,27 @@ from .._errors import ConfigError
 from .._values import absolute, env_name, home
 from .entries import parse_code_entry, parse_file_entry
 from .options import HostOptions
-from .read.files import JsonObject, entries_in, is_entry, member, parse_document, read_document
-from .read.restrictions import Restrictions
+from .read.files import FileObject, is_entry, member, parse_document, read_document
+from .restrictions import Restrictions
 from .servers import Scope, ServerConfig
 from .settings import Settings
+from .wrappers import entries_in
 
 
 @attrs.frozen
 class _Source:
     scope: Scope
     origin: str
-    entries: JsonObject = attrs.field(repr=False)
+    entries: FileObject = attrs.field(repr=False)
     prefix: str = ""
     plugin_root: str | None = None
     restrictions: tuple[Restrictions, ...] = ()  # Those around the entries, in the same file.
 
     @classmethod
-    def of(cls, scope: Scope, origin: str, document: JsonObject) -> "_Source":
+    def of(cls, scope: Scope, origin: str, document: FileObject) -> "_Source":
         entries = entries_in(document, origin)
-        # In a file of servers alone, "tools" or "permissions" is the name of one.
-        around = JsonObject([pair for pair in document.items() if not is_entry(pair[1])])
+        # In a file with no wrapper, "tools" or "permissions" may be the name of a server.
+        around = FileObject([pair for pair in document.items() if not is_entry(pair[1])])
         around.repeated = document.repeated
         return cls(scope, origin, entries, restrictions=(Restrictions(origin, around),))
 
@@ -59,10 +60,10 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
     if options.strict_mcp_config:
         wanted.clear()
     path = Path(home(settings.env), ".claude.json")
-    personal = _Personal(path, read_document(path) if wanted - {"project"} else JsonObject([]))
+    personal = _Personal(path, read_document(path) if wanted - {"project"} else FileObject([]))
 
     from_files: dict[str, ServerConfig] = {}
-    in_mcp_json: dict[str, bool] = {}  # It may have been given by its path, under another scope.
+    in_mcp_json: dict[str, bool] = {}  # Not the scope: `mcp_servers` may give that file's path.
     mcp_json = os.path.normpath(settings.cwd / ".mcp.json")
     for source in _sources(options, settings, wanted, personal):
         own = {"CLAUDE_PLUGIN_ROOT": source.plugin_root} if source.plugin_root else {}
@@ -102,13 +103,13 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
 
 @attrs.frozen
 class _Personal:
-    """`~/.claude.json`, which is empty to us unless the scope `local` or `user` is wanted."""
+    """`~/.claude.json`, which is read only if the scope `local` or `user` is wanted."""
 
     path: Path
-    document: JsonObject = attrs.field(repr=False)
+    document: FileObject = attrs.field(repr=False)
 
-    def projects(self, cwd: Path) -> list[JsonObject]:
-        """What it says about one folder, which may stand there under two spellings."""
+    def projects(self, cwd: Path) -> list[FileObject]:
+        """The file's settings for `cwd`, under that path as given or with its links resolved."""
         projects = member(self.document, "projects", str(self.path))
         spellings = {cwd, cwd.resolve()}
         return [member(projects, key, str(self.path)) for key in projects if Path(key) in spellings]
@@ -175,7 +176,7 @@ def _plugin(root: Path) -> tuple[str, list[_Source]]:
     sources = []
     declared = manifest.get("mcpServers") or []
     for item in declared if isinstance(declared, list) else [declared]:
-        if isinstance(item, JsonObject):
+        if isinstance(item, FileObject):
             sources.append(_Source.of("plugin", str(path), item))
         elif isinstance(item, str) and item.isprintable():
             file = root / item.replace("${CLAUDE_PLUGIN_ROOT}", str(root))

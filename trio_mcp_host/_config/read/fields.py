@@ -16,27 +16,10 @@ from .files import COMMENT_MARKS, repeated
 
 logger = logging.getLogger("trio_mcp_host")
 
-# Keys of other hosts that cost the user nothing when we pass over them.
+# Keys of other hosts that are ignored with no warning, since the user would not miss them.
 _HARMLESS = frozenset(
-    [
-        "alwaysAllow",
-        "autoApprove",
-        "codemode",
-        "comment",
-        "description",
-        "dev",
-        "gallery",
-        "icon",
-        "id",
-        "name",
-        "note",
-        "required",
-        "source",
-        "supports_parallel_tool_calls",
-        "title",
-        "trust",
-        "version",
-    ]
+    "alwaysAllow autoApprove codemode comment description dev gallery icon id name note required "
+    "source supports_parallel_tool_calls title trust version".split()
 )
 # Keys of other hosts that only look like misspellings of ours.
 _FOREIGN = frozenset({"auth", "authorizationUrl", "timeoutMs"})
@@ -47,11 +30,28 @@ class BadEntry(Exception):
     """What is wrong with an entry. It names fields and never shows a value that may be secret."""
 
 
+def put(table: dict[str, Any], ours: str, value: object, theirs: str) -> None:
+    """Set our key to the value that another host's key gave, unless ours has a different value."""
+    if table.setdefault(ours, value) != value:
+        raise BadEntry(f"{theirs} and {ours} mean the same, and differ. Keep one.")
+
+
+def rename(table: dict[str, Any], aliases: Mapping[str, str]) -> None:
+    """Replace other hosts' keys with ours. `aliases` maps theirs to ours."""
+    for theirs, ours in aliases.items():
+        if theirs in table:
+            put(table, ours, table.pop(theirs), theirs)
+
+
 @attrs.frozen
 class Fields:
     where: str  # The file and the server.
     variables: Mapping[str, str] | None  # None for an entry from code, where nothing expands.
     secrets: list[str] = attrs.field(factory=list, repr=False)
+
+    @property
+    def from_code(self) -> bool:
+        return self.variables is None
 
     def warn(self, message: str) -> None:
         logger.warning("%s: %s", self.where, message)
@@ -68,7 +68,7 @@ class Fields:
             self.warn(f"{prefix + key!r} is not a field that this host knows, and is ignored.")
 
     def table(self, field: str, value: object) -> dict[str, Any]:
-        """An object, less its nulls: a null is the same as leaving the key out."""
+        """A copy of an object without its nulls, which are the same as leaving the key out."""
         if value is None or value == []:
             return {}
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -81,6 +81,11 @@ class Fields:
         if value is not None and not is_list(value):
             raise BadEntry(f'{field} must be a list, such as ["one", "two"].')
         return list(value or ())
+
+    def extend(self, entry: dict[str, Any], theirs: str, ours: str) -> None:
+        """Move the items of another host's list to the end of our list of the same meaning."""
+        if theirs in entry:
+            entry[ours] = self.items(ours, entry.get(ours)) + self.items(theirs, entry.pop(theirs))
 
     def switch(self, field: str, value: object) -> bool:
         if not isinstance(value, str | int) or str(value).lower() not in SWITCHES:

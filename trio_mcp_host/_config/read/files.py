@@ -1,28 +1,25 @@
-"""From a config file to the entries in it."""
+"""Reading a config file as JSON or TOML, with errors that say where it is wrong."""
 
 import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from ..._errors import ConfigError
-from ..._values import closest
 
 MAX_FILE_SIZE = 4 * 1024 * 1024
 
 URL_KEYS = ("url", "serverUrl", "httpUrl")
 # Strict JSON has no comments, so people write `"//": "..."` or `"_comment": "..."`.
 COMMENT_MARKS = ("//", "_", "$", "#")
-_WRAPPERS = ("mcpServers", "servers", "mcp_servers")
-_NO_SLIPS = ("commands", "urls")  # Near our keys, but usual in settings.
 _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\r\n]*+|/\*.*?\*/)*+", re.DOTALL)
 
 
-class JsonObject(dict[str, Any]):
-    """An object that remembers which names it had twice, where `dict` keeps the last in silence."""
+class FileObject(dict[str, Any]):
+    """An object from a file. Unlike a `dict`, it remembers which names it had twice."""
 
     repeated: frozenset[str] = frozenset()
 
@@ -31,6 +28,11 @@ class JsonObject(dict[str, Any]):
         if len(self) < len(pairs):
             counts = Counter(name for name, _ in pairs)
             self.repeated = frozenset(name for name in counts if counts[name] > 1)
+
+    def only(self, names: Collection[str]) -> "FileObject":
+        part = FileObject([pair for pair in self.items() if pair[0] in names])
+        part.repeated = self.repeated.intersection(names)
+        return part
 
 
 class _Decimal(float):
@@ -48,11 +50,11 @@ class _Decimal(float):
 
 
 def repeated(value: object) -> frozenset[str]:
-    return value.repeated if isinstance(value, JsonObject) else frozenset()
+    return value.repeated if isinstance(value, FileObject) else frozenset()
 
 
-def read_document(path: Path, *, required: bool = False) -> JsonObject:
-    """The object in a file. A file that is empty, or absent and not required, has an empty one."""
+def read_document(path: Path, *, required: bool = False) -> FileObject:
+    """The object in a file. It is empty if the file is empty, or is absent and not required."""
     parse = _parse_toml if path.suffix.lower() == ".toml" else parse_document
     return parse(read_text(path, required=required), str(path))
 
@@ -79,16 +81,16 @@ def read_text(path: Path, *, required: bool) -> str:
         ) from None
 
 
-def _parse_toml(text: str, origin: str) -> JsonObject:
+def _parse_toml(text: str, origin: str) -> FileObject:
     import tomllib
 
     def convert(value: object) -> Any:
         if isinstance(value, dict):
-            return JsonObject([(key, convert(item)) for key, item in value.items()])
+            return FileObject([(key, convert(item)) for key, item in value.items()])
         return [convert(item) for item in value] if isinstance(value, list) else value
 
     try:
-        document: JsonObject = convert(tomllib.loads(text, parse_float=_Decimal))
+        document: FileObject = convert(tomllib.loads(text, parse_float=_Decimal))
     except tomllib.TOMLDecodeError as error:
         message, hint = str(error), ""
         if place := re.search(r"\(at line (\d+), column (\d+)\)$", message):
@@ -99,19 +101,19 @@ def _parse_toml(text: str, origin: str) -> JsonObject:
     return document
 
 
-def parse_document(text: str, origin: str) -> JsonObject:
-    import jsonyx  # Here, so that a host with no config file does not pay for it.
+def parse_document(text: str, origin: str) -> FileObject:
+    import jsonyx  # Imported late: a host with no config file does not need it.
     from jsonyx import allow
 
     if _ONLY_COMMENTS.fullmatch(text):
-        return JsonObject([])
+        return FileObject([])
     # `from None` throughout: the parser's error quotes the line, which may hold a token.
     try:
         document = jsonyx.loads(
             text,
             # JavaScript cuts strings between surrogates, and so they turn up in ~/.claude.json.
             allow=allow.COMMENTS | allow.TRAILING_COMMA | allow.SURROGATES,
-            hooks={"object": JsonObject, "float": _Decimal},
+            hooks={"object": FileObject, "float": _Decimal},
         )
     except jsonyx.TruncatedSyntaxError as error:
         hint = _hint(error.msg, text[error.args[3] :][:1])
@@ -121,7 +123,7 @@ def parse_document(text: str, origin: str) -> JsonObject:
         ) from None
     except (RecursionError, ValueError):
         raise ConfigError(f"{origin} is nested too deeply, or has a number too long.") from None
-    if not isinstance(document, JsonObject):
+    if not isinstance(document, FileObject):
         raise ConfigError(f'{origin} must hold an object, such as {{"mcpServers": {{...}}}}.')
     return document
 
@@ -139,14 +141,14 @@ def _hint(message: str, char: str) -> str:
     return ""
 
 
-def member(parent: JsonObject, key: str, origin: str) -> JsonObject:
+def member(parent: FileObject, key: str, origin: str) -> FileObject:
     """The object under `key`, which may be absent."""
     if key in parent.repeated:
         raise ConfigError(f"{origin} has {key!r} twice. Join the two.")
     value = parent.get(key)
     if value is None or value == []:
-        return JsonObject([])
-    if not isinstance(value, JsonObject):
+        return FileObject([])
+    if not isinstance(value, FileObject):
         raise ConfigError(f'{origin}: {key!r} must be an object, such as {{"name": {{...}}}}.')
     return value
 
@@ -158,73 +160,3 @@ def is_entry(value: object) -> bool:
     return isinstance(value.get("command"), str | list) or any(
         isinstance(value.get(key), str) for key in URL_KEYS
     )
-
-
-def entries_in(document: JsonObject, origin: str) -> JsonObject:
-    """A server file's entries by name, whichever way the file wraps them."""
-    if is_entry(document):
-        raise ConfigError(
-            f'{origin} has a server with no name. Write {{"mcpServers": {{"name": {{...}}}}}}.'
-        )
-    wrappers = [key for key in _WRAPPERS if key in document and not is_entry(document[key])]
-    tables = [member(document, key, origin) for key in wrappers]
-    if isinstance(document.get("mcp"), JsonObject) and not is_entry(document["mcp"]):
-        tables += _mcp_section(member(document, "mcp", origin), origin)
-    # A brace in the wrong place leaves a server beside the wrapper. It is still a server.
-    pairs = [pair for pair in document.items() if is_entry(pair[1])]
-    if pairs and not tables:  # A file of servers alone, where anything else is a broken one.
-        pairs = [pair for pair in document.items() if pair[0] != "inputs" or is_entry(pair[1])]
-    elif not tables:  # Settings of some other kind, unless a server in it has a slip.
-        pairs = [pair for pair in document.items() if _is_meant_as_entry(*pair)]
-    pairs = [pair for table in tables for pair in table.items()] + pairs
-    entries = JsonObject([pair for pair in pairs if not _is_comment(*pair)])
-    entries.repeated = entries.repeated.union(document.repeated, *map(repeated, tables))
-    return entries
-
-
-def _mcp_section(section: JsonObject, origin: str) -> list[JsonObject]:
-    """The servers under `mcp` (opencode 1), or under `mcp.servers` (opencode 2, VS Code)."""
-    settings = [key for key in ("servers", "timeout") if not is_entry(section.get(key))]
-    direct = JsonObject(
-        [pair for pair in section.items() if isinstance(pair[1], dict) and pair[0] not in settings]
-    )
-    direct.repeated = section.repeated
-    tables = [direct, member(section, "servers", origin)] if "servers" in settings else [direct]
-    shared = section.get("timeout") if "timeout" in settings else None
-    for table in tables:
-        for entry in table.values():
-            _adopt_opencode_entry(entry, shared)
-    return tables
-
-
-def _adopt_opencode_entry(entry: object, timeouts: object) -> None:
-    """Spell its `{env:NAME}` as we do, and give it the timeouts of its section."""
-    if not isinstance(entry, dict):
-        return
-    if isinstance(timeouts, dict) and isinstance(own := entry.get("timeout", {}), dict):
-        entry["timeout"] = timeouts | own
-
-    def respell(value: object) -> object:
-        if isinstance(value, str):
-            return re.sub(r"(?<!\$)\{env:(\w+)\}", r"${\1}", value)
-        return value
-
-    for key, value in entry.items():
-        if isinstance(value, dict):
-            value.update({name: respell(item) for name, item in value.items()})
-        else:
-            entry[key] = list(map(respell, value)) if isinstance(value, list) else respell(value)
-
-
-def _is_meant_as_entry(name: str, value: object) -> bool:
-    if not isinstance(value, Mapping):
-        return bool(closest(name, _WRAPPERS))
-    if re.search(r"mcp|server", name, re.IGNORECASE) and any(map(is_entry, value.values())):
-        return True
-    return value.get("type") != "command" and any(
-        closest(key, ("command", "args", *URL_KEYS)) for key in value if key not in _NO_SLIPS
-    )
-
-
-def _is_comment(name: str, value: object) -> bool:
-    return name.startswith(COMMENT_MARKS) and not isinstance(value, Mapping)

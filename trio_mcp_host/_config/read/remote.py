@@ -50,16 +50,16 @@ def read_remote(
     elif _check_url(field, url, _HTTP + _WS) in _WS:
         server = attrs.evolve(server, type="ws")
 
-    auth = entry.get("auth") if fields.variables is None else None
+    auth = entry.get("auth") if fields.from_code else None
     if auth is not None:
-        import httpx2  # Whoever passes an `auth` has paid for this import already.
+        import httpx2  # Imported late: httpx2 is slow to load.
 
         if not isinstance(auth, httpx2.Auth):
             raise BadEntry("auth must be an httpx2.Auth. A fixed token goes in headers.")
     # Nothing in it is expanded, or a variable's value would be read as shell code.
     helper = fields.literal("headersHelper", entry.get("headersHelper", ""))
-    if helper and fields.variables is None:
-        # A service may pass on its users' entries once it has seen that they have no `command`.
+    if helper and fields.from_code:
+        # A service may take entries from its users, checking only that they have no `command`.
         fields.warn("headersHelper is run only from a file, and is ignored. In code, pass auth.")
         helper = ""
     return attrs.evolve(

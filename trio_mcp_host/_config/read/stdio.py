@@ -28,8 +28,13 @@ _ALWAYS_INHERITED = frozenset(
 
 
 def read_stdio(
-    server: ServerConfig, entry: Mapping[str, Any], fields: Fields, settings: Settings
+    server: ServerConfig,
+    entry: Mapping[str, Any],
+    fields: Fields,
+    settings: Settings,
+    inherited: set[str] | None,
 ) -> ServerConfig:
+    """`inherited` limits the host's variables that the server gets to these and the basic ones."""
     if not isinstance(entry.get("command"), str | os.PathLike):
         raise BadEntry("command must be a string that names a program. Its arguments go in args.")
     written = fields.literal("command", entry["command"]).strip()
@@ -37,7 +42,7 @@ def read_stdio(
     if not command:
         raise BadEntry("command is empty. Name the program to run.")
     cwd = str(absolute(fields.text("cwd", entry.get("cwd", "")), settings.cwd, settings.env))
-    env, withheld = _environment(entry, fields, settings)
+    env, withheld = _environment(entry, fields, settings, inherited)
     args = _args(entry.get("args"), fields)
 
     path = env.get("PATH", settings.env.get("PATH"))
@@ -64,17 +69,13 @@ def _args(value: object, fields: Fields) -> list[str]:
 
 
 def _environment(
-    entry: Mapping[str, Any], fields: Fields, settings: Settings
+    entry: Mapping[str, Any], fields: Fields, settings: Settings, inherited: set[str] | None
 ) -> tuple[dict[str, str], frozenset[str]]:
     """The server's own variables, and those of the host's that it does not inherit."""
     env: dict[str, str] = {}
     withheld: set[str] = set()
-    if "env_vars" in entry:
-        # Codex lists what a server inherits, as names or as `{name = ..., source = ...}`.
-        items = fields.items("env_vars", entry["env_vars"])
-        items = [item.get("name") if isinstance(item, Mapping) else item for item in items]
-        listed = {env_name(fields.literal("each item of env_vars", item)) for item in items}
-        env = {name: value for name, value in settings.env.items() if name in listed}
+    if inherited is not None:
+        env = {name: value for name, value in settings.env.items() if name in inherited}
         withheld = settings.env.keys() - _ALWAYS_INHERITED
     if file := fields.text("envFile", entry.get("envFile", "")):
         env |= _read_env_file(absolute(file, settings.cwd, settings.env), fields)
@@ -122,7 +123,7 @@ def _exists(command: str, cwd: str, path: str | None) -> bool:
 
 def _split(line: str, fields: Fields) -> list[str]:
     """The words of a whole command line that was written as `command`."""
-    # References sit out the split, so that a space or quote in a variable's value is only text.
+    # Split before expanding, so that a space or quote in a variable's value is only text.
     references = (match[0] for match in REFERENCE.finditer(line))
     lexer = shlex.shlex(REFERENCE.sub("\0", line), posix=True)
     lexer.whitespace_split = True

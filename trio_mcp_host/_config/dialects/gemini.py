@@ -1,0 +1,32 @@
+"""Gemini CLI. In an entry, its `includeTools` and `excludeTools` are the same as ours."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..._policy.patterns import RuleList
+from ..._policy.policy import Verdict
+from ..read.fields import Fields
+from ..read.restrictions import is_among, names, prefixes, section, tool_names
+from ..servers import ServerConfig
+
+# `disabledTools` is a key of Roo Code's entries. Outside an entry it is read like `excludeTools`.
+_EXCLUDING_KEYS = ("excludeTools", "disabledTools")
+FILE_KEYS = (*_EXCLUDING_KEYS, "mcp", "tools", "allowMCPServers", "excludeMCPServers")
+
+
+def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
+    excluded = tool_names(section(document, "tools", fields), "exclude", fields, "tools.")
+    excluded += [name for key in _EXCLUDING_KEYS for name in tool_names(document, key, fields)]
+    found = tuple((name, Verdict.HIDE) for name in excluded)
+    return RuleList(found, prefixes(server, "", "{}__", "mcp_{}_", "mcp__{}__"))
+
+
+def turns_off(server: ServerConfig, document: Mapping[str, Any], fields: Fields) -> bool:
+    # Objects under `mcp` are opencode's servers, and one may be named "excluded".
+    mcp = {k: v for k, v in section(document, "mcp", fields).items() if not isinstance(v, Mapping)}
+    refused = names(document, "excludeMCPServers", fields) + names(mcp, "excluded", fields, "mcp.")
+    # An empty list of allowed servers is the same as no list.
+    return is_among(server.name, refused) or any(
+        (allowed := names(table, key, fields)) and server.name not in allowed
+        for table, key in ((mcp, "allowed"), (document, "allowMCPServers"))
+    )
