@@ -53,7 +53,7 @@ async def test_a_late_tool_brings_its_beta_header():
 @pytest.mark.parametrize(
     "refuses", [["defer_loading"], ["tool_reference"], ["cache_control", "defer_loading"]], ids=str
 )
-async def test_an_endpoint_that_refuses_a_form_is_asked_only_once(refuses, caplog):
+async def test_a_form_that_is_refused_is_tried_once_in_each_conversation(refuses, caplog):
     server, more = FakeServer(), call("ToolSearch", query="select:mcp__s__sleep")
     async with mock_api([FIND, THROUGH, more, "One.", FIND, "Two."]) as api:
         messages_api(api).refuses = refuses
@@ -61,8 +61,9 @@ async def test_an_endpoint_that_refuses_a_form_is_asked_only_once(refuses, caplo
         for answer in ("One.", "Two."):
             async with client_of(api, server, model=model) as client:
                 assert (await ask(client)).result == answer
-    assert (len(api.refusals), server.calls) == (1, [("echo", {"text": "hi"})])
-    assert thoughts(api.requests[-3]) == (3 if "cache_control" in refuses else 2)
+    assert server.calls == [("echo", {"text": "hi"})]
+    refused = [refusal.partition(":")[0] for refusal in api.refusals]
+    assert (refused, thoughts(api.requests[-4])) == ([*refuses, refuses[-1]], 2)
     assert ("cache_control" in str(api.requests[-1])) != ("cache_control" in refuses)
     assert "needs nothing special" in caplog.text
 
@@ -85,6 +86,27 @@ async def test_one_conversations_400_does_not_cost_another_its_thinking():
             answers = [(await ask(client)).result for client in (alice, bob, alice)]
     assert (answers, api.refusals) == (["One.", "Plain.", "Two."], [])
     assert ("CallTool" in str(api.requests[-2]), thoughts(api.requests[-1])) == (True, 2)
+
+
+@pytest.mark.parametrize("name", ["set_cache_control", "cache_control", "tool_reference"])
+async def test_a_400_that_quotes_one_users_tool_changes_no_other_conversation(name):
+    refusal = Error(400, f"tools.2.input_schema: the schema of {name} is invalid")
+    bobs = iter([FIND, "One.", "Two."])
+
+    def script(body):
+        if "Alice" not in str(body):
+            return next(bobs)
+        return FIND if len(body["messages"]) == 1 else refusal
+
+    async with mock_api(script) as api:
+        model = AnthropicModel(env=api.env)
+        async with client_of(api, model=model) as alice, client_of(api, model=model) as bob:
+            assert (await ask(bob)).result == "One."
+            assert (await ask(alice, "I am Alice.")).is_error
+            assert (await ask(bob)).result == "Two."
+    last = api.requests[-1]
+    assert (api.refusals, thoughts(last), last["tools"][-1].get("defer_loading")) == ([], 2, True)
+    assert json.dumps(last).count("cache_control") == 3
 
 
 async def test_a_wrapper_that_hides_fixed_tools_gets_no_request_refused():

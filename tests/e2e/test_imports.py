@@ -4,7 +4,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+import trio
+
 from tests.support import stdio_server
+from tests.support.model_api import call, mock_api
 from tests.support.outside import ROOT
 
 PROGRAM = """
@@ -62,6 +66,25 @@ class Model:
     assert message.result == "Done.", message
 """
     assert not {"mcp", "jsonschema", "yaml"} & imported_by(imports, body)
+
+
+@pytest.mark.parametrize("model", [None, "opus", "haiku", "claude-haiku-5-5-20260101"])
+async def test_a_query_on_a_carried_model_knows_its_cost_without_the_price_list(model):
+    async with mock_api([call("mcp__s__echo", text="hello"), "Done."]) as api:
+        body = f"""
+    options = AgentOptions(
+        mcp_servers=servers, allowed_tools=["mcp__s"], tool_search=False, setting_sources=[],
+        model={model!r}, max_budget_usd=1, env={api.env | {"ANTHROPIC_MODEL": ""}!r},
+    )
+    async for message in query(prompt="Go.", options=options):
+        pass
+    [usage] = message.model_usage.values()
+    assert message.result == "Done." and usage["costUSD"] and usage["contextWindow"], message
+"""
+        imports = "from trio_mcp_host import AgentOptions, query"
+        modules = await trio.to_thread.run_sync(imported_by, imports, body)
+    assert "hello" in str(api.requests[-1]["messages"][-1])
+    assert not {"genai_prices", "mcp", "click", "rich"} & modules
 
 
 def test_a_stdio_host_loads_neither_the_agent_nor_http():

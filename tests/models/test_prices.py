@@ -7,7 +7,9 @@ import pytest
 from trio_mcp_host import ConfigError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, Price
 from trio_mcp_host.models._anthropic import SHORT_NAMES
-from trio_mcp_host.models._prices import CARRIED, Tokens, context_window, find_listing
+from trio_mcp_host.models._price_list import look_up
+from trio_mcp_host.models._prices import CARRIED, context_window, find_listing
+from trio_mcp_host.models._tokens import Tokens
 
 USAGE = {
     "input_tokens": 1000,
@@ -33,7 +35,7 @@ async def test_each_kind_of_token_has_its_price(name):
 
 @pytest.mark.parametrize("fresh", [1000, 77_000, 77_001])
 async def test_the_carried_figures_agree_with_the_list_where_it_has_them(fresh):
-    listed = await cost("claude-haiku-5-5-20260101", input_tokens=fresh)
+    listed = look_up("claude-haiku-5-5", None).cost(Tokens.of(USAGE | {"input_tokens": fresh}))
     assert await cost("claude-haiku-5-5", input_tokens=fresh) == pytest.approx(listed)
 
 

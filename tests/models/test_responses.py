@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.model_api import KEY, Error, Turn, call, mock_api, responses_body
+from tests.support.model_api import KEY, Turn, call, mock_api, responses_body
 from tests.support.model_checks import Refusal
 from tests.support.model_fakes import (
     FakeNetwork,
@@ -95,16 +95,6 @@ async def test_tools_that_come_later_cost_no_reasoning():
     assert sum(item["type"] == "reasoning" for item in sent) == 3
     assert '{ "a":1 }' in [item.get("arguments") for item in sent]
     assert sent[2]["phase"] == "commentary"
-
-
-async def test_a_server_without_later_tools_is_not_sent_them_again():
-    later = {"tools": [tool()], "deferred": frozenset("t"), "additions": {0: ["t"]}}
-    async with mock_api([Error(400, "Cannot determine type of 'item'")]) as api:
-        model = OpenAIResponsesModel("gpt-6", env=api.env)
-        assert not model.fixed_tools
-        with pytest.raises(ModelError) as caught:
-            await model.reply(request(**later))
-    assert (caught.value.kind, model.fixed_tools) == ("unsupported_form", True)
 
 
 async def test_a_reply_that_was_all_reasoning_does_not_spoil_the_next_request():

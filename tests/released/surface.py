@@ -50,6 +50,8 @@ def describe_class(path, kind):
     facts = [f"is a {base}" for base in bases if base in public]
     if any("__init__" in vars(base) for base in ours(kind)) and kind.__name__ != "Host":
         facts += signature(kind.__init__)  # A `Host` comes from `open_host` alone.
+    if "takes variadic keyword" in facts:  # It passes them on to a base class.
+        facts += [f for f in signature(ours(kind)[-1].__init__) if f.startswith(("takes", "has"))]
     if attrs.has(kind):
         facts += [f"has {field.name}" for field in attrs.fields(kind) if field.name[0] != "_"]
     if "HostOptions" in (kind.__name__, *bases):  # An option left at None has Settings' default.

@@ -26,25 +26,25 @@ from tests.support.model_checks import INPUT_TOKENS, OUTPUT_TOKENS, Refusal
 from tests.support.responses_api import ResponsesAPI
 from trio_mcp_host._concurrency import hidden_nursery
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel
+from trio_mcp_host.models._features import Features
 
 KEY = "dummy-key-for-the-mock"
 
 
 def anthropic_body(request, **options):
     """The bytes that `AnthropicModel(**options)` would send."""
-    return AnthropicModel("mock", api_key=KEY, **{"native_tool_search": False, **options})._encode(
-        request
-    )
+    model = AnthropicModel("mock", api_key=KEY, **{"native_tool_search": False, **options})
+    return model._encode(request, Features())
 
 
 def openai_body(request, **options):
     """The bytes that `OpenAIModel(**options)` would send."""
-    return OpenAIModel("mock", api_key=KEY, **options)._encode(request)
+    return OpenAIModel("mock", api_key=KEY, **options)._encode(request, Features())
 
 
 def responses_body(request, **options):
     """The bytes that `OpenAIResponsesModel(**options)` would send."""
-    return OpenAIResponsesModel("mock", api_key=KEY, **options)._encode(request)
+    return OpenAIResponsesModel("mock", api_key=KEY, **options)._encode(request, Features())
 
 
 def call(name, input=None, /, **arguments):

@@ -1,23 +1,21 @@
 """The client for Anthropic's Messages API."""
 
-import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
-from ._anthropic_request import betas_of, messages_request, new_forms
-from ._client import DEFAULT_RETRIES, Client, Dialect
+from ._anthropic_request import betas_of, has_new_form, messages_request
+from ._client import Client, ClientOptions, Dialect, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
 from ._failures import Failure
+from ._features import Features
 from ._json import Json
-from ._official import official_endpoint
-from ._protocol import ModelReply, ModelRequest, OnEvent
+from ._protocol import ModelRequest
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 SHORT_NAMES = {"sonnet": DEFAULT_MODEL, "opus": "claude-opus-5-6", "haiku": "claude-haiku-5-5"}
 _HOST = "api.anthropic.com"
-_PATH = "/v1/messages"
 _CLAUDE = re.compile("claude|sonnet|opus|haiku|fable|mythos", re.IGNORECASE)
 _LATER_TOOLS = "defer_loading|tool_reference|tool_addition|mid-conversation"
 
@@ -31,62 +29,70 @@ class AnthropicModel(Client):
     added to every request.
 
     `native_tool_search`, the API's own forms for tools that come later, is on by default for a
-    Claude model at any URL, until the endpoint refuses them. So are cache breakpoints.
+    Claude model at any URL. So are cache breakpoints.
     """
+
+    _PACKAGE = "anthropic"
+    _PATH = "/v1/messages"
+    _REFUSAL_PATTERNS: ClassVar = {"cache_control": r"\bcache_control\b"}
 
     def __init__(
         self,
         name: str | None = None,
         *,
-        api_key: str | None = None,
-        base_url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        client: object = None,
         max_tokens: int = 32_000,
-        max_retries: int = DEFAULT_RETRIES,
-        context_window: int | None = None,
-        extra_body: Mapping[str, Any] | None = None,
         native_tool_search: bool | None = None,
-        env: Mapping[str, str] | None = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
-        env = os.environ if env is None else env  # As a default, `help()` would print it.
-        if client is None:
-            endpoint = _endpoint(api_key, base_url, headers, env)
-        else:
-            endpoint = official_endpoint(
-                client,
-                "anthropic",
-                _PATH,
-                read_headers(headers),
-                api_key=api_key,
-                base_url=base_url,
-            )
+        env = environment(options.get("env"))
         name = name or env.get("ANTHROPIC_MODEL") or DEFAULT_MODEL
         if name in SHORT_NAMES:
             name = env.get(f"ANTHROPIC_DEFAULT_{name.upper()}_MODEL") or SHORT_NAMES[name]
-        super().__init__(name, endpoint, max_tokens, max_retries, context_window, extra_body, env)
-        is_claude = endpoint.url.host == _HOST or bool(_CLAUDE.search(name))
+        super().__init__(name, max_tokens=max_tokens, **options)
+        is_claude = self._endpoint.url.host == _HOST or bool(_CLAUDE.search(name))
         self._native = is_claude if native_tool_search is None else native_tool_search
         self._cache = self._native or is_claude
         self.fixed_tools = is_claude and not self._native
-        self._taken: set[str] = set()  # The forms that the endpoint has been seen to take.
 
-    async def reply(self, request: ModelRequest, on_event: OnEvent | None = None) -> ModelReply:
-        reply = await super().reply(request, on_event)
-        self._taken |= new_forms(request)
-        return reply
+    def _read_endpoint(
+        self,
+        api_key: str | None,
+        base_url: str | None,
+        headers: Mapping[str, str] | None,
+        env: Mapping[str, str],
+    ) -> ApiEndpoint:
+        base = read_url(
+            base_url or env.get("ANTHROPIC_BASE_URL") or f"https://{_HOST}",
+            "base_url" if base_url else "ANTHROPIC_BASE_URL",
+        )
+        custom = read_headers(headers, env, "ANTHROPIC_CUSTOM_HEADERS")
+        ours = {"anthropic-version": "2023-06-01"}
+        if key := read_key(api_key, "api_key"):
+            ours["x-api-key"] = key
+        elif key := read_key(env.get("ANTHROPIC_AUTH_TOKEN"), "ANTHROPIC_AUTH_TOKEN"):
+            # A token is set for a gateway, which has no business seeing a key that is also set.
+            ours["authorization"] = f"Bearer {key}"
+        elif key := read_key(env.get("ANTHROPIC_API_KEY"), "ANTHROPIC_API_KEY"):
+            ours["x-api-key"] = key
+        elif not has_credentials(custom):
+            raise ConfigError(
+                "no key for the model: set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN, "
+                "or choose another maker's model with the name 'openai:NAME'"
+            )
+        return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
-    def _body(self, request: ModelRequest) -> Json:
+    def _body(self, request: ModelRequest, features: Features) -> Json:
         assert self._max_tokens is not None
         # Thinking counts towards `max_tokens`, and the API refuses a budget that leaves nothing.
         budget = (request.thinking or {}).get("budget_tokens", 0)
+        cache = self._cache and features.use("cache_control")
         return {
             "model": self.name,
             "max_tokens": self._max_tokens + (budget if budget >= self._max_tokens else 0),
             "stream": True,
             "thinking": request.thinking,
             "output_config": {"effort": request.effort} if request.effort else None,
-            **messages_request(request, native=self._native, cache=self._cache),
+            **messages_request(request, native=self._native, cache=cache),
         }
 
     def _headers(self, request: ModelRequest) -> dict[str, str]:
@@ -94,52 +100,14 @@ class AnthropicModel(Client):
         betas = dict.fromkeys([*given, *betas_of(request, native=self._native)])
         return read_headers({"anthropic-beta": ",".join(betas)}) if betas else {}
 
-    def _adapt(self, failure: Failure, request: ModelRequest) -> None:
-        had_breakpoints = self._cache and failure.mentions("cache_control")
-        named, forms = had_breakpoints or failure.mentions(_LATER_TOOLS), new_forms(request)
+    def _explain(self, failure: Failure, request: ModelRequest) -> None:
         # A gateway may not say what it refuses. Then the first use of a form is evidence enough.
-        if not (named or forms):
-            return
-        # If it has taken that form before, the cause lies in this conversation: a found tool's
-        # schema, say. Others that share the client must not lose their thinking over it.
-        if named or not (self._endpoint.url.host == _HOST or forms <= self._taken):
-            self._cache &= not had_breakpoints
-            self.fixed_tools |= self._native
-            self._native = False
-        # Only a conversation can go over to fixed tools. Any other request is just sent again.
-        can_fix = self.fixed_tools or self._native
-        if can_fix and request.prefix_id and (had_breakpoints or request.deferred):
-            failure.kind = "unsupported_form"
+        if self._native and request.deferred:
+            if failure.mentions(_LATER_TOOLS) or has_new_form(request):
+                failure.kind = "unsupported_form"
 
     def _dialect(self) -> Dialect:
         return _Unchanged()
-
-
-def _endpoint(
-    api_key: str | None,
-    base_url: str | None,
-    headers: Mapping[str, str] | None,
-    env: Mapping[str, str],
-) -> ApiEndpoint:
-    base = read_url(
-        base_url or env.get("ANTHROPIC_BASE_URL") or f"https://{_HOST}",
-        "base_url" if base_url else "ANTHROPIC_BASE_URL",
-    )
-    custom = read_headers(headers, env, "ANTHROPIC_CUSTOM_HEADERS")
-    ours = {"anthropic-version": "2023-06-01"}
-    if key := read_key(api_key, "api_key"):
-        ours["x-api-key"] = key
-    elif key := read_key(env.get("ANTHROPIC_AUTH_TOKEN"), "ANTHROPIC_AUTH_TOKEN"):
-        # A token is set for a gateway, which has no business seeing a key that is also set.
-        ours["authorization"] = f"Bearer {key}"
-    elif key := read_key(env.get("ANTHROPIC_API_KEY"), "ANTHROPIC_API_KEY"):
-        ours["x-api-key"] = key
-    elif not has_credentials(custom):
-        raise ConfigError(
-            "no key for the model: set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN, "
-            "or choose another maker's model with the name 'openai:NAME'"
-        )
-    return ApiEndpoint.at(base, _PATH, ours, custom, key)
 
 
 class _Unchanged:

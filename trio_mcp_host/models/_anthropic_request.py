@@ -53,16 +53,12 @@ def betas_of(request: ModelRequest, *, native: bool) -> list[str]:
     return [*request.betas, *([TOOL_CHANGES_BETA] if native and request.additions else [])]
 
 
-def new_forms(request: ModelRequest) -> set[str]:
-    """The forms for later tools that the last message is the first in its conversation to use."""
+def has_new_form(request: ModelRequest) -> bool:
+    """Whether the last message is its conversation's first to use some form for later tools."""
     last = len(request.messages) - 1
     results = {b.get("tool_use_id") for m in request.messages[last:] for b in blocks_of(m)}
     references = request.references.keys()
-    is_new = {
-        "tool_addition": request.additions.keys() == {last},
-        "tool_reference": bool(references) and references <= results,
-    }
-    return {form for form, new in is_new.items() if new}
+    return request.additions.keys() == {last} or (bool(references) and references <= results)
 
 
 def _addition(name: str) -> Block:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ._features import Features
 from ._history import (
     ERROR_MARK,
     OPENAI,
@@ -19,6 +20,8 @@ from ._json import Json, to_json
 from ._protocol import ModelRequest
 
 MAX_CALL_ID = 40
+# The feature of a user's message straight after a tool's, named as Mistral refuses it.
+USER_AFTER_TOOL = "role 'user' after role 'tool'"
 
 
 def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
@@ -46,8 +49,7 @@ def chat_tool(tool: Block) -> Json:
     return {"type": "function", "function": function}
 
 
-def chat_messages(request: ModelRequest, *, answer_results: bool) -> list[Json]:
-    """`answer_results` is for a server that takes only the assistant's message after a tool's."""
+def chat_messages(request: ModelRequest, features: Features) -> list[Json]:
     messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
     ids: dict[str, str] = {}
     for message in limit_images(request.messages):
@@ -57,12 +59,8 @@ def chat_messages(request: ModelRequest, *, answer_results: bool) -> list[Json]:
             messages.append(_assistant(blocks, ids))
             continue
         for new in _user(blocks, ids):
-            if (
-                answer_results
-                and new["role"] == "user"
-                and messages
-                and messages[-1]["role"] == "tool"
-            ):
+            after_tool = new["role"] == "user" and messages and messages[-1]["role"] == "tool"
+            if after_tool and not features.use(USER_AFTER_TOOL):
                 messages.append({"role": "assistant", "content": "I have the results."})
             messages.append(new)
     return messages

@@ -3,8 +3,9 @@
 import abc
 import json
 import logging
+import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypedDict
 
 import trio
 
@@ -12,10 +13,12 @@ from .._concurrency import require_trio
 from .._errors import ConfigError, ModelError
 from .._net.pool import Pool
 from ._assembly import Assembly
-from ._endpoint import ApiEndpoint
+from ._endpoint import ApiEndpoint, read_headers
 from ._failures import Failure, stream_failure, well_formed
+from ._features import Features, Refusals
 from ._http import DONE, open_events
 from ._json import Json, encode, to_json
+from ._official import official_endpoint
 from ._protocol import ModelReply, ModelRequest, OnEvent
 
 logger = logging.getLogger("trio_mcp_host.models")
@@ -39,9 +42,23 @@ class Dialect(Protocol):
         """Finish the reply from what the failure holds, or raise it."""
 
 
+class ClientOptions(TypedDict, total=False):
+    """The keywords that every client passes on to `Client`."""
+
+    api_key: str | None
+    base_url: str | None
+    headers: Mapping[str, str] | None
+    client: object
+    max_retries: int
+    context_window: int | None
+    extra_body: Mapping[str, Any] | None
+    env: Mapping[str, str] | None
+
+
 class Client(abc.ABC):
-    # Fields that a reply can do without. One that a server refuses is not sent again.
-    _OPTIONAL_FIELDS: ClassVar[tuple[str, ...]] = ()
+    _PACKAGE: ClassVar[str]  # Of the API's official client.
+    _PATH: ClassVar[str]
+    _REFUSAL_PATTERNS: ClassVar[Mapping[str, str]]  # See `Refusals`.
 
     name: str
     fixed_tools = False
@@ -49,13 +66,24 @@ class Client(abc.ABC):
     def __init__(
         self,
         name: str,
-        endpoint: ApiEndpoint,
-        max_tokens: int | None,
-        max_retries: int,
-        context_window: int | None,
-        extra_body: Mapping[str, Any] | None,
-        env: Mapping[str, str],
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        client: object = None,
+        max_tokens: int | None = None,
+        max_retries: int = DEFAULT_RETRIES,
+        context_window: int | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> None:
+        env = environment(env)
+        if client is None:
+            endpoint = self._read_endpoint(api_key, base_url, headers, env)
+        else:
+            replaced = {"api_key": api_key, "base_url": base_url}
+            custom = read_headers(headers)
+            endpoint = official_endpoint(client, self._PACKAGE, self._PATH, custom, **replaced)
         if not name.strip():
             raise ConfigError("the model's name is empty")
         check_count("max_retries", max_retries, least=0)
@@ -73,7 +101,7 @@ class Client(abc.ABC):
         self._endpoint = endpoint
         self._url = str(endpoint)  # Prices differ from one service to the next.
         self._max_tokens = max_tokens
-        self._refused_fields: Json = {}
+        self._refusals = Refusals(self._REFUSAL_PATTERNS)
         self._max_retries = max_retries
         self._env = env
         self._pool = Pool(env)
@@ -99,7 +127,16 @@ class Client(abc.ABC):
                 await pool.aclose()
 
     @abc.abstractmethod
-    def _body(self, request: ModelRequest) -> Json: ...
+    def _read_endpoint(
+        self,
+        api_key: str | None,
+        base_url: str | None,
+        headers: Mapping[str, str] | None,
+        env: Mapping[str, str],
+    ) -> ApiEndpoint: ...
+
+    @abc.abstractmethod
+    def _body(self, request: ModelRequest, features: Features) -> Json: ...
 
     @abc.abstractmethod
     def _dialect(self) -> Dialect: ...
@@ -108,12 +145,12 @@ class Client(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def _adapt(self, failure: Failure, request: ModelRequest) -> None:
-        """Learn from an invalid request what this server does not take."""
+    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+        """Give an invalid request's failure a more exact kind, or advice, if there is any."""
 
-    def _encode(self, request: ModelRequest) -> bytes:
+    def _encode(self, request: ModelRequest, features: Features) -> bytes:
         try:
-            ours = self._body(request) | self._refused_fields
+            ours = self._body(request, features)
             body = ours | self._extra_body
             for key in _SHARED_FIELDS:
                 if ours.get(key) and isinstance(body[key], dict):
@@ -132,19 +169,23 @@ class Client(abc.ABC):
         if self.fixed_tools and request.deferred and request.prefix_id:
             # A model of the application's that wraps this one has hidden the attribute.
             raise ModelError("this model's tools cannot grow", kind="unsupported_form")
-        message = self._encode(request), self._headers(request)
+        first = features = self._refusals.first_attempt(request)
+        content, headers = self._encode(request, features), self._headers(request)
         attempts = 1
         async with self:
             while True:
                 try:
-                    return await self._attempt(*message, on_event)
+                    reply = await self._attempt(content, headers, on_event)
+                    self._refusals.learn(request, first, features)
+                    return reply
                 except Failure as failure:
-                    adapted = self._adapted(failure, request)
-                    if adapted and adapted != message:
-                        # Each lesson is learnt once, so this ends.
-                        logger.info("trying another form: %s", self._error(failure, 1))
-                        message = adapted
-                        continue
+                    if failure.kind == "invalid_request":
+                        # Each such attempt has fewer features than the last, so this ends.
+                        if fewer := self._refusals.next_attempt(features, failure):
+                            logger.info("trying another form: %s", self._error(failure, 1))
+                            features, content = fewer, self._encode(request, fewer)
+                            continue
+                        self._explain(failure, request)
                     error = self._error(failure, attempts)
                     delay = failure.delay(attempts)
                 # Out here, so that the failure and its unmasked text are not the error's context.
@@ -153,20 +194,6 @@ class Client(abc.ABC):
                 logger.info("trying again in %.1f s: %s", delay, error)
                 await trio.sleep(delay)
                 attempts += 1
-
-    def _adapted(
-        self, failure: Failure, request: ModelRequest
-    ) -> tuple[bytes, dict[str, str]] | None:
-        """The body and headers in the light of a refusal, unless the caller has to act on it."""
-        if failure.kind != "invalid_request":
-            return None
-        for field in self._OPTIONAL_FIELDS:
-            if failure.mentions(rf"""["'`]{field}\b|\b{field}:|argument supplied: {field}"""):
-                self._refused_fields[field] = None
-        self._adapt(failure, request)
-        if failure.kind != "invalid_request":
-            return None
-        return self._encode(request), self._headers(request)
 
     async def _attempt(
         self, content: bytes, headers: Mapping[str, str], on_event: OnEvent | None
@@ -218,6 +245,10 @@ def _translate(data: Json | None, dialect: Dialect) -> list[Json]:
         if data.get("error"):
             raise stream_failure(to_json(data))
         return dialect.translate(data)
+
+
+def environment(given: Mapping[str, str] | None) -> Mapping[str, str]:
+    return os.environ if given is None else given  # As a default, `help()` would print it.
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:

@@ -1,5 +1,6 @@
 """One streamed HTTP response, with a deadline on every read and a cap on their sum."""
 
+import collections
 import json
 import math
 from collections.abc import AsyncIterator, Mapping
@@ -9,6 +10,7 @@ from typing import Self, TypeAlias
 import httpx2
 import trio
 
+from .._jsonrpc.framing import Event, EventParser, Overflow
 from ._endpoint import ApiEndpoint
 from ._failures import Failure, network_failure, response_failure, stream_failure, well_formed
 from ._json import Json
@@ -44,13 +46,13 @@ async def open_events(
         media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not response.is_success or media_type != EVENT_STREAM:
             raise response_failure(response, await _read_error(body))
-        events = aiter(httpx2.EventSource(response, max_event_size=None))
+        chunks = response.aiter_bytes()
         try:
-            yield _Parsed(events)
+            yield _Parsed(chunks)
             # Only a response that was read to its end gives its connection back to the pool.
-            await _finish(events, DRAIN_TIMEOUT)
+            await _finish(chunks, DRAIN_TIMEOUT)
         finally:
-            await _unwind(events)
+            await _unwind(chunks)
     finally:
         await body.aclose()
 
@@ -89,36 +91,48 @@ def _stalled() -> Failure:
 
 
 class _Parsed:
-    def __init__(self, events: AsyncIterator[httpx2.ServerSentEvent]) -> None:
-        self._events = events
+    """The JSON in each server-sent event."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._size = 0
+        self._parser = EventParser(MAX_REPLY_BYTES)
+        self._ready = collections.deque[Event | Overflow]()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Json:
+        while True:
+            while not self._ready:
+                self._ready += self._parser.feed(await self._read())
+            event = self._ready.popleft()
+            assert isinstance(event, Event)  # No event is larger than the whole reply.
+            data = event.data.decode(errors="replace").strip()
+            if event.name == b"error":
+                raise stream_failure(data)
+            if data and event.name != b"ping":
+                with well_formed():
+                    return DONE if data == "[DONE]" else json.loads(data)
+
+    async def _read(self) -> bytes:
         try:
-            sse = await anext(self._events)
-            while sse.event != "error" and (sse.event == "ping" or not sse.data.strip()):
-                sse = await anext(self._events)
+            chunk = await anext(self._chunks)
         except httpx2.DecodingError as error:
             raise Failure(f"sent a reply that cannot be decoded: {error}") from None
-        if sse.event == "error":
-            raise stream_failure(sse.data)
-        if sse.data.strip() == "[DONE]":
-            return DONE
-        with well_formed():
-            event: Json = json.loads(sse.data)
-        return event
+        self._size += len(chunk)
+        if self._size > MAX_REPLY_BYTES:
+            raise Failure(f"sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes")
+        return chunk
 
 
 class _Body(httpx2.AsyncByteStream):
-    """Limits apply here, beneath httpx's generators, so that a failure passes through them all."""
+    """The deadline is beneath httpx's generators, so that a failure passes through them all."""
 
     def __init__(self, response: httpx2.Response) -> None:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         self._stream = response.stream
         self._chunks = aiter(response.stream)
-        self._size = 0
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -127,13 +141,9 @@ class _Body(httpx2.AsyncByteStream):
     async def __anext__(self) -> bytes:
         with trio.move_on_after(STALL_TIMEOUT):
             try:
-                chunk = await anext(self._chunks)
+                return await anext(self._chunks)
             except httpx2.HTTPError as error:
                 raise network_failure(error, "dropped the connection") from None
-            self._size += len(chunk)
-            if self._size > MAX_REPLY_BYTES:
-                raise Failure(f"sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes")
-            return chunk
         raise _stalled()
 
     async def aclose(self) -> None:

@@ -1,18 +1,17 @@
 """The clients for OpenAI's two APIs, and for the many servers that copy them."""
 
-import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
-from ._chat_request import chat_messages, chat_tool, most_needed_tools
+from ._chat_request import USER_AFTER_TOOL, chat_messages, chat_tool, most_needed_tools
 from ._chat_stream import ChatStream
-from ._client import DEFAULT_RETRIES, Client, Dialect, check_count, logger
+from ._client import Client, ClientOptions, Dialect, check_count, logger
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
 from ._failures import Failure
+from ._features import Features
 from ._json import Json
-from ._official import official_endpoint
 from ._protocol import ModelRequest
 from ._responses_request import responses_request
 from ._responses_stream import ResponsesStream
@@ -32,38 +31,41 @@ def _is_own(host: str) -> bool:
     return f".{host}".endswith(f".{_HOST}")
 
 
-def _endpoint(
-    path: str,
-    api_key: str | None,
-    base_url: str | None,
-    headers: Mapping[str, str] | None,
-    client: object,
-    env: Mapping[str, str],
-) -> ApiEndpoint:
-    if client is not None:
-        custom = read_headers(headers)
-        return official_endpoint(client, "openai", path, custom, api_key=api_key, base_url=base_url)
-    base = read_url(
-        base_url or env.get("OPENAI_BASE_URL") or f"https://{_HOST}/v1",
-        "base_url" if base_url else "OPENAI_BASE_URL",
-    )
-    custom = read_headers(headers, env, "OPENAI_CUSTOM_HEADERS")
-    key = read_key(api_key, "api_key") or read_key(env.get("OPENAI_API_KEY"), "OPENAI_API_KEY")
-    if key is None and _is_own(base.host) and not has_credentials(custom):
-        raise ConfigError(
-            "no key for the model: set OPENAI_API_KEY, "
-            "or OPENAI_BASE_URL for a server that needs none"
-        )
-    return ApiEndpoint.at(
-        base, path, {"authorization": f"Bearer {key}"} if key else {}, custom, key
-    )
+def _field_patterns(*fields: str) -> dict[str, str]:
+    """How servers refuse a field that they do not know."""
+    return {name: rf"""["'`]{name}\b|\b{name}:|argument supplied: {name}""" for name in fields}
 
 
 def _effort(request: ModelRequest) -> str | None:
     return "none" if (request.thinking or {}).get("type") == "disabled" else request.effort
 
 
-class OpenAIModel(Client):
+class _OpenAIClient(Client):
+    _PACKAGE = "openai"
+
+    def _read_endpoint(
+        self,
+        api_key: str | None,
+        base_url: str | None,
+        headers: Mapping[str, str] | None,
+        env: Mapping[str, str],
+    ) -> ApiEndpoint:
+        base = read_url(
+            base_url or env.get("OPENAI_BASE_URL") or f"https://{_HOST}/v1",
+            "base_url" if base_url else "OPENAI_BASE_URL",
+        )
+        custom = read_headers(headers, env, "OPENAI_CUSTOM_HEADERS")
+        key = read_key(api_key, "api_key") or read_key(env.get("OPENAI_API_KEY"), "OPENAI_API_KEY")
+        if key is None and _is_own(base.host) and not has_credentials(custom):
+            raise ConfigError(
+                "no key for the model: set OPENAI_API_KEY, "
+                "or OPENAI_BASE_URL for a server that needs none"
+            )
+        ours = {"authorization": f"Bearer {key}"} if key else {}
+        return ApiEndpoint.at(base, self._PATH, ours, custom, key)
+
+
+class OpenAIModel(_OpenAIClient):
     """A model behind Chat Completions. In `async with`, it keeps its connections between replies.
 
     `api_key` and `base_url` default to `OPENAI_API_KEY` and `OPENAI_BASE_URL` in `env`; only
@@ -72,36 +74,30 @@ class OpenAIModel(Client):
     server takes in one request.
     """
 
-    _OPTIONAL_FIELDS = ("stream_options",)
+    _PATH = "/chat/completions"
+    _REFUSAL_PATTERNS: ClassVar = {
+        **_field_patterns("stream_options"),
+        # A limit that is merely too high draws both names as well.
+        "max_tokens": r"(?s)^(?=.*max_tokens)(?=.*max_completion_tokens).*(un|not )supported",
+        USER_AFTER_TOOL: USER_AFTER_TOOL,
+    }
 
     def __init__(
         self,
         name: str,
         *,
-        api_key: str | None = None,
-        base_url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        client: object = None,
         max_tokens: int | None = None,
         max_tools: int = 128,
-        max_retries: int = DEFAULT_RETRIES,
-        context_window: int | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        env: Mapping[str, str] | None = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
-        env = os.environ if env is None else env  # As a default, `help()` would print it.
-        endpoint = _endpoint("/chat/completions", api_key, base_url, headers, client, env)
-        super().__init__(name, endpoint, max_tokens, max_retries, context_window, extra_body, env)
+        super().__init__(name, max_tokens=max_tokens, **options)
         check_count("max_tools", max_tools)
         # Claude's thinking is bound to the list of tools, and this API has no form for later ones.
         self.fixed_tools = "claude" in name.lower()
-        # OpenAI's reasoning models refuse the old name, and some other servers know no other.
-        self._limit = "max_completion_tokens" if _is_own(endpoint.url.host) else "max_tokens"
-        self._answer_results = False
         self._max_tools = max_tools
         self._warned = False
 
-    def _body(self, request: ModelRequest) -> Json:
+    def _body(self, request: ModelRequest, features: Features) -> Json:
         tools = request.tools
         if len(tools) > self._max_tools:
             tools = most_needed_tools(request, self._max_tools)
@@ -114,79 +110,68 @@ class OpenAIModel(Client):
                     len(tools),
                     len(request.tools),
                 )
+        # OpenAI's reasoning models refuse the old name, and some other servers know no other.
+        may_be_old = self._max_tokens and not _is_own(self._endpoint.url.host)
+        old_name = may_be_old and features.use("max_tokens")
         return {
             "model": self.name,
             "stream": True,
-            "stream_options": {"include_usage": True},
-            self._limit: self._max_tokens,
+            "stream_options": {"include_usage": True} if features.use("stream_options") else None,
+            "max_tokens" if old_name else "max_completion_tokens": self._max_tokens,
             "reasoning_effort": _effort(request),
             "tools": [chat_tool(tool) for tool in tools] or None,
-            "messages": chat_messages(request, answer_results=self._answer_results),
+            "messages": chat_messages(request, features),
         }
 
-    def _adapt(self, failure: Failure, request: ModelRequest) -> None:
-        if failure.mentions("max_completion_tokens") and failure.mentions("max_tokens"):
-            # A limit that is merely too high draws both names as well.
-            if failure.mentions("unsupported|not supported"):
-                self._limit = "max_completion_tokens"
-        elif failure.mentions("role 'user' after role 'tool'"):
-            self._answer_results = True
-        elif failure.mentions("/v1/responses"):
+    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+        if failure.mentions("/v1/responses"):
             failure.advice = f"name the model 'openai-responses:{self.name}' to use that API"
 
     def _dialect(self) -> Dialect:
         return ChatStream()
 
 
-class OpenAIResponsesModel(Client):
+class OpenAIResponsesModel(_OpenAIClient):
     """A model behind the Responses API, which is asked to store nothing.
 
     The keywords are those of `OpenAIModel`. `native_tool_search` sends tools that come later as
     `additional_tools` items. It is on by default for OpenAI's own URL and for its models' names.
     """
 
-    _OPTIONAL_FIELDS = ("include", "prompt_cache_key")
+    _PATH = "/responses"
+    _REFUSAL_PATTERNS: ClassVar = _field_patterns("include", "prompt_cache_key")
 
     def __init__(
         self,
         name: str,
         *,
-        api_key: str | None = None,
-        base_url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        client: object = None,
         max_tokens: int | None = None,
-        max_retries: int = DEFAULT_RETRIES,
-        context_window: int | None = None,
-        extra_body: Mapping[str, Any] | None = None,
         native_tool_search: bool | None = None,
-        env: Mapping[str, str] | None = None,
+        **options: Unpack[ClientOptions],
     ) -> None:
-        env = os.environ if env is None else env  # As a default, `help()` would print it.
-        endpoint = _endpoint("/responses", api_key, base_url, headers, client, env)
-        super().__init__(name, endpoint, max_tokens, max_retries, context_window, extra_body, env)
+        super().__init__(name, max_tokens=max_tokens, **options)
         if native_tool_search is None:
-            native_tool_search = _is_own(endpoint.url.host) or bool(_OPENAI_NAME.search(name))
+            native_tool_search = _is_own(self._endpoint.url.host) or bool(_OPENAI_NAME.search(name))
         self.fixed_tools = not native_tool_search
 
-    def _body(self, request: ModelRequest) -> Json:
+    def _body(self, request: ModelRequest, features: Features) -> Json:
         summarized = (request.thinking or {}).get("display") == "summarized"
         reasoning = {"effort": _effort(request), "summary": "auto" if summarized else None}
+        has_cache_key = request.prefix_id and features.use("prompt_cache_key")
         return {
             "model": self.name,
             "stream": True,
             "store": False,
-            "include": ["reasoning.encrypted_content"],
-            "prompt_cache_key": request.prefix_id or None,
+            "include": ["reasoning.encrypted_content"] if features.use("include") else None,
+            "prompt_cache_key": request.prefix_id if has_cache_key else None,
             "max_output_tokens": self._max_tokens,
             "reasoning": {key: value for key, value in reasoning.items() if value} or None,
             **responses_request(request, native=not self.fixed_tools),
         }
 
-    def _adapt(self, failure: Failure, request: ModelRequest) -> None:
+    def _explain(self, failure: Failure, request: ModelRequest) -> None:
         # Not every server names the type of item that it does not know.
         if request.deferred and failure.mentions("additional_tools|type of 'item'|item type"):
-            self.fixed_tools = True
             failure.kind = "unsupported_form"
 
     def _dialect(self) -> Dialect:

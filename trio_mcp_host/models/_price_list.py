@@ -1,12 +1,13 @@
 """The figures that `genai-prices` ships. Importing this module loads them, so `preload` it."""
 
 import contextlib
+import functools
 
 import attrs
 import genai_prices
 from genai_prices.types import ModelInfo, Provider
 
-from ._prices import Tokens
+from ._tokens import Tokens
 
 genai_prices.calc_price(genai_prices.Usage(), "gpt-4o")  # The first use reads the data.
 
@@ -32,6 +33,7 @@ class _Listed:
         return float(self._model.calc_price(usage, self._provider).total_price)
 
 
+@functools.lru_cache(maxsize=256)  # It is asked after every reply.
 def look_up(name: str, url: str | None) -> _Listed | None:
     places = [(name, url)] if url else []
     for model_ref, api_url in (*places, (name, None), (name.rpartition("/")[2], None)):

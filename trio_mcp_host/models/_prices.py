@@ -1,52 +1,20 @@
 """What a model's tokens cost, and how many of them it can read.
 
-The figures come from `genai-prices`, which takes most of a second to load. So it is loaded late
-and in a thread, and not at all for the models that have a short name: theirs are carried here.
+The figures come from `genai-prices`, which imports pydantic and takes most of a second to load. So
+it is loaded late and in a thread, and not at all for the models whose figures are carried here.
 """
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Protocol
 
 import attrs
 
 from .._concurrency import preload
 from .._errors import ConfigError
+from ._tokens import Tokens
 
 _MILLION = 1_000_000
-
-
-@attrs.frozen(kw_only=True)
-class Tokens:
-    """One reply's counts. No token is in two of them."""
-
-    input: int
-    output: int
-    cache_read: int
-    cache_write: int
-    cache_write_1h: int
-
-    @classmethod
-    def of(cls, usage: Mapping[str, Any]) -> Self:
-        written = _count(usage, "cache_creation_input_tokens")
-        for_an_hour = min(_count(usage.get("cache_creation"), "ephemeral_1h_input_tokens"), written)
-        return cls(
-            input=_count(usage, "input_tokens"),
-            output=_count(usage, "output_tokens"),
-            cache_read=_count(usage, "cache_read_input_tokens"),
-            cache_write=written - for_an_hour,
-            cache_write_1h=for_an_hour,
-        )
-
-    @property
-    def prompt(self) -> int:
-        return self.input + self.cache_read + self.cache_write + self.cache_write_1h
-
-
-def _count(counts: object, key: str) -> int:
-    value = counts.get(key) if isinstance(counts, Mapping) else None
-    return max(value, 0) if type(value) is int else 0
 
 
 def is_amount(value: object) -> bool:
@@ -73,8 +41,8 @@ class Price:
 
 
 def cost_at(price: Price, tokens: Tokens) -> float:
-    pairs = zip(attrs.astuple(price), attrs.astuple(tokens), strict=True)
-    return math.fsum(dollars * count for dollars, count in pairs) / _MILLION
+    kinds = (field.name for field in attrs.fields(Tokens))
+    return math.fsum(getattr(price, kind) * getattr(tokens, kind) for kind in kinds) / _MILLION
 
 
 class Listing(Protocol):
@@ -114,10 +82,15 @@ CARRIED = {
 }
 
 
+def carried_listing(name: str) -> Listing | None:
+    """A reply may name the dated version of the model that was asked for."""
+    return CARRIED.get(re.sub(r"-\d{8}$", "", name))
+
+
 async def find_listing(model: object, name: str) -> Listing | None:
     """The figures for `name` at the service that `model` calls, or else at its maker's."""
-    if name in CARRIED:
-        return CARRIED[name]
+    if listing := carried_listing(name):
+        return listing
     await preload(f"{__package__}._price_list")
     from ._price_list import look_up
 

@@ -15,6 +15,7 @@ from ..._concurrency import hidden_nursery
 from ..._errors import ModelError
 from ..._tools.content import text_block
 from ...models import Model, ModelReply, ModelRequest
+from ...models._prices import find_listing
 from ...models._protocol import OnEvent
 from .. import builtins
 from ..conversation import Conversation, has_fixed_tools, name_of_model
@@ -60,17 +61,25 @@ class Asker:
         """Raises `OverBudget` if nothing more may be spent."""
         model, ledger = self.model, self._conversation.ledger
         ledger.check()
-        async with hidden_nursery() as nursery:
-            # Prices take a while to load, and so does a reply.
-            nursery.start_soon(ledger.prepare, model, name_of_model(model))
-            began = trio.current_time()
-            try:
-                reply = await traced_reply(self._conversation, model, request, on_event)
-            finally:
-                self.api_time += trio.current_time() - began
+        if not ledger.needs_price_list(model, name_of_model(model)):
+            reply = await self._timed_reply(model, request, on_event)
+        else:
+            async with hidden_nursery() as nursery:
+                # Prices take a while to load, and so does a reply.
+                nursery.start_soon(find_listing, model, name_of_model(model))
+                reply = await self._timed_reply(model, request, on_event)
         await ledger.charge(model, name_of_model(model), reply)
         self.usage.update({key: n for key, n in reply.usage.items() if type(n) is int})
         return reply
+
+    async def _timed_reply(
+        self, model: Model, request: ModelRequest, on_event: OnEvent | None
+    ) -> ModelReply:
+        began = trio.current_time()
+        try:
+            return await traced_reply(self._conversation, model, request, on_event)
+        finally:
+            self.api_time += trio.current_time() - began
 
     def _request(self) -> ModelRequest:
         transcript, options = self._transcript, self._conversation.options

@@ -6,7 +6,8 @@ from typing import TypedDict
 from ..._errors import ConfigError
 from ...models import Model, ModelReply, Price
 from ...models._client import Client
-from ...models._prices import Tokens, cost_at, find_listing, is_amount
+from ...models._prices import carried_listing, cost_at, find_listing, is_amount
+from ...models._tokens import Tokens
 
 
 class ModelUsage(TypedDict):
@@ -54,10 +55,9 @@ class Ledger:
                 f"give it as prices={{{name!r}: Price(input=..., output=...)}}"
             )
 
-    async def prepare(self, model: Model, name: str) -> None:
-        """Load what `charge` will need. An application's own model may never need a price."""
-        if isinstance(model, Client) and name not in self._prices:
-            await find_listing(model, name)
+    def needs_price_list(self, model: Model, name: str) -> bool:
+        """Whether `charge` will load it. An application's own model may never need a price."""
+        return isinstance(model, Client) and not (name in self._prices or carried_listing(name))
 
     def check(self) -> None:
         if self._budget is None:
