@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, get_args
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias, TypedDict, get_args
 
 import attrs
 
 from ._errors import ConfigError
+from ._marks import Holds
 from ._values import is_list, is_number
 
 HookEvent: TypeAlias = Literal[
@@ -108,7 +109,7 @@ class HookMatcher:
     """
 
     matcher: str | None = None
-    hooks: Sequence[HookCallback] = attrs.field(factory=list)
+    hooks: Annotated[Sequence[HookCallback], Holds.CALLBACK] = attrs.field(factory=list)
     timeout: float | None = None
     on_failure: Literal["continue", "block"] | None = None
 

@@ -23,6 +23,7 @@ from tests.support.stdio_server import entry
 from trio_mcp_host import aio
 from trio_mcp_host._bridge import crossing, thread
 from trio_mcp_host._bridge.arguments import adopt
+from trio_mcp_host._marks import Holds
 from trio_mcp_host.aio import models
 from trio_mcp_host.aio._forms import Context as OnTrio
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
@@ -271,7 +272,7 @@ async def test_a_model_client_can_be_extended_with_asyncio_code():
 
     async with beside(mock_api(["Hello."])) as api:
         async with Paced("claude-sonnet-5-6", api_key=KEY, base_url=api.url) as model:
-            on_trio = adopt(crossing.AsyncioCrossing(), "model", model)
+            on_trio = adopt(crossing.AsyncioCrossing(), model, Holds.OBJECT)
             assert isinstance(on_trio, models.AnthropicModel)  # Spans name its provider by this.
             options = aio.AgentOptions(model=model, include_partial_messages=True)
             messages = await everything(options)

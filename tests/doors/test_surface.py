@@ -1,18 +1,22 @@
 """Neither door falls behind the Trio API: in names, methods, arguments or callbacks."""
 
 import inspect
-import re
 import subprocess
 import sys
+import typing
+from collections import abc
 
 import attrs
+import httpx2
+import mcp_types
 import pytest
 
 import trio_mcp_host
 from tests.support.outside import ROOT
-from trio_mcp_host import aio, models, sync, types
-from trio_mcp_host._bridge.arguments import RULES
+from trio_mcp_host import aio, models, sync, testing, types
+from trio_mcp_host._bridge.arguments import field_marks, parameter_marks
 from trio_mcp_host._config.absent import INSTEAD
+from trio_mcp_host._marks import Holds, is_on_trio
 from trio_mcp_host.aio import models as aio_models
 from trio_mcp_host.testing import ScriptedModel
 
@@ -92,23 +96,84 @@ def test_no_class_of_aio_can_only_be_awaited_on_trio():
                 assert not waits or getattr(module, name) is not kind, name
 
 
-# How the annotations name the application's code.
-CODE = re.compile(r"\b(Callable|On[A-Z]\w+|CanUseTool|Hook\w+|Model|Ranker|SessionStore|Prompt)\b")
+# The marks by which the doors find the application's code
+
+LATE_IMPORTS = {"httpx2": httpx2, "mcp_types": mcp_types}  # Which only type checkers make.
+CODE = (abc.Callable, abc.AsyncIterable, abc.AsyncIterator, httpx2.Auth)
 
 
-def test_every_argument_and_option_that_holds_code_has_a_rule():
-    annotated = [(field.name, field.type) for field in attrs.fields(trio_mcp_host.AgentOptions)]
+def hints(definition):
+    return typing.get_type_hints(definition, localns=LATE_IMPORTS)
+
+
+def holds_code(hint):
+    """Judged from the type alone: a function, a stream, a protocol, or whatever contains one."""
+    kind = typing.get_origin(hint) or hint
+    if kind in CODE or getattr(kind, "_is_protocol", False):
+        return True
+    if inspect.isclass(kind) and inspect.isabstract(kind) and kind.__module__ != "collections.abc":
+        return any(map(inspect.iscoroutinefunction, members(kind).values()))
+    return any(map(holds_code, hints(kind).values() if attrs.has(kind) else typing.get_args(hint)))
+
+
+def unmarked(definition):
+    """The fields or parameters, at any depth, whose code the doors would run on their thread."""
+    marks = field_marks(definition) if attrs.has(definition) else parameter_marks(definition)
+    for name, hint in hints(definition).items():
+        classes = [kind for kind in leaves(hint) if attrs.has(kind)]
+        is_options = any(map(attrs.has, [hint, *typing.get_args(hint)])) and not attrs.has(
+            definition
+        )
+        if name != "return" and holds_code(hint):
+            if not (marks.get(name) or is_options):
+                yield f"{definition.__name__}.{name}"
+            for kind in classes:
+                yield from unmarked(kind)
+
+
+def leaves(hint):
+    parts = typing.get_args(hint) if typing.get_origin(hint) is not abc.Callable else ()
+    return [leaf for part in parts for leaf in leaves(part)] or [hint]
+
+
+def our_objects():
+    """The classes that an application may pass in place of a model, ranker or store of its own."""
+    for module in (trio_mcp_host, models, testing, aio, aio_models):
+        for kind in filter(inspect.isclass, (getattr(module, name) for name in module.__all__)):
+            is_object = members(kind).keys() & {"reply", "rank", "append"}
+            if is_object and not getattr(kind, "_is_protocol", False):
+                yield kind
+
+
+def test_every_option_and_parameter_that_holds_code_is_marked():
     functions = [value for value in ON_TRIO.values() if inspect.isfunction(value)]
-    for kind in (trio_mcp_host.Host, trio_mcp_host.AgentClient, models.AnthropicModel):
+    functions.remove(trio_mcp_host.create_sdk_mcp_server)  # Handlers go by the context.
+    functions.append(trio_mcp_host.AgentClient.__init__)
+    for kind in (trio_mcp_host.Host, trio_mcp_host.AgentClient, *our_objects()):
         functions += filter(inspect.isfunction, members(kind).values())
-    for function in functions:
-        if function is not trio_mcp_host.create_sdk_mcp_server:  # Handlers go by the context.
-            annotated += [
-                (p.name, p.annotation) for p in inspect.signature(function).parameters.values()
-            ]
-    holding_code = {name for name, annotation in annotated if CODE.search(str(annotation))}
-    assert {"can_use_tool", "on_progress", "model"} <= holding_code
-    assert holding_code - RULES.keys() == set()
+    functions = [function for function in functions if function.__name__ not in BLOCKING]
+    assert {name for function in functions for name in unmarked(function)} == set()
+
+
+def test_a_missing_mark_is_found():
+    @attrs.frozen
+    class Part:
+        on_start: abc.Callable[[], None]
+
+    @attrs.frozen(kw_only=True)
+    class Options(trio_mcp_host.AgentOptions):
+        judge: models.Model | None = None
+        parts: typing.Annotated[list[Part], Holds.CALLBACK] = ()
+
+    def run(options: Options | None, on_end: abc.Callable[[], None]): ...
+
+    assert set(unmarked(run)) == {"run.on_end", "Options.judge", "Part.on_start"}
+
+
+def test_every_model_ranker_and_store_of_ours_is_marked():
+    kinds = list(our_objects())
+    assert {models.OpenAIModel, aio.EmbeddingRanker, sync.SqliteSessionStore} <= set(kinds)
+    assert [kind for kind in kinds if not is_on_trio(kind)] == []
 
 
 @pytest.mark.parametrize("name", INSTEAD)

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 from collections.abc import AsyncIterable, AsyncIterator
 from types import TracebackType
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import attrs
 import trio
@@ -13,6 +13,7 @@ import trio
 from .._concurrency import hidden_nursery, require_trio, values_of
 from .._errors import CallError, ClosedError, HostError
 from .._facade.host import Host
+from .._marks import Holds
 from .._tools.permissions import PermissionMode, check_mode
 from ..models import Model
 from .conversation import Conversation, open_conversation
@@ -119,7 +120,7 @@ class AgentClient:
             self._session.runs[0].run.interrupt()
         await trio.lowlevel.checkpoint()
 
-    async def set_model(self, model: str | Model | None = None) -> None:
+    async def set_model(self, model: Annotated[str | Model | None, Holds.OBJECT] = None) -> None:
         """Use another model from the next turn on."""
         await trio.lowlevel.checkpoint()
         await self._session.conversation.set_model(model)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import attrs
 
@@ -11,6 +11,7 @@ from .._config.options import HostOptions
 from .._config.settings import VARIABLES, Settings
 from .._errors import ConfigError
 from .._facade.view import HostView
+from .._marks import Holds
 from .._tools.permissions import PermissionMode, check_mode
 from .._tools.search import Ranker
 from ..models import Model, Price
@@ -30,8 +31,8 @@ _PER_QUERY = {"env", "tool_search", "max_output_tokens", "hooks", "on_elicitatio
 class AgentOptions(HostOptions):
     """A host's options, and beside them the model and what it may do."""
 
-    model: str | Model | None = None
-    fallback_model: str | Model | None = None
+    model: Annotated[str | Model | None, Holds.OBJECT] = None
+    fallback_model: Annotated[str | Model | None, Holds.OBJECT] = None
     thinking: Mapping[str, Any] | None = None
     effort: Effort | None = None
     betas: Sequence[str] = ()
@@ -41,9 +42,9 @@ class AgentOptions(HostOptions):
     prices: Mapping[str, Price] = attrs.field(factory=dict)
     output_format: Mapping[str, Any] | None = None
     include_partial_messages: bool = False
-    ranker: Ranker | None = None
+    ranker: Annotated[Ranker | None, Holds.OBJECT] = None
 
-    session_store: SessionStore | None = None
+    session_store: Annotated[SessionStore | None, Holds.OBJECT] = None
     session_id: str | None = None
     resume: str | None = None
     continue_conversation: bool = False
@@ -55,7 +56,7 @@ class AgentOptions(HostOptions):
     allowed_tools: Sequence[str] = ()
     disallowed_tools: Sequence[str] = ()
     permission_mode: PermissionMode | None = None
-    can_use_tool: CanUseTool | None = None
+    can_use_tool: Annotated[CanUseTool | None, Holds.CALLBACK] = None
     permission_prompt_tool_name: str | None = None
 
     def _prompt_tool(self) -> str | None:

@@ -1,14 +1,15 @@
 """The forms that a prompt takes."""
 
 from collections.abc import AsyncIterable, Mapping
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from .._errors import ConfigError
+from .._marks import Holds
 from .._tools.content import Block, text_block
 from .transcript.entries import copied
 
 # Text, or a stream of `{"type": "user", "message": {"role": "user", "content": ...}}`.
-Prompt: TypeAlias = str | AsyncIterable[Mapping[str, Any]]
+Prompt: TypeAlias = Annotated[str | AsyncIterable[Mapping[str, Any]], Holds.STREAM]
 
 
 def blocks_of(prompt: object) -> list[Block]:

@@ -4,97 +4,73 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import typing
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
 
 from .._concurrency import is_instance_of
-from .._config.options import HostOptions
-from .._config.servers import RemoteServer
+from .._marks import Holds, is_on_trio
 from .crossing import BlockingCrossing, Crossing, LoopJob
 from .outcome import Outcome
 from .thread import wait_on_trio
 
 
-def adopt(crossing: Crossing, name: str, value: Any) -> Any:
-    """A value of the wrong kind passes unchanged, for the usual check to refuse."""
-    rule = RULES.get(name)
-    return rule(crossing, name, value) if rule and value is not None else value
+def adopt(crossing: Crossing, value: Any, holds: Holds | None = None, name: str = "") -> Any:
+    """`value`, with the application's code in it replaced by what Trio may call.
 
-
-def _callback(crossing: Crossing, name: str, value: Any) -> Any:
-    return crossing.callback(value) if callable(value) else value
-
-
-def _observer(crossing: Crossing, name: str, value: Any) -> Any:
-    return crossing.observer(value, name) if callable(value) else value
-
-
-def _object(crossing: Crossing, name: str, value: Any) -> Any:
-    ours = all(_is_ours(base) for base in type(value).__mro__[:-1])
-    return value if ours or isinstance(value, str) else _Object(value, crossing)
-
-
-def _options(crossing: Crossing, name: str, options: Any) -> Any:
-    if not isinstance(options, HostOptions):
-        return options
-    names = RULES.keys() & attrs.fields_dict(type(options))
-    return attrs.evolve(options, **{n: adopt(crossing, n, getattr(options, n)) for n in names})
-
-
-def _hooks(crossing: Crossing, name: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {event: _hooks(crossing, name, matchers) for event, matchers in value.items()}
-    if isinstance(value, list | tuple):
-        return [_hooks(crossing, name, item) for item in value]
-    if attrs.has(type(value)) and not callable(value):
-        return attrs.evolve(value, hooks=_hooks(crossing, name, value.hooks))
-    return _callback(crossing, name, value)
-
-
-def _servers(crossing: Crossing, name: str, value: Any) -> Any:
-    """One entry, or a mapping of them. In-process servers find their own way, by the context."""
-    if isinstance(value, RemoteServer):
-        return attrs.evolve(value, auth=_servers(crossing, name, value.auth))
-    if isinstance(value, Mapping):
-        return {key: _servers(crossing, name, item) for key, item in value.items()}
-    if is_instance_of(value, "httpx2", "Auth"):
-        return _auth_class()(value, crossing)
+    `holds` is the mark of the option or parameter `name`. A value of the wrong kind passes
+    unchanged, for the usual check to refuse.
+    """
+    match holds:
+        case Holds.CALLBACK if callable(value):
+            return crossing.callback(value)
+        case Holds.CALLBACK if isinstance(value, list | tuple):
+            return [adopt(crossing, item, holds) for item in value]
+        case Holds.CALLBACK | Holds.AUTH if isinstance(value, Mapping):
+            return {key: adopt(crossing, item, holds) for key, item in value.items()}
+        case Holds.OBSERVER if callable(value):
+            return crossing.observer(value, name)
+        case Holds.OBJECT if not (isinstance(value, str | None) or is_on_trio(type(value))):
+            return _Object(value, crossing)
+        case Holds.STREAM if isinstance(value, AsyncIterable):
+            return _Generator(lambda: aiter(value), crossing)
+        case Holds.STREAM if isinstance(value, Iterator) and isinstance(crossing, BlockingCrossing):
+            return _BlockingIterator(value, crossing)
+        case Holds.AUTH if is_instance_of(value, "httpx2", "Auth"):
+            return _auth_class()(value, crossing)
+    if marks := field_marks(type(value)):  # type: ignore[arg-type]
+        adopted = {n: adopt(crossing, getattr(value, n), mark, n) for n, mark in marks.items()}
+        return attrs.evolve(value, **adopted)
     return value
 
 
-def _prompt(crossing: Crossing, name: str, value: Any) -> Any:
-    if isinstance(value, AsyncIterable):
-        return _Generator(lambda: aiter(value), crossing)
-    if isinstance(value, Iterator) and isinstance(crossing, BlockingCrossing):
-        return _BlockingIterator(value, crossing)
-    return value
+@functools.lru_cache(maxsize=256)
+def field_marks(kind: type) -> dict[str, Holds]:
+    """The marked fields of an attrs class. A subclass that declares one again keeps its mark."""
+    fields = [field for base in kind.__mro__ if attrs.has(base) for field in attrs.fields(base)]
+    return {field.name: mark for field in fields if (mark := _mark_in(field.type))}
 
 
-RULES: Mapping[str, Callable[[Crossing, str, Any], Any]] = {
-    "can_use_tool": _callback,
-    "config": _servers,
-    "fallback_model": _object,
-    "hooks": _hooks,
-    "mcp_servers": _servers,
-    "model": _object,
-    "on_elicitation": _callback,
-    "on_event": _callback,
-    "on_log": _observer,
-    "on_progress": _callback,
-    "on_sampling": _callback,
-    "open_url": _callback,
-    "options": _options,
-    "prompt": _prompt,
-    "ranker": _object,
-    "session_store": _object,
-    "stderr": _observer,
-}
+@functools.cache
+def parameter_marks(function: Callable[..., Any]) -> dict[str, Holds | None]:
+    """Every parameter of one of our functions, in order, with its mark."""
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    marks: dict[str, Holds | None] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = parameter.annotation
+        try:  # `typing.get_type_hints` would need the slow imports that only type checkers make.
+            marks[name] = _mark_in(eval(hint, names) if isinstance(hint, str) else hint)
+        except NameError:
+            marks[name] = None
+    return marks
 
 
-def _is_ours(definition: object) -> bool:
-    return str(getattr(definition, "__module__", "")).startswith("trio_mcp_host.")
+def _mark_in(hint: object) -> Holds | None:
+    if isinstance(hint, Holds):
+        return hint
+    return next(filter(None, map(_mark_in, typing.get_args(hint))), None)
 
 
 class _Object:
@@ -111,7 +87,9 @@ class _Object:
         if name == "name" and not hasattr(self._target, name):
             return type(self._target).__name__  # What a model is called by default.
         value = getattr(self._target, name)
-        is_theirs = callable(value) and not inspect.isclass(value) and not _is_ours(value)
+        owners = [self._target, *type(self._target).__mro__]
+        owner = next((o for o in owners if name in getattr(o, "__dict__", ())), None)
+        is_theirs = callable(value) and not inspect.isclass(value) and not is_on_trio(owner)
         return self._crossing.callback(value) if is_theirs else value
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -25,6 +25,7 @@ import trio
 
 from .._concurrency import call_safely, callers_loop, hidden_nursery, logger
 from .._errors import ClosedError
+from .._marks import is_on_trio
 from .outcome import Outcome
 from .thread import STOP_LIMIT, Place, TrioJob, in_trio_thread, trio_thread, wait_on_trio
 
@@ -160,8 +161,7 @@ class Crossing(abc.ABC):
 
     def callback(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What Trio awaits in place of the application's `function`."""
-        is_fake = str(getattr(function, "__module__", "")).startswith("trio_mcp_host.testing")
-        return function if is_fake else _Callback(function, self)
+        return function if is_on_trio(function) else _Callback(function, self)
 
     def observer(self, function: Callable[..., object], name: str) -> Callable[..., None]:
         """What Trio calls in place of a plain function whose result nobody waits for."""

@@ -6,7 +6,6 @@ Each door adds only the form of the methods: `async def`, or blocking.
 import collections
 import contextlib
 import functools
-import inspect
 import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
@@ -23,8 +22,9 @@ from .._errors import ClosedError, ConfigError, HostError
 from .._facade.host import Host
 from .._host.startup import Startup
 from .._host.status import ServerStatus
+from .._marks import Holds
 from .._tools.info import ToolInfo
-from .arguments import RULES, adopt
+from .arguments import adopt, parameter_marks
 from .crossing import Crossing
 from .outcome import Outcome
 from .thread import at_once
@@ -163,16 +163,11 @@ def bind(
             return value._unwrap()
         if isinstance(value, Host):
             raise ConfigError(f"{name} was opened on Trio; open it with this module's open_host")
-        return adopt(crossing, name, value) if name in RULES else value
+        return adopt(crossing, value, marks.get(name), name)
 
-    names = _parameters(function)
-    given = [*map(convert, names, arguments), *arguments[len(names) :]]
+    marks = parameter_marks(function)
+    given = [*map(convert, marks, arguments), *arguments[len(marks) :]]
     return functools.partial(function, *given, **{k: convert(k, v) for k, v in keywords.items()})
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
 
 
 def call(
@@ -336,7 +331,7 @@ class ClientProxy(Proxy):
             raise HostError("the client is already connected")
         crossing = type(self)._new_crossing()
         client = bind(crossing, AgentClient, self.options, host=self._shared_host)()
-        prompt = adopt(crossing, "prompt", prompt)
+        prompt = adopt(crossing, prompt, Holds.STREAM)
         block = Block(crossing, lambda: _connected(client, prompt))
         # Before the wait, so that another task's `connect` or `disconnect` finds it.
         self._inner, self._block, self._kept = client, block, collections.deque()

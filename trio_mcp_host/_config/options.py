@@ -3,11 +3,12 @@
 import os
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import attrs
 
 from .._hooks import HookTable
+from .._marks import Holds
 from .absent import ExplainsAbsentOptions
 from .servers import ServerEntry
 
@@ -15,13 +16,15 @@ if TYPE_CHECKING:
     import mcp_types
 
 StrPath: TypeAlias = str | os.PathLike[str]
-OnElicitation: TypeAlias = (
-    "Callable[[str, mcp_types.ElicitRequestParams], Awaitable[mcp_types.ElicitResult]]"
-)
-OnSampling: TypeAlias = (
+OnElicitation: TypeAlias = Annotated[
+    "Callable[[str, mcp_types.ElicitRequestParams], Awaitable[mcp_types.ElicitResult]]",
+    Holds.CALLBACK,
+]
+OnSampling: TypeAlias = Annotated[
     "Callable[[str, mcp_types.CreateMessageRequestParams],"
-    " Awaitable[mcp_types.CreateMessageResult]]"
-)
+    " Awaitable[mcp_types.CreateMessageResult]]",
+    Holds.CALLBACK,
+]
 
 
 @attrs.frozen(kw_only=True)
@@ -60,12 +63,12 @@ class HostOptions(ExplainsAbsentOptions):
     token_dir: StrPath | None = None
     ssl_context: ssl.SSLContext | None = None
 
-    hooks: HookTable | None = None
-    stderr: Callable[[str], object] | None = None
+    hooks: Annotated[HookTable | None, Holds.CALLBACK] = None
+    stderr: Annotated[Callable[[str], object] | None, Holds.OBSERVER] = None
     roots: Sequence[StrPath] | None = None
-    on_elicitation: "OnElicitation | None" = None
-    on_sampling: "OnSampling | None" = None
-    on_log: Callable[[str, str, Any], object] | None = None
+    on_elicitation: OnElicitation | None = None
+    on_sampling: OnSampling | None = None
+    on_log: Annotated[Callable[[str, str, Any], object] | None, Holds.OBSERVER] = None
     log_level: "mcp_types.LoggingLevel | None" = None
     extensions: Mapping[str, Mapping[str, Any]] | None = None
 

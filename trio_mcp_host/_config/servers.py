@@ -3,11 +3,12 @@
 import abc
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 import attrs
 
+from .._marks import Holds
 from .._policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -111,7 +112,9 @@ class RemoteServer(_TypedServer):
     url: str = attrs.field(repr=False)
     type: Literal["http", "sse", "ws"] | None = attrs.field(default=None, kw_only=True)
     headers: Mapping[str, str] = attrs.field(factory=dict, kw_only=True, repr=False)
-    auth: "httpx2.Auth | None" = attrs.field(default=None, kw_only=True, repr=False)
+    auth: Annotated["httpx2.Auth | None", Holds.AUTH] = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
     oauth: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, repr=False)
 
 
@@ -122,4 +125,6 @@ class StandIn(abc.ABC):
     def _as_config(self, name: str) -> ServerConfig: ...
 
 
-ServerEntry: TypeAlias = Mapping[str, Any] | StdioServer | RemoteServer | StandIn
+ServerEntry: TypeAlias = Annotated[
+    Mapping[str, Any] | StdioServer | RemoteServer | StandIn, Holds.AUTH
+]

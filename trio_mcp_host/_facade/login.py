@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Annotated
 
 from .._concurrency import require_trio
 from .._errors import AuthError
 from .._host.status import ServerStatus
 from .._host.supervisor import Supervisor
+from .._marks import Holds
 from .host import Host
 
 
@@ -14,7 +16,7 @@ async def login(
     host: Host,
     server: str,
     *,
-    open_url: Callable[[str], Awaitable[object]] | None = None,
+    open_url: Annotated[Callable[[str], Awaitable[object]] | None, Holds.CALLBACK] = None,
     timeout: float = 300,  # noqa: ASYNC109  # The flow reports it as an `AuthError`.
 ) -> ServerStatus:
     """Sign the user in to `server` through a browser, store the token, and reconnect.

@@ -12,13 +12,14 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Annotated, Any, Protocol, Self, TypeAlias
 
 import attrs
 import trio
 
 from .. import _telemetry as telemetry
 from .._json import JsonObject
+from .._marks import Holds
 from .codes import INTERNAL_ERROR, PARSE_ERROR
 from .failures import ConnectionLost, ErrorReply, Fault, too_large
 from .framing import Overflow
@@ -30,7 +31,9 @@ from .wire import BARE, Quoted, Unreadable, decode
 
 logger = logging.getLogger("trio_mcp_host")
 
-OnProgress: TypeAlias = Callable[[float, float | None, str | None], Awaitable[object]]
+OnProgress: TypeAlias = Annotated[
+    Callable[[float, float | None, str | None], Awaitable[object]], Holds.CALLBACK
+]
 
 MAX_PROGRESS_BACKLOG = 256
 MAX_ABANDONED = 4096

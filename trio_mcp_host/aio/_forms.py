@@ -10,6 +10,7 @@ import trio
 
 from .._bridge.crossing import AsyncioCrossing
 from .._bridge.proxies import ContextProxy, IteratorProxy, Proxy, call
+from .._marks import runs_on_trio
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def on_either_loop(kind: Class) -> Class:
     for name, member in inspect.getmembers_static(kind, inspect.iscoroutinefunction):
         if not name.startswith("_") or name in ("__aenter__", "__aexit__"):
             setattr(kind, name, awaited(member))
-    return kind
+    return runs_on_trio(kind)
 
 
 class Context(ContextProxy[T]):

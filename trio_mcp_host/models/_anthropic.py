@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
+from .._marks import runs_on_trio
 from ._anthropic_request import betas_of, has_new_form, messages_request
 from ._client import Client, ClientOptions, Dialect, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
@@ -20,6 +21,7 @@ _CLAUDE = re.compile("claude|sonnet|opus|haiku|fable|mythos", re.IGNORECASE)
 _LATER_TOOLS = "defer_loading|tool_reference|tool_addition|mid-conversation"
 
 
+@runs_on_trio
 class AnthropicModel(Client):
     """A model behind the Messages API. In `async with`, it keeps its connections between replies.
 

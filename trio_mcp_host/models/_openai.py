@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
+from .._marks import runs_on_trio
 from ._chat_request import USER_AFTER_TOOL, chat_messages, chat_tool, most_needed_tools
 from ._chat_stream import ChatStream
 from ._client import Client, ClientOptions, Dialect, check_count, logger
@@ -65,6 +66,7 @@ class _OpenAIClient(Client):
         return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
 
+@runs_on_trio
 class OpenAIModel(_OpenAIClient):
     """A model behind Chat Completions. In `async with`, it keeps its connections between replies.
 
@@ -131,6 +133,7 @@ class OpenAIModel(_OpenAIClient):
         return ChatStream()
 
 
+@runs_on_trio
 class OpenAIResponsesModel(_OpenAIClient):
     """A model behind the Responses API, which is asked to store nothing.
 

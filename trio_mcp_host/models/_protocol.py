@@ -1,11 +1,13 @@
 """The seam between the agent loop and a model."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import attrs
 
-OnEvent: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
+from .._marks import Holds
+
+OnEvent: TypeAlias = Annotated[Callable[[dict[str, Any]], Awaitable[None]], Holds.CALLBACK]
 
 
 @attrs.frozen(kw_only=True)

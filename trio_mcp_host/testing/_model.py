@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import trio
 
 from .._errors import ModelError
+from .._marks import runs_on_trio
 from ..models import ModelReply, ModelRequest
 from ..models._history import blocks_of
 from ..models._protocol import OnEvent
@@ -22,6 +23,7 @@ def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
     return {"type": "tool_use", "name": name, "input": arguments}
 
 
+@runs_on_trio
 class ScriptedModel:
     """Gives `turns` one after another, each after `delay` seconds, and keeps the `requests`.
 

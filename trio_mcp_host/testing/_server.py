@@ -10,6 +10,7 @@ from .._config.servers import Scope, ServerConfig, ServerType, StandIn
 from .._host.sdk_server import SdkMcpTool, ToolServer
 from .._json import JsonObject
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost
+from .._marks import runs_on_trio
 from .._transports.in_process import Incoming
 
 
@@ -113,14 +114,17 @@ class FakeServer(ToolServer, StandIn):
             nursery.cancel_scope.cancel()
 
     def _stock_tools(self) -> list[SdkMcpTool]:
+        @runs_on_trio
         async def echo(arguments: Mapping[str, str]) -> str:
             await trio.lowlevel.checkpoint()
             return arguments["text"]
 
+        @runs_on_trio
         async def sleep(arguments: Mapping[str, float]) -> str:
             await trio.sleep(arguments["seconds"])
             return "Done."
 
+        @runs_on_trio
         async def crash(arguments: object) -> str:
             self.crash()
             await trio.sleep_forever()

@@ -5,13 +5,14 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 import attrs
 import trio
 
 from ..._concurrency import require_trio
 from ..._errors import ConfigError, SessionStoreError
+from ..._marks import Holds
 from ..transcript.entries import FORMAT, Entry, check_entry
 
 DEFAULT_TIMEOUT_MS = 60_000
@@ -73,7 +74,7 @@ class SessionMessage:
 
 
 async def list_sessions_from_store(
-    session_store: SessionStore,
+    session_store: Annotated[SessionStore, Holds.OBJECT],
     directory: Directory = None,
     limit: int | None = None,
     offset: int = 0,
@@ -85,7 +86,7 @@ async def list_sessions_from_store(
 
 
 async def get_session_messages_from_store(
-    session_store: SessionStore,
+    session_store: Annotated[SessionStore, Holds.OBJECT],
     session_id: str,
     directory: Directory = None,
     limit: int | None = None,
@@ -107,7 +108,9 @@ async def get_session_messages_from_store(
 
 
 async def delete_session_via_store(
-    session_store: SessionStore, session_id: str, directory: Directory = None
+    session_store: Annotated[SessionStore, Holds.OBJECT],
+    session_id: str,
+    directory: Directory = None,
 ) -> None:
     """Delete a conversation and its saved results. One that is not there is no error."""
     project = Project(session_store, directory)

@@ -13,6 +13,7 @@ import platformdirs
 
 from ..._concurrency import off_loop, require_trio
 from ..._errors import SessionStoreError
+from ..._marks import runs_on_trio
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
 _creating = threading.Lock()
 
 
+@runs_on_trio
 class SqliteSessionStore:
     """A `SessionStore` in a file that only the user can read, made when it is first written.
 

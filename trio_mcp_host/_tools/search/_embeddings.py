@@ -17,6 +17,7 @@ import trio
 
 from ..._concurrency import map_with_checkpoints, off_loop
 from ..._errors import ConfigError
+from ..._marks import runs_on_trio
 from ..info import ToolInfo
 from ._query import MAX_QUERY
 from ._words import parts, words
@@ -41,6 +42,7 @@ _KEYWORD_SHARE = 0.35
 _UNRELATED = 0.2
 
 
+@runs_on_trio
 class EmbeddingRanker:
     """Ranks by meaning as well as by keywords. Needs the `embeddings` extra.
 

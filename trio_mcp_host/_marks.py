@@ -1,0 +1,39 @@
+"""Marks that tell `aio` and `sync` which code is the application's, and which is ours.
+
+The package runs on a Trio thread there, but the application's code must not. So an option or a
+parameter that can hold such code says so in its annotation, directly or through a type alias:
+`ranker: Annotated[Ranker | None, Holds.OBJECT]`. Under Trio the marks do nothing.
+"""
+
+import enum
+import weakref
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Holds(enum.Enum):
+    """The kind of application code that an option or a parameter can hold."""
+
+    CALLBACK = "a function whose result is awaited, or a collection of them"
+    OBSERVER = "a plain function whose result nobody waits for"
+    OBJECT = "an object whose methods are awaited, such as a model or a store"
+    STREAM = "an async iterable"
+    AUTH = "an httpx2.Auth, or server entries that may have one"
+
+
+_on_trio = weakref.WeakValueDictionary[int, object]()  # By identity: not all code can be hashed.
+
+
+def runs_on_trio(definition: T) -> T:
+    """Mark a class or function of ours that an application may pass in place of its own code.
+
+    The mark covers the bases of a class, but not its subclasses.
+    """
+    for marked in getattr(definition, "__mro__", [definition]):
+        _on_trio[id(marked)] = marked
+    return definition
+
+
+def is_on_trio(definition: object) -> bool:
+    return id(definition) in _on_trio
