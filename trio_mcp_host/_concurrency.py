@@ -35,7 +35,9 @@ def require_trio(door: str = "trio_mcp_host.aio") -> None:
 callers_loop = contextvars.ContextVar[Callable[[Any], Any]]("trio_mcp_host.callers_loop")
 
 
-def context_key(context: contextvars.Context) -> Hashable:
+def context_key(
+    context: contextvars.Context,
+) -> frozenset[tuple[contextvars.ContextVar[Any], Hashable]]:
     """Equal for two contexts in which the application's variables hold the same.
 
     No code of the application's is run to compare them, so an object counts by its identity. The

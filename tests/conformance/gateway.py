@@ -22,7 +22,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from tests.conformance.run import PATIENCE, REVISIONS, SUITE, check_programs
 from trio_mcp_host import HostError, HostOptions, open_gateway, open_host
 from trio_mcp_host._gateway.wire import listener
-from trio_mcp_host._protocol.handshake import Greeting, Handshake
+from trio_mcp_host._protocol.handshake import Greeting
+from trio_mcp_host._protocol.link import Link
 
 NAME, URI = "reference__", "mcp://reference/"
 
@@ -98,9 +99,9 @@ async def gateway_to(url, greeting):
         on_elicitation=refuse,
         on_sampling=refuse,
     )
-    greet = Handshake.run
+    greet = Link.greet
     async with contextlib.AsyncExitStack() as stack:
-        with mock.patch.object(Handshake, "run", lambda self, _: greet(self, greeting)):
+        with mock.patch.object(Link, "greet", lambda self, _: greet(self, greeting)):
             host = await stack.enter_async_context(open_host(options))
         gateway = await stack.enter_async_context(open_gateway(host))
         nursery = await stack.enter_async_context(trio.open_nursery())

@@ -62,7 +62,7 @@ async def test_skills_that_the_package_serves(tmp_path):
 
 
 async def test_a_subscription_to_the_packages_modern_server(monkeypatch):
-    monkeypatch.setattr(handshake, "PATIENCE", math.inf)
+    monkeypatch.setattr(handshake, "PROBE_TIMEOUT", math.inf)
     server = MCPServer("notes")
     server.resource("note://a", name="a")(lambda: "a")
 

@@ -22,7 +22,7 @@ from trio_mcp_host import (
     open_host,
     query,
 )
-from trio_mcp_host._protocol import handshake
+from trio_mcp_host._protocol import handshake, link
 from trio_mcp_host._transports.in_process import LocalServer
 
 OLD, NEW = "2025-11-25", "2026-07-28"
@@ -38,12 +38,10 @@ def everything():
 def era(request, monkeypatch):
     """The package's server speaks both, and takes whichever it is greeted in."""
     if request.param == NEW:
-        monkeypatch.setattr(handshake, "PATIENCE", math.inf)
+        monkeypatch.setattr(handshake, "PROBE_TIMEOUT", math.inf)
     else:
-        run = handshake.Handshake.run
-        monkeypatch.setattr(
-            handshake.Handshake, "run", lambda s, _: run(s, handshake.Greeting.LEGACY)
-        )
+        run = link.Link.greet
+        monkeypatch.setattr(link.Link, "greet", lambda s, _: run(s, handshake.Greeting.LEGACY))
     return request.param
 
 

@@ -22,7 +22,7 @@ from trio_mcp_host import (
     tool,
 )
 from trio_mcp_host._gateway import dispatch, messages, questions
-from trio_mcp_host._jsonrpc.peer import ABANDONED_FOR
+from trio_mcp_host._protocol.questions import ASKS_AFTER_CANCEL
 from trio_mcp_host.testing import FakeServer, sweep_cancellation
 
 each_client = pytest.mark.parametrize("era", ERAS)
@@ -429,7 +429,7 @@ async def test_a_cancelled_calls_question_goes_to_no_other_client(next_caller, a
             ask = functools.partial(server.ask, "elicitation/create", **FORM)
             nursery.start_soon(ask)
             assert len(await client.heard()) == (client is ann)
-            await trio.sleep(ABANDONED_FOR)
+            await trio.sleep(ASKS_AFTER_CANCEL)
             nursery.start_soon(ask)
             assert methods(await client.heard()) == ["elicitation/create"]
             nursery.cancel_scope.cancel()

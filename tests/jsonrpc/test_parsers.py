@@ -243,7 +243,8 @@ def test_each_call_gets_its_own_outcome(steps, cuts):
     listener = types.SimpleNamespace(
         on_request=lambda id, *_: asked.append(id),
         on_notification=lambda *_: None,
-        on_late_result=lambda _: None,
+        on_late_reply=lambda *_: None,
+        on_ended=lambda *_, abandoned: None,
     )
 
     async def call(peer, number):

@@ -2,7 +2,6 @@
 
 import json
 
-import mcp_types
 import pytest
 
 from trio_mcp_host._tools.content import of_result
@@ -17,7 +16,7 @@ def added(content, structured):
     """The JSON that follows the result's own blocks, if any."""
     blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
     raw = {"content": blocks, "structuredContent": structured}
-    shown = of_result(mcp_types.CallToolResult.model_validate(raw))
+    shown = of_result(raw)
     return [json.loads(block["text"]) for block in shown[len(content) :]]
 
 

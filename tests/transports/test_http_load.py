@@ -245,7 +245,7 @@ class OnlyWhenAsked(httpx2.Auth):
             yield from PerUser().auth_flow(request)
 
 
-def user_of(request):
+def share_of(request):
     return request.headers.get("authorization", "").rpartition("-")[2]
 
 
@@ -261,9 +261,9 @@ async def call_as(user, host):
 async def test_tokens_and_cookies_stay_with_their_user(server, auth):
     async def set_a_cookie(request):
         head = request._head
-        cookie = {"set-cookie": f"who={user_of(request) or 'nobody'}"}
+        cookie = {"set-cookie": f"who={share_of(request) or 'nobody'}"}
         request._head = lambda status, headers: head(status, headers | cookie)
-        if not user_of(request):
+        if not share_of(request):
             await request.respond(401)
 
     server.script = set_a_cookie
@@ -272,17 +272,17 @@ async def test_tokens_and_cookies_stay_with_their_user(server, auth):
             async with trio.open_nursery() as callers:
                 for user in ("alice", "bob", "carol") * 2:
                     callers.start_soon(call_as, user, host)
-    calls = [request for request in server.seen("tools/call") if user_of(request)]
-    assert all(user_of(r) == r.message["params"]["arguments"]["text"] for r in calls)
-    assert all(r.headers["cookie"] == f"who={user_of(r)}" for r in calls[6:])
+    calls = [request for request in server.seen("tools/call") if share_of(request)]
+    assert all(share_of(r) == r.message["params"]["arguments"]["text"] for r in calls)
+    assert all(r.headers["cookie"] == f"who={share_of(r)}" for r in calls[6:])
     for request in server.requests:
-        assert request.headers.get("cookie") in (None, f"who={user_of(request) or 'nobody'}")
+        assert request.headers.get("cookie") in (None, f"who={share_of(request) or 'nobody'}")
 
 
 @pytest.mark.parametrize("auth", [PerUser, OnlyWhenAsked])
 async def test_one_users_expired_token_fails_that_call_alone(server, auth):
     async def refuse(request):
-        if user_of(request) in ("", "alice"):
+        if share_of(request) in ("", "alice"):
             await request.respond(401)
 
     server.script = refuse
@@ -312,14 +312,14 @@ async def test_a_session_is_not_renewed_as_the_user_who_found_it_gone(nursery):
         server.sessions.clear()
         await call_as("alice", host)
         await server.until(lambda: len(server.seen("GET")) == 2)
-    assert {r.rpc for r in server.requests if user_of(r) == "alice"} == {"tools/call"}
+    assert {r.rpc for r in server.requests if share_of(r) == "alice"} == {"tools/call"}
 
 
 async def test_a_users_own_listing_has_that_users_token(server):
     async with hosting(server.entry(auth=PerUser())) as host:
         USER.set("alice")
         await host.request("s", "tools/list")
-    assert [user_of(request) for request in server.seen("tools/list")] == ["service", "alice"]
+    assert [share_of(request) for request in server.seen("tools/list")] == ["service", "alice"]
 
 
 # One user, whose credential changes
@@ -384,7 +384,7 @@ async def test_users_who_are_told_apart_by_the_body_share_no_cookie(server):
             request.headers["authorization"] = f"Bearer token-of-{user}"
             yield request
 
-    server.script = give_a_cookie_once(user_of)
+    server.script = give_a_cookie_once(share_of)
     async with hosting(server.entry(auth=ByArgument())) as host:
         for user in ("alice", "service", "alice"):
             await call(host, text=user)

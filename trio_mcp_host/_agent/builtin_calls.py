@@ -9,6 +9,7 @@ import attrs
 from .._calls.hook_outputs import Answer
 from .._errors import HostError
 from .._host.calls import NO_ANSWER, Call
+from .._json import dump
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo
@@ -117,7 +118,9 @@ class BuiltinCall:
         return Outcome(blocks)
 
     async def _read_resource(self, server: str, uri: str) -> Outcome:
-        return Outcome(content.of_resource(await self._toolbox.host.read_resource(server, uri)))
+        return Outcome(
+            content.of_resource(dump(await self._toolbox.host.read_resource(server, uri)))
+        )
 
     async def _permit_resources(
         self, server: str, call: Call, hooks_said: Answer

@@ -10,6 +10,7 @@ from .._calls.hook_outputs import Answer
 from .._concurrency import hidden_nursery
 from .._errors import HostError, UnknownNameError
 from .._host.calls import NO_ANSWER, Call, take_path
+from .._json import dump
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo
@@ -151,4 +152,4 @@ def _stand_in(name: str) -> ToolInfo:
 
 
 def _outcome(result: "mcp_types.CallToolResult") -> Outcome:
-    return Outcome(content.of_result(result), result.is_error, result.structured_content)
+    return Outcome(content.of_result(dump(result)), result.is_error, result.structured_content)

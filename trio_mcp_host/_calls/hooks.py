@@ -19,6 +19,7 @@ import trio
 
 from .._concurrency import hidden_nursery
 from .._hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
+from .._json import dump
 from .._tools import content
 from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, read_output, result_of
 
@@ -94,7 +95,7 @@ class Hooks:
             if answer.arguments is not None:
                 merged.arguments = fields["tool_input"] = answer.arguments
             if answer.result is not None:
-                blocks = content.of_result(answer.result)
+                blocks = content.of_result(dump(answer.result))
                 key = "tool_response" if event == "PostToolUse" else "error"
                 seen = blocks if event == "PostToolUse" else text_of(blocks)
                 if seen != fields[key]:  # Otherwise the result keeps its `structuredContent`.

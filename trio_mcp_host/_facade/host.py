@@ -1,5 +1,6 @@
 """`open_host` and the `Host`: many servers, under one nursery."""
 
+# mypy: disable-error-code="no-any-return"
 from __future__ import annotations
 
 import contextlib
@@ -18,17 +19,18 @@ from .._config.servers import ServerConfig, ServerEntry
 from .._config.settings import Settings, read_settings
 from .._config.sources import load_servers
 from .._errors import ConfigError
-from .._host.calls import Call, call_tool, request
+from .._host.calls import Call, call_tool, classes, plain, request
 from .._host.fleet import Fleet, open_fleet
+from .._host.listening import listen
 from .._host.startup import Startup
 from .._host.status import ServerStatus
 from .._jsonrpc.peer import OnProgress
-from .._protocol import skills
-from .._protocol.questions import Caller
+from .._protocol import methods, skills
+from .._protocol.callbacks import answerers_for
+from .._protocol.origin import Origin
 from .._protocol.session import Session
 from .._protocol.skills import Skill
 from .._tools.info import ToolInfo
-from .listening import listen
 
 if TYPE_CHECKING:
     import mcp_types
@@ -86,6 +88,26 @@ async def start_host(
 ) -> AsyncIterator[Host]:
     async with open_fleet(options, settings, configs, parent._fleet if parent else None) as fleet:
         yield Host(fleet)
+
+
+def _origin(on_elicitation: Any = None, on_sampling: Any = None, **fields: Any) -> Origin:
+    if hasattr(on_elicitation, "client"):  # The gateway's.
+        answerers = {"elicitation": on_elicitation, "sampling": on_sampling}
+        return Origin(user=on_elicitation.client, answerers=answerers, **fields)
+    own = answerers_for(on_elicitation, on_sampling)
+    return Origin(user=own or None, answerers=own, **fields)
+
+
+def _typed(method: Any, build: str) -> Callable[..., Awaitable[Any]]:
+    async def run(session: Session, *arguments: Any) -> Any:
+        *given, origin = arguments
+        origin.meta = plain(origin.meta)
+        given = plain(given) if build in ("", "completion") else given
+        result = await method(session, *given, origin)
+        built = getattr(await classes(), build)(result) if build else result
+        return built if build in ("", "completion") else await built
+
+    return run
 
 
 class Host:
@@ -222,7 +244,7 @@ class Host:
             tool = await fleet.find_tool(name, fleet.possible_owners(name), since)
             waited = trio.current_time() - since
         server = fleet.server(tool.server)
-        caller = Caller(
+        caller = _origin(
             meta=meta,
             on_progress=on_progress,
             on_elicitation=on_elicitation,
@@ -238,12 +260,17 @@ class Host:
 
     async def list_resources(self, server: str) -> list[mcp_types.Resource]:
         """The resources that `server` lists."""
-        return await self._ask(server, "Listing resources", Session.list_resources, is_call=False)
+        return await self._ask(
+            server, "Listing resources", _typed(methods.list_resources, "resources"), is_call=False
+        )
 
     async def list_resource_templates(self, server: str) -> list[mcp_types.ResourceTemplate]:
         """The URI templates under which `server` has more resources."""
         return await self._ask(
-            server, "Listing templates", Session.list_resource_templates, is_call=False
+            server,
+            "Listing templates",
+            _typed(methods.list_resource_templates, "templates"),
+            is_call=False,
         )
 
     async def read_resource(
@@ -260,7 +287,7 @@ class Host:
         return await self._ask(
             server,
             "Reading a resource",
-            Session.read_resource,
+            _typed(methods.read_resource, "resource_result"),
             uri,
             meta=meta,
             on_progress=on_progress,
@@ -270,7 +297,9 @@ class Host:
 
     async def list_prompts(self, server: str) -> list[mcp_types.Prompt]:
         """The prompts that `server` lists."""
-        return await self._ask(server, "Listing prompts", Session.list_prompts, is_call=False)
+        return await self._ask(
+            server, "Listing prompts", _typed(methods.list_prompts, "prompts"), is_call=False
+        )
 
     async def get_prompt(
         self,
@@ -288,7 +317,7 @@ class Host:
         return await self._ask(
             server,
             what,
-            Session.get_prompt,
+            _typed(methods.get_prompt, "prompt_result"),
             name,
             arguments or {},
             meta=meta,
@@ -320,7 +349,7 @@ class Host:
         }
         if context:
             params["context"] = {"arguments": dict(context)}
-        return await self._ask(server, "Completion", Session.complete, params)
+        return await self._ask(server, "Completion", _typed(methods.complete, "completion"), params)
 
     @contextlib.asynccontextmanager
     async def subscribe(
@@ -335,7 +364,7 @@ class Host:
             raise TypeError("subscribe() takes each URI as a string of its own")
         patience = self._fleet.shared.settings.mcp_timeout
         async with listen(self._fleet.server(server), uris, patience) as changes:
-            yield changes
+            yield (await classes()).Notifications(changes)
 
     # Skills
 
@@ -360,7 +389,9 @@ class Host:
         """Send any request, such as an extension's, and return its result as the server sent it."""
         if method in _RESERVED:
             raise ValueError(f"{method} cannot be sent with request(): {_RESERVED[method]}")
-        return await self._ask(server, f"Request {method!r}", Session.request, method, params)
+        return await self._ask(
+            server, f"Request {method!r}", _typed(methods.request, ""), method, params
+        )
 
     async def _ask(
         self,
@@ -372,7 +403,7 @@ class Host:
         **callers: Any,
     ) -> T:
         target = self._fleet.server(server)
-        caller = self._fleet.identify(Caller(**callers), target)
+        caller = self._fleet.identify(_origin(**callers), target)
         return await request(
             target, what, lambda session: action(session, *arguments, caller), is_call=is_call
         )

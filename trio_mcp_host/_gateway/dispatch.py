@@ -9,7 +9,7 @@ import trio
 
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
 from .._facade.view import HostView
-from .._json import JsonObject
+from .._json import JsonObject, dump
 from .._jsonrpc.codes import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
@@ -20,7 +20,6 @@ from .._jsonrpc.codes import (
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
 )
-from .._protocol import repair
 from .._protocol.envelope import CLIENT_INFO, LEGACY, MODERN, PREFIX
 from . import messages
 from .changes import LISTS, Changes, Subscription
@@ -296,7 +295,7 @@ class Dispatcher:
             template=template,
             context=field(field(request.params, "context", dict, {}), "arguments", dict, {}),
         )
-        return {"completion": repair.dump(completion)}
+        return {"completion": dump(completion)}
 
     # Subscriptions
 

@@ -18,7 +18,7 @@ from .._errors import ConfigError, HostError, UnknownNameError
 from .._facade.view import HostView
 from .._host.calls import names_for_hooks
 from .._host.status import ServerStatus
-from .._json import JsonObject
+from .._json import JsonObject, dump
 from .._protocol import repair
 from .._protocol.envelope import Mirrors, find_mirrors
 from .._tools.info import ToolInfo
@@ -161,7 +161,7 @@ class Offer:
 
         async def refresh(server: str) -> None:
             def entry(model: Any) -> JsonObject:
-                fields = repair.dump(model)
+                fields = dump(model)
                 own = fields[renamed]
                 served = f"{server}__{own}" if key == "prompts" else served_uri(server, own)
                 return fields | {renamed: served}
@@ -232,7 +232,7 @@ def _object_schema(given: Mapping[str, Any]) -> JsonObject:
 
 async def served_result(result: Any, server: str, revision: str) -> JsonObject:
     """A server's result, with URIs that lead back to it, in a form that `revision` has."""
-    fields = repair.dump(result)
+    fields = dump(result)
 
     def block(given: JsonObject) -> JsonObject:
         kind = given["type"]

@@ -20,10 +20,9 @@ from .._concurrency import preload
 from .._errors import CallError, HostError
 from .._facade.host import Host
 from .._failure import Failure
-from .._json import JsonObject
+from .._json import JsonObject, dump
 from .._jsonrpc.codes import INVALID_PARAMS
-from .._protocol import repair
-from .._protocol.questions import Relay
+from .._protocol.questions import is_answer
 from .._tools.info import ToolInfo
 from .clients import Client, Request
 from .messages import ProtocolError, field
@@ -65,7 +64,7 @@ async def call_tool(
             requested_schema={"type": "object", "properties": {}},
         )
         try:
-            if (await caller["on_elicitation"](tool.server, question))["action"] != "accept":
+            if (await caller["on_elicitation"](tool.server, dump(question)))["action"] != "accept":
                 raise HostError("It was not given")
         except HostError as error:
             failure = Failure(kind="blocked", cause=f"it needs a person's consent. {error}")
@@ -75,10 +74,10 @@ async def call_tool(
 
 
 @attrs.frozen
-class _Callback(Relay):
+class _Callback:
     """Equal for all of one client's calls, so that a question traced to any of them is its."""
 
-    _asked: object
+    client: object
     _method: str
     _request: Request = attrs.field(eq=False)
     _ask: Ask = attrs.field(eq=False)
@@ -87,8 +86,8 @@ class _Callback(Relay):
     def capability(self) -> JsonObject | None:
         return self._request.capabilities.get(self._method.partition("/")[0])
 
-    async def __call__(self, server: str, question: Any) -> object:
-        params = repair.dump(question)
+    async def __call__(self, server: str, question: JsonObject) -> object:
+        params = dict(question)
         params.pop("task", None)
         modes = self.capability
         if modes is None or (modes and params.get("mode", "form") not in modes):
@@ -104,14 +103,8 @@ class _Callback(Relay):
 
 
 def _problem_with(method: str, answer: object) -> str | None:
-    import mcp_types  # The host has loaded it, to read the question.
-
-    model = mcp_types.CreateMessageResult if method == _SAMPLING else mcp_types.ElicitResult
-    try:
-        model.model_validate(answer)
-    except ValueError:
-        return f"The client's answer is not a valid {model.__name__}"
-    return None
+    name = "CreateMessageResult" if method == _SAMPLING else "ElicitResult"
+    return None if is_answer(method, answer) else f"The client's answer is not a valid {name}"
 
 
 def _for_caller(request: Request, asked: object, ask: Ask, on_progress: object) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from .._agent.builtins import DEFINITIONS, READ_OUTPUT, SEARCH, read_arguments
 from .._calls.saved import Outputs
 from .._errors import UnknownNameError
 from .._facade.view import HostView
-from .._json import JsonObject
+from .._json import JsonObject, dump
 from .._tools import content
 from .._tools.content import text_block
 from .._tools.info import ToolInfo
@@ -110,7 +110,7 @@ class Search:
         # A modern client has no identity. Knowing the path is what entitles one to read the file.
         outputs = Outputs(self._view.outputs, self._view.settings.max_output_tokens)
         unguessable = attrs.evolve(tool, name=secrets.token_hex(16))
-        blocks = await outputs.limit(unguessable, content.of_result(result))
+        blocks = await outputs.limit(unguessable, content.of_result(dump(result)))
         self._saved |= dict.fromkeys(outputs.paths, outputs)
         if len(self._saved) > MAX_SAVED_RESULTS:
             await self._saved.pop(next(iter(self._saved))).aclose()

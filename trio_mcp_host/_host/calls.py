@@ -8,6 +8,7 @@ resources and prompts take only the middle: a deadline, one outcome, and no seco
 """
 
 import json
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -18,12 +19,15 @@ import trio
 from .. import _telemetry as telemetry
 from .._calls.hook_outputs import Answer
 from .._calls.hooks import Hooks, text_of
+from .._concurrency import preload
 from .._errors import CallError, CallTimeoutError, HostError
 from .._failure import Failure
 from .._hooks import HookEvent
+from .._json import as_json, dump
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost, Fault, Silence
 from .._jsonrpc.peer import Delivery
-from .._protocol.questions import Caller
+from .._protocol import methods
+from .._protocol.origin import Origin
 from .._protocol.session import Session
 from .._tools import content
 from .._tools.info import ToolInfo
@@ -47,7 +51,7 @@ class Call:
 
     tool: ToolInfo
     arguments: Mapping[str, Any]
-    caller: Caller = attrs.field(factory=Caller)
+    caller: Origin = attrs.field(factory=lambda: Origin(user=None))
     waited: float = 0.0  # How much of the deadline went on finding the tool.
     id: str = ""
     hooks: Hooks | None = None
@@ -64,6 +68,20 @@ class Call:
         return await self.hooks.fire(event, names_for_hooks(tool), tool_use_id=self.id, **fields)
 
 
+def plain(value: Any) -> Any:
+    try:
+        return as_json(value)
+    except ValueError as error:
+        cause = f"the request is not JSON: {error}"
+        raise Fault(cause, kind="bad-request", may_have_run=False) from None
+
+
+async def classes() -> Any:
+    if not hasattr(sys.modules.get("trio_mcp_host._facade.results"), "_build_each"):
+        await preload("trio_mcp_host._facade.results")
+    return sys.modules["trio_mcp_host._facade.results"]
+
+
 def names_for_hooks(tool: ToolInfo) -> list[str]:
     """As in a rule, a matcher may have the original name, or the server alone."""
     if not tool.server:
@@ -76,14 +94,16 @@ def call_tool(server: Supervisor, call: Call) -> Awaitable["mcp_types.CallToolRe
     name, what, caller = call.tool.tool, f"Tool {call.tool.tool!r}", call.caller
     caller.next_session = partial(_wait_for_session, server, what, has_begun=True)
 
-    def send(session: Session) -> Awaitable["mcp_types.CallToolResult"]:
-        return session.call_tool(name, call.arguments, caller)
+    async def send(session: Session) -> "mcp_types.CallToolResult":
+        caller.meta = plain(caller.meta)
+        result = await methods.call_tool(session, name, plain(call.arguments), caller)
+        return cast("mcp_types.CallToolResult", await (await classes()).call_result(result))
 
     if not (call.hooks or call.permit or telemetry.is_on()):  # The other steps would do nothing.
         return request(server, what, send, call.waited)
     # The deadline starts last, as the time that a hook or a person takes is not the server's.
     run = partial(request, server, what, send, call.waited)
-    return take_path(call, run, lambda result: (content.of_result(result), result.is_error))
+    return take_path(call, run, lambda result: (content.of_result(dump(result)), result.is_error))
 
 
 async def take_path(
@@ -103,7 +123,9 @@ async def take_path(
         if result.is_error:
             span.attributes["error.type"] = "tool_error"
         elif telemetry.wants_content():  # As the hooks left it, since they may have redacted it.
-            blocks = content.of_result(result) if hasattr(result, "content") else read(result)[0]
+            blocks = (
+                content.of_result(dump(result)) if hasattr(result, "content") else read(result)[0]
+            )
             span.attributes["gen_ai.tool.call.result"] = telemetry.as_content(blocks)
         return cast("T | mcp_types.CallToolResult", result)
 
@@ -155,7 +177,7 @@ async def _between_hooks(
         text = str(error) or type(error).__name__
         rewritten = await end("PostToolUseFailure", error=text, is_interrupt=False)
         if rewritten and isinstance(error, HostError):  # Any other is the application's own.
-            _reword(error, text_of(content.of_result(rewritten)))
+            _reword(error, text_of(content.of_result(dump(rewritten))))
         raise
     except BaseException:
         await end("PostToolUseFailure", error="The call was interrupted.", is_interrupt=True)

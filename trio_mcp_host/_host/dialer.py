@@ -4,9 +4,9 @@ import attrs
 import trio
 
 from .._config.servers import ServerConfig
-from .._jsonrpc.failures import AuthNeeded, Fault
+from .._jsonrpc.failures import AuthNeeded
 from .._jsonrpc.transport import Endpoint
-from .._protocol.handshake import Greeting, Handshake, is_modern_error
+from .._protocol.handshake import Greeting, HandshakeError, is_modern_error
 from .._secrets import Redactor
 from .connection import Connection, choose_transport
 from .shared import Shared
@@ -31,27 +31,27 @@ class Dialer:
         """Raises `Fault`. Even then, `connection` is the caller's to close."""
         legacy = config.type == "sse"
         connection = await self._open(nursery, config)
-        handshake = Handshake(connection.session)
         try:
-            await handshake.run(Greeting.LEGACY if legacy else Greeting.EITHER)
-        except Fault as fault:
-            first, greeting = fault, handshake.second_try(fault)
+            await connection.session.link.greet(Greeting.LEGACY if legacy else Greeting.EITHER)
+        except HandshakeError as error:
+            first, greeting = error.fault, error.next_greeting
             if (
                 config.sse_fallback
-                and fault.status in (400, 404, 405)
-                and not is_modern_error(fault)
+                and first.status in (400, 404, 405)
+                and not is_modern_error(first)
             ):
                 config, greeting = attrs.evolve(config, type="sse"), Greeting.LEGACY
             elif greeting is None or legacy:
-                raise
+                raise first from None
         else:
             return connection
         connection.close("it is being greeted another way")
         await self.wait_clear()
         connection = await self._open(nursery, config)
         try:
-            await Handshake(connection.session).run(greeting)
-        except Fault as second:
+            await connection.session.link.greet(greeting)
+        except HandshakeError as error:
+            second = error.fault
             no_sse_either = config.type == "sse" and not isinstance(second, AuthNeeded)
             raise (first if no_sse_either else second) from None
         return connection

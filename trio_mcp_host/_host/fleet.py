@@ -13,7 +13,8 @@ from .._config.options import HostOptions
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
-from .._protocol.questions import Caller
+from .._protocol.callbacks import answerers_for
+from .._protocol.origin import Origin
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to
 from .calls import wait_for_tools
@@ -148,16 +149,17 @@ class Fleet:
             raise HostError(f"server {name!r} is the parent host's, so only that can change it")
         return server
 
-    def identify(self, caller: Caller, server: Supervisor) -> Caller:
+    def identify(self, caller: Origin, server: Supervisor) -> Origin:
         """Fill in what this host and `server` know of a call that is made from this task."""
         caller.idle = server.idle_timeout
         # The application knows a user by a child host, or else by context variables.
         if self._parent:
-            caller.user = self
-            caller.on_elicitation = caller.on_elicitation or self.shared.on_elicitation
-            caller.on_sampling = caller.on_sampling or self.shared.on_sampling
+            caller.share = self
+            own = answerers_for(self.shared.on_elicitation, self.shared.on_sampling)
+            caller.answerers = {**own, **caller.answerers}
         elif server.config.is_remote:  # Only there do users wait for their turn.
-            caller.user = context_key(caller.context)
+            caller.share = context_key(caller.context)
+        caller.user = (self, caller.user or context_key(caller.context))
         return caller
 
     def possible_owners(self, tool_name: str) -> list[Supervisor]:

@@ -292,7 +292,7 @@ class Supervisor:
                 config = attrs.evolve(self.config, auth=auth)
                 session = (await self._dialer.dial(self._nursery, config)).session
                 step = "listing its tools"
-                await session.ask_for_logs()
+                await session.link.ask_for_logs()
                 await self._list_tools(session)
                 await trio.lowlevel.checkpoint_if_cancelled()
                 self.note_challenge(None)

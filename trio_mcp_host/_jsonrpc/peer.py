@@ -37,24 +37,23 @@ OnProgress: TypeAlias = Annotated[
 
 MAX_PROGRESS_BACKLOG = 256
 MAX_ABANDONED = 4096
-ABANDONED_FOR = 30.0  # How long a server may still be at work on a request that was cancelled.
 
 
 class Listener(Protocol):
-    """Takes what a server sends unasked. None of these may block."""
+    """Takes what a server sends unasked, and how requests end. None of these may block."""
 
     def on_request(
-        self, request: object, method: str, params: JsonObject | None, callers: Mapping[int, object]
+        self, request: object, method: str, params: JsonObject | None, reply_to: int | None
     ) -> None:
-        """`callers` has the caller of each request of ours that may have led to this one.
-
-        Some of them may have been abandoned lately.
-        """
+        """`reply_to` is the request of ours on whose response it came, if the wire says so."""
 
     def on_notification(self, method: str, params: JsonObject) -> None: ...
 
-    def on_late_result(self, result: JsonObject) -> None:
-        """The result of a tool call that was abandoned."""
+    def on_ended(self, request: int, method: str, owner: object, *, abandoned: bool) -> None:
+        """A request that may have run is over. This comes before the next message is routed."""
+
+    def on_late_reply(self, request: int, call_result: JsonObject | None) -> None:
+        """The reply to a request that is over, with its result if it was an abandoned tool call."""
 
     def on_gap(self) -> None:
         """Notifications may have been missed."""
@@ -86,8 +85,8 @@ class _Request:
     headers: Mapping[str, str]
     idle: float
     on_progress: OnProgress | None
-    caller: object
-    user: Hashable
+    owner: object
+    share: Hashable
     progress: collections.deque[tuple[float, float | None, str | None]] | None = None
     outcome: JsonObject | Fault | None = None
     has_begun: bool = False
@@ -111,7 +110,6 @@ class Peer:
         self._last_id = 0
         self._pending: dict[int, _Request] = {}
         self._abandoned_calls = collections.deque[int](maxlen=MAX_ABANDONED)
-        self._former_callers: dict[int, object] = {}  # Of the requests abandoned lately.
         self._log_lines = LogLines(endpoint)
         self._long_lines = LongLines()
         self._without_id = RepliesWithoutId()
@@ -127,21 +125,20 @@ class Peer:
         *,
         idle: float = math.inf,
         on_progress: OnProgress | None = None,
-        caller: object = None,
-        user: Hashable = None,
+        owner: object = None,
+        share: Hashable = None,
     ) -> JsonObject:
         """Return the result, or raise a `Fault`. If cancelled, tell the server so.
 
-        `on_progress` runs in this task, and what it raises comes out as it is. `caller` is given
-        back with whatever the server sends about this request. A `user`'s requests share a place in
-        any queue.
+        `on_progress` runs in this task, and what it raises comes out as it is. `owner` is kept
+        for the listener. Requests with the same `share` have one place in any queue.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         if self.lost:
             await trio.lowlevel.cancel_shielded_checkpoint()
             raise self.lost.for_request(may_have_run=False)
         self._last_id += 1
-        request = _Request(self._last_id, method, headers, idle, on_progress, caller, user)
+        request = _Request(self._last_id, method, headers, idle, on_progress, owner, share)
         if telemetry.is_on() and method != LISTEN:  # That one lasts as long as the connection.
             send, version = partial(self._exchange, request), headers.get("mcp-protocol-version")
             return await traced_request(self._endpoint, request.id, method, params, version, send)
@@ -185,8 +182,6 @@ class Peer:
             may_have_run = self._abandon(request)
         else:
             may_have_run = getattr(request.outcome, "may_have_run", True)
-        if request.id in self._former_callers:
-            self.idle.watch(request.id, ABANDONED_FOR)
         if may_have_run and request.method not in HANDSHAKES and (delivery := _delivery.get()):
             delivery.may_have_run = True
 
@@ -230,12 +225,12 @@ class Peer:
     def awaits(self, request: int) -> bool:
         return request in self._pending
 
-    def caller_of(self, request: object) -> object:
+    def owner_of(self, request: object) -> object:
         pending = self._pending.get(_as_number(request))
-        return pending.caller if pending else None
+        return pending.owner if pending else None
 
-    def user_of(self, request: int) -> Hashable:
-        return self._pending[request].user
+    def share_of(self, request: int) -> Hashable:
+        return self._pending[request].share
 
     def awaited(self) -> list[int]:
         """The requests that the server owes a reply: those that have left, and any handshake.
@@ -260,6 +255,8 @@ class Peer:
                 outcome.had_begun = True
             pending.outcome = outcome
             pending.has_news.set()
+            if not isinstance(outcome, Fault) or outcome.may_have_run:
+                self._listener.on_ended(request, pending.method, pending.owner, abandoned=False)
 
     def close(self, cause: ConnectionLost) -> None:
         """Fail every request in flight, and all later ones. The first cause stands."""
@@ -267,12 +264,10 @@ class Peer:
             return
         for number in list(self._pending):
             self._give_up(number, cause)
-        self._former_callers.clear()
         self.lost = cause
         self.closed.set()
 
     def _give_up(self, number: int, cause: Fault) -> None:
-        self._former_callers.pop(number, None)
         if request := self._pending.get(number):
             fault = cause.for_request(may_have_run=self._abandon(request))
             if request.skipped:
@@ -291,8 +286,7 @@ class Peer:
         if request.method not in HANDSHAKES:  # The protocol forbids cancelling those.
             if request.method != LISTEN:
                 self.last_abandoned = trio.current_time()
-                if len(self._former_callers) < MAX_ABANDONED:
-                    self._former_callers[request.id] = request.caller
+                self._listener.on_ended(request.id, request.method, request.owner, abandoned=True)
             self.notify("notifications/cancelled", {"requestId": request.id}, {})
         return True
 
@@ -338,18 +332,12 @@ class Peer:
             if "result" in message:
                 self._receive_reply(message, reply_to)
         elif isinstance(identifier, int | float | str):
-            self._listener.on_request(identifier, str(method), params, self._callers(reply_to))
+            self._listener.on_request(identifier, str(method), params, reply_to)
         elif isinstance(method, str):
             self._receive_notification(method, params or {})
 
     def gap(self) -> None:
         self._listener.on_gap()
-
-    def _callers(self, reply_to: int | None) -> dict[int, object]:
-        numbers = [reply_to] if reply_to else self._possible_owners()
-        callers = {number: self.caller_of(number) for number in numbers}
-        callers |= {} if reply_to else self._former_callers
-        return {number: caller for number, caller in callers.items() if caller is not None}
 
     def _receive_notification(self, method: str, params: JsonObject) -> None:
         if method == "notifications/progress":
@@ -380,11 +368,12 @@ class Peer:
         outcome = _outcome(message)
         if number is not None:
             self._without_id.note_reply(number)
-            self._former_callers.pop(number, None)
             if number in self._pending:
                 self.settle(number, outcome)
             elif isinstance(outcome, dict) and number in self._abandoned_calls:
-                self._listener.on_late_result(outcome)
+                self._listener.on_late_reply(number, outcome)
+            else:
+                self._listener.on_late_reply(number, None)
         elif fault := self._without_id.fault_in(outcome, len(self._possible_owners())):
             self._fail(None, fault)
 

@@ -9,7 +9,7 @@ server that speaks both eras and accepts it has settled on the legacy one.
 import enum
 import math
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import attrs
 import trio
@@ -24,13 +24,11 @@ from .._jsonrpc.codes import (
     UNSUPPORTED_VERSION,
 )
 from .._jsonrpc.failures import AuthNeeded, ConnectionLost, ErrorReply, Fault
+from .._jsonrpc.peer import Peer
 from . import envelope, repair
 from .envelope import LEGACY, MODERN
 
-if TYPE_CHECKING:
-    from .session import Session
-
-PATIENCE = 0.75
+PROBE_TIMEOUT = 0.75
 SLOW_PROBE = 10.0  # How long a probe may yet take, once `initialize` was called malformed.
 PROBES = 3
 
@@ -68,18 +66,37 @@ class Agreement:
         return repair.dig(self.capabilities, *path) not in (None, False)
 
 
-class Handshake:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._peer = session.peer
+class HandshakeError(Exception):
+    """`next_greeting` is for a new connection, if our greeting may be what ended this one."""
+
+    def __init__(self, fault: Fault, next_greeting: Greeting | None) -> None:
+        super().__init__(fault.cause)
+        self.fault = fault
+        self.next_greeting = next_greeting
+
+
+async def shake_hands(
+    peer: Peer, greeting: Greeting, capabilities: Callable[[bool], JsonObject]
+) -> Agreement:
+    """Raises `HandshakeError`. `capabilities(is_modern)` gives ours, for either era."""
+    attempt = _Attempt(peer, capabilities)
+    try:
+        return await attempt.run(greeting)
+    except Fault as fault:
+        raise HandshakeError(fault, attempt.next_greeting(fault)) from None
+
+
+class _Attempt:
+    def __init__(self, peer: Peer, capabilities: Callable[[bool], JsonObject]) -> None:
+        self._peer = peer
+        self._capabilities = capabilities
         self._discovered: Agreement | None = None
-        self._initialized = False
+        self._initialized: Agreement | None = None
         self._probe_fault: Fault | None = None
         self._probed = trio.Event()
         self._initializing = trio.CancelScope()
 
-    def second_try(self, fault: Fault) -> Greeting | None:
-        """How to greet a new connection, if our greeting may be what ended this one."""
+    def next_greeting(self, fault: Fault) -> Greeting | None:
         probe = self._probe_fault
         if not isinstance(fault, ConnectionLost) or isinstance(fault, AuthNeeded):
             return None
@@ -87,14 +104,15 @@ class Handshake:
             return Greeting.MODERN
         return Greeting.LEGACY if probe is None or probe.may_have_run else None
 
-    async def run(self, greeting: Greeting) -> None:
-        """Give the session its agreement, or raise `Fault`."""
+    async def run(self, greeting: Greeting) -> Agreement:
         if greeting is Greeting.LEGACY:
             await self._initialize()
         else:
             async with hidden_nursery() as nursery:
                 nursery.start_soon(self._probe)
-                await self._wait_for_probe(PATIENCE if greeting is Greeting.EITHER else math.inf)
+                await self._wait_for_probe(
+                    PROBE_TIMEOUT if greeting is Greeting.EITHER else math.inf
+                )
                 # A 401 may be for the method alone. A server that wants a wider scope has read our
                 # token, and may count how often we come back with it.
                 fault = self._probe_fault
@@ -105,15 +123,16 @@ class Handshake:
                     with self._initializing:
                         await self._initialize_unless_modern(nursery)
                 nursery.cancel_scope.cancel()
-        if self._discovered and not self._initialized:
-            self._session.agreement = self._discovered
+        agreement = self._initialized or self._discovered
+        assert agreement
+        return agreement
 
     async def _wait_for_probe(self, limit: float) -> None:
         with trio.move_on_after(limit):
             await self._probed.wait()
 
     async def _probe(self) -> None:
-        params = {"_meta": envelope.modern_meta(self._session.capabilities(modern=True))}
+        params = {"_meta": envelope.modern_meta(self._capabilities(True))}
         headers = envelope.modern_headers("server/discover", params, {})
         for _ in range(2):  # A refusal that lists our revision invites a second try.
             try:
@@ -128,7 +147,7 @@ class Handshake:
                     info = repair.dig(result, "_meta", f"{envelope.PREFIX}serverInfo")
                     self._discovered = Agreement.read(MODERN, result, info)
                     # A modern server may ignore `initialize`.
-                    self._initializing.deadline = trio.current_time() + PATIENCE
+                    self._initializing.deadline = trio.current_time() + PROBE_TIMEOUT
             break
         self._probed.set()
 
@@ -140,7 +159,7 @@ class Handshake:
                 raise
             await self._fall_back_on_probe(refusal, nursery)
             if not self._discovered:
-                # Where both were refused, a probe that never got past the door says more.
+                # If both failed, report the probe's auth or transient error.
                 probe = self._probe_fault
                 turned_away = probe and (probe.transient or isinstance(probe, AuthNeeded))
                 raise (probe if probe and turned_away else refusal) from None
@@ -150,38 +169,37 @@ class Handshake:
         code = refusal.code if isinstance(refusal, ErrorReply) else None
         is_modern = code == METHOD_NOT_FOUND or _lists_our_revision(refusal)
         malformed = code in _MALFORMED or refusal.status == 400
-        await self._wait_for_probe(SLOW_PROBE if malformed and not is_modern else PATIENCE)
+        await self._wait_for_probe(SLOW_PROBE if malformed and not is_modern else PROBE_TIMEOUT)
         if is_modern and not self._probed.is_set():
             nursery.start_soon(self._probe)  # The first may have been lost while it booted.
             await self._probed.wait()
         for _ in range(PROBES - 1):
             fault = None if self._discovered or self._peer.lost else self._probe_fault
             if fault and fault.transient and (is_modern or malformed):
-                await trio.sleep(fault.retry_after or PATIENCE)
+                await trio.sleep(fault.retry_after or PROBE_TIMEOUT)
                 await self._probe()
 
     async def _initialize(self) -> None:
         params = {
             "protocolVersion": LEGACY[-1],
-            "capabilities": self._session.capabilities(modern=False),
+            "capabilities": self._capabilities(False),
             "clientInfo": envelope.CLIENT_INFO,
         }
         try:
             result = await self._peer.request("initialize", params, {})
         except Fault as refusal:
-            if not (older := _in_older_terms(params, refusal)):
+            if not (older := _downgraded_params(params, refusal)):
                 raise
             result = await self._peer.request("initialize", older, {})
         # The drafts before the first revision differ in nothing that we use.
         version = max(str(result.get("protocolVersion") or ""), LEGACY[0])
         if version not in LEGACY:
             raise Fault(f"it speaks revision {version} of the protocol, which we do not know")
-        self._session.agreement = Agreement.read(version, result, result.get("serverInfo") or {})
-        self._initialized = True
+        self._initialized = Agreement.read(version, result, result.get("serverInfo") or {})
         self._peer.notify("notifications/initialized", None, {"mcp-protocol-version": version})
 
 
-def _in_older_terms(params: JsonObject, refusal: Fault) -> JsonObject | None:
+def _downgraded_params(params: JsonObject, refusal: Fault) -> JsonObject | None:
     """A server should ignore what is new to it and name its own revision. Some refuse instead."""
     listed = repair.dig(refusal.data, "supported") if isinstance(refusal, ErrorReply) else None
     known = [version for version in LEGACY[:-1] if version in f"{listed} {refusal.said}"]

@@ -12,7 +12,8 @@ import trio
 from .._json import JsonObject
 from .._jsonrpc.failures import ErrorReply, Fault
 from . import repair
-from .questions import Caller, Questions, is_web_url
+from .origin import Origin
+from .questions import ServerQuestions, is_web_url
 
 MAX_INPUT_ROUNDS = 32
 PERSON_PATIENCE = 10 * 60  # How long a server may keep saying "not yet" with no new question.
@@ -23,9 +24,9 @@ LONGEST_PAUSE = 5.0
 class Rounds:
     """The questions of one request, from round to round."""
 
-    def __init__(self, questions: Questions, caller: Caller | None) -> None:
+    def __init__(self, questions: ServerQuestions, origin: Origin | None) -> None:
         self._questions = questions
-        self._caller = caller
+        self._origin = origin
         self._visited: set[object] = set()
         self._rounds = 0
         self._pause = FIRST_PAUSE
@@ -49,7 +50,7 @@ class Rounds:
         for key, request in requests.items():
             method, params = repair.dig(request, "method"), repair.dig(request, "params")
             try:
-                answers[key] = await self._questions.answer(method, params, self._caller)
+                answers[key] = await self._questions.answer(method, params, self._origin)
             except ErrorReply as refusal:
                 cause = f"it needs {method}, which we refused: {refusal}"
                 raise Fault(cause, fix=_visit([params])) from None

@@ -1,78 +1,52 @@
 """What a server may ask of the application: roots, elicitation and sampling.
 
-A capability is declared only if it is served.
+A modern server asks in its reply, so the question's origin is known. A legacy server asks in a
+request of its own, which only HTTP ties to one of ours. An untied question could belong to any
+request that is in flight or has just ended. It is traced only if all of those have the same user,
+since nobody may be shown another user's question.
 """
 
-import abc
-import contextlib
 import logging
-import math
 import os
 import re
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from contextvars import Context, copy_context
+from collections.abc import Mapping, Sequence
+from contextvars import Context
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
-from .._concurrency import context_key, preload
-from .._config.options import HostOptions, OnElicitation, OnSampling
+from .._concurrency import context_key
 from .._errors import HostError
 from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
 from .._jsonrpc.failures import ErrorReply
-from .._jsonrpc.peer import OnProgress, Peer
-from . import repair
+from . import repair, shapes
+from .departed import Departed, Sender
 from .envelope import PREFIX
-
-if TYPE_CHECKING:
-    from .session import Session
+from .link import Link
+from .origin import Origin
 
 logger = logging.getLogger("trio_mcp_host")
 
 REFUSED = -1  # As in the specification's example of a user who rejects sampling.
 MAX_OPEN_QUESTIONS = 64
+ASKS_AFTER_CANCEL = 30.0  # How long a server may still be at work on a request that was cancelled.
+ASKS_AFTER_REPLY = 5.0  # How long a tool that has returned may still ask.
+
 _TOO_MANY = f"The client is closing, or at its limit of {MAX_OPEN_QUESTIONS} open requests"
-_CAPABILITIES: dict[str, JsonObject] = {"sampling": {}, "elicitation": {"form": {}, "url": {}}}
-_OPTIONS = {"elicitation/create": "on_elicitation", "sampling/createMessage": "on_sampling"}
+_KINDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
+_ANSWERS = {"elicitation": shapes.ELICITATION_ANSWER, "sampling": shapes.SAMPLING_ANSWER}
 _WEB_URL = re.compile(r"https?://[^\x00-\x20\x7f/?#\\]+([/?#][^\x00-\x1f\x7f]*)?", re.IGNORECASE)
 
 
 @attrs.define(eq=False)
-class Caller:
-    """Whoever makes a request. Its callbacks take the place of the host's.
+class _OpenQuestion:
+    """A request from a legacy server."""
 
-    `next_session` waits for the server's next connection, on which a long-running task is
-    followed if this one drops.
-    """
-
-    user: Hashable = None  # Calls with the same one take turns with others for a connection.
-    idle: float = math.inf
-    meta: Mapping[str, Any] | None = None
-    on_progress: OnProgress | None = None
-    on_elicitation: "OnElicitation | None" = None
-    on_sampling: "OnSampling | None" = None
-    next_session: "Callable[[], Awaitable[Session]] | None" = None
-    task: trio.lowlevel.Task = attrs.field(init=False, factory=trio.lowlevel.current_task)
-    # As the call began. Its task may since have gone on to work for another user.
-    context: Context = attrs.field(init=False, factory=copy_context)
-
-
-class Relay(abc.ABC):
-    """A callback that passes questions on to another client, and so answers what that one can."""
-
-    @property
-    @abc.abstractmethod
-    def capability(self) -> JsonObject | None: ...
-
-
-@attrs.define(eq=False)
-class _Question:
-    """A request from a legacy server, and the callers whose requests it may belong to."""
-
-    callers: set[Caller]
+    origins: set[Origin]  # Of the requests in flight that it may belong to.
+    traced_to: Mapping[int, Origin]  # Those requests by id, if it was traced to their user.
+    is_certain: bool  # It can belong to only one request.
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
 
 
@@ -84,96 +58,106 @@ def is_web_url(url: object) -> bool:
     return isinstance(url, str) and bool(_WEB_URL.fullmatch(url))
 
 
-class Questions:
-    def __init__(self, server: str, options: HostOptions, cwd: Path, peer: Peer) -> None:
-        self._server = server
-        self._options = options
-        self._cwd = cwd
-        self._peer = peer
-        self._open: dict[object, _Question] = {}
+def is_answer(method: str, answer: object) -> bool:
+    """Whether `answer` is a valid result of `elicitation/create` or `sampling/createMessage`."""
+    try:
+        _ANSWERS[_KINDS[method]](answer)
+    except ValueError:
+        return False
+    return True
 
-    def capabilities(self, caller: Caller | None) -> JsonObject:
-        offered: JsonObject = {}
-        for name, whole in _CAPABILITIES.items():
-            if callback := self._callback(f"on_{name}", caller):
-                part = callback.capability if isinstance(callback, Relay) else whole
-                if part is not None:
-                    offered[name] = part
-        if self._options.roots is not None:
-            offered["roots"] = {"listChanged": True}
-        return offered
 
-    def _callback(self, option: str, caller: Caller | None) -> Any:
-        return getattr(caller, option, None) or getattr(self._options, option)
+class ServerQuestions:
+    """Answers the questions that come on one connection."""
 
-    async def answer(self, method: object, params: object, caller: Caller | None) -> JsonObject:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._peer = link.peer
+        self._server = link.endpoint.config.name
+        self._open: dict[object, _OpenQuestion] = {}
+        self._cancelled = Departed(ASKS_AFTER_CANCEL)
+        self._answered = Departed(ASKS_AFTER_REPLY)
+        self._waited_for_answer: set[int] = set()  # Requests in flight, by id.
+        self._is_declared = any(map(link.answerer, _ANSWERS))
+
+    async def answer(self, method: object, params: object, origin: Origin | None) -> JsonObject:
         """The result of one question. Raises `ErrorReply` to refuse it."""
-        await preload("mcp_types")
-        import mcp_types
-
-        if method == "roots/list" and self._options.roots is not None:
-            roots = (self._cwd / os.path.expanduser(root) for root in self._options.roots)  # noqa: ASYNC240
-            paths = (Path(os.path.normpath(root)) for root in roots)  # noqa: ASYNC240
-            return {"roots": [{"uri": path.as_uri(), "name": path.name} for path in paths]}
-        option = _OPTIONS.get(str(method))
-        if not option and method != "roots/list":
+        await trio.lowlevel.checkpoint()
+        if method == "roots/list" and (roots := self._link.options.roots) is not None:
+            return _list_roots(self._link.endpoint.settings.cwd, roots)
+        kind = _KINDS.get(str(method))
+        if not kind and method != "roots/list":
             raise ErrorReply("Method not found", METHOD_NOT_FOUND)
-        if not option or not (callback := self._callback(option, caller)):
+        if not kind or not (answerer := self._link.answerer(kind, origin)):
             raise ErrorReply(f"The client does not offer {method}", INVALID_REQUEST)
-        question = _read_question(option, params)
+        question = _read_question(kind, params)
+        if answerer.capability is None:
+            raise ErrorReply(f"The client that made this call cannot answer {method}", REFUSED)
+        defaults = _defaults(question) if kind == "elicitation" else None
         try:
-            given = await callback(self._server, question)
-            if option == "on_sampling":
-                return repair.dump(mcp_types.CreateMessageResult.model_validate(given))
-            answer = repair.dump(mcp_types.ElicitResult.model_validate(given))
+            answer = _ANSWERS[kind](await answerer(self._server, question))
         except Exception as error:
             if type(error) is HostError:  # The way to refuse. Its subclasses are failures.
                 raise ErrorReply(str(error), REFUSED) from None
             # The exception's text is the application's, and none of the server's business.
-            logger.exception("the %s callback failed for server %r", option, self._server)
-            raise ErrorReply(f"{option} failed", INTERNAL_ERROR) from None
-        if answer["action"] == "accept" and question.mode == "form":
-            answer["content"] = _defaults(question.requested_schema) | answer.get("content", {})
+            logger.exception("the on_%s callback failed for server %r", kind, self._server)
+            raise ErrorReply(f"on_{kind} failed", INTERNAL_ERROR) from None
+        if defaults is not None and answer["action"] == "accept":
+            answer["content"] = defaults | answer.get("content", {})
         return answer
 
     # A legacy server asks in requests of its own. Each is answered in a task of the connection's.
 
     def start(
         self,
-        nursery: trio.Nursery | None,
         request: object,
         method: str,
         params: JsonObject,
-        callers: Mapping[int, Caller],
-        absent: Sequence[Caller],
+        reply_to: int | None,
+        polling: Sequence[Origin],
     ) -> None:
-        """`callers` has our open requests that the question may belong to, by id.
+        """`polling` has the origin of the server's task that the question names, if any.
 
-        Only if they are one caller's is it answered for that caller: by its callback, in its
-        context variables, and with its idle timeout suspended. It may also belong to one of the
-        `absent`, who have no request open, and then no other user may be asked.
+        A traced question is answered for its user: by the answerer of a request in flight, in that
+        user's context variables, and with those requests' idle timeouts suspended.
         """
+        nursery = self._link.nursery
         if not nursery or len(self._open) >= MAX_OPEN_QUESTIONS:
             self._peer.answer(request, ErrorReply(_TOO_MANY, INTERNAL_ERROR))
-        elif request not in self._open:
-            self._open[request] = _Question(set(callers.values() if method in _OPTIONS else ()))
-            option, present = _OPTIONS.get(method, ""), list(callers.values())
-            is_traced = _are_one(present, option) and all(
-                _are_alike(present[0], other, option) for other in absent
-            )
-            owner = callers if is_traced else {}
-            contexts = [caller.task.context for caller in owner.values()]
-            context = _in_common(contexts, nursery.parent_task.context)
-            context.run(nursery.start_soon, self._reply, request, method, params, owner)
+            return
+        if request in self._open:
+            return
+        numbers = [] if method not in _KINDS else [reply_to] if reply_to else self._peer.awaited()
+        owners = {number: self._peer.owner_of(number) for number in numbers}
+        in_flight = {number: who for number, who in owners.items() if isinstance(who, Origin)}
+        present = list(in_flight.values())
+        absent = self._absent(reply_to, polling) if present else None
+        context = nursery.parent_task.context.copy()
+        if absent is not None and _have_one_user([*present, *absent]):
+            context = _common_context(present, absent, context)
+        else:
+            in_flight = {}
+        is_certain = len(in_flight) == 1 and not absent
+        question = self._open[request] = _OpenQuestion(set(present), in_flight, is_certain)
+        context.run(nursery.start_soon, self._reply, request, method, params, question)
+
+    def _absent(self, reply_to: int | None, polling: Sequence[Origin]) -> list[Sender] | None:
+        """Who else a question could belong to, with no request open. `None` means anybody."""
+        senders = [Sender(origin.user, origin.context) for origin in polling]
+        for departed in () if reply_to else (self._cancelled, self._answered):
+            if (remembered := departed.senders()) is None:
+                return None
+            senders += remembered
+        return senders
 
     async def _reply(
-        self, request: object, method: str, params: JsonObject, owner: Mapping[int, Caller]
+        self, request: object, method: str, params: JsonObject, question: _OpenQuestion
     ) -> None:
-        question = self._open[request]
         outcome: JsonObject | ErrorReply = ErrorReply("The call was cancelled", INTERNAL_ERROR)
         try:
-            with question.scope, self._peer.idle.paused(list(owner)):
-                outcome = await self.answer(method, params, next(iter(owner.values()), None))
+            with question.scope, self._peer.idle.paused(list(question.traced_to)):
+                origin = next(iter(question.traced_to.values()), None)
+                outcome = await self.answer(method, params, origin)
                 if task := repair.dig(params, "_meta", related := f"{PREFIX}related-task"):
                     outcome["_meta"] = outcome.get("_meta", {}) | {related: task}
         except ErrorReply as refusal:
@@ -181,77 +165,105 @@ class Questions:
         if self._open.get(request) is question:
             del self._open[request]
             self._peer.answer(request, outcome)
+            if question.is_certain:
+                self._waited_for_answer.update(filter(self._peer.awaits, question.traced_to))
 
     def withdraw(self, request: object) -> None:
         """The server has cancelled its question, and expects no answer."""
         if isinstance(request, int | float | str) and request in self._open:
             self._open.pop(request).scope.cancel()
 
-    def caller_left(self, caller: Caller, *, answered: bool) -> None:
+    def origin_left(self, origin: Origin, *, answered: bool) -> None:
         """Cancel each question that can no longer belong to any call.
 
-        A tool may ask, and return without waiting. The host's callback may then finish, but a
-        caller's own never outlives the call.
+        A tool may ask, and return without waiting. The host's callback may then finish, but an
+        origin's own answerer never outlives the call.
         """
         for question in self._open.values():
-            if caller in question.callers:
-                question.callers.remove(caller)
-                may_finish = answered and not (caller.on_elicitation or caller.on_sampling)
-                if not question.callers and not may_finish:
+            if origin in question.origins:
+                question.origins.remove(origin)
+                if not question.origins and (origin.answerers or not answered):
                     question.scope.cancel()
 
+    # Requests that have ended, and may still lead to a question
 
-def _are_one(callers: list[Caller], option: str) -> bool:
-    """Calls that bring the same callback of their own count as one caller's."""
-    if not (option and callers):
-        return False
-    first = getattr(callers[0], option)
-    return all(c is callers[0] or (first and getattr(c, option) == first) for c in callers)
+    def start_forgetting(self, nursery: trio.Nursery) -> None:
+        nursery.start_soon(self._cancelled.forget_expired)
+        nursery.start_soon(self._answered.forget_expired)
 
+    def note_ended(self, request: int, method: str, origin: Origin, *, abandoned: bool) -> None:
+        # A tool that waited for one answer waits for all, and a listing asks nothing afterwards.
+        is_done = request in self._waited_for_answer or method.endswith(("/list", "/complete"))
+        self._waited_for_answer.discard(request)
+        if abandoned:
+            self._cancelled.add(request, Sender(origin.user, origin.context))
+        elif is_done:
+            return
+        elif self._is_declared or origin.answerers:
+            self._answered.add_or_renew(request, Sender(origin.user, origin.context))
+        else:  # Nobody could answer for this call. Some servers ask all the same.
+            self._answered.add_unknown()
 
-def _are_alike(one: Caller, other: Caller, option: str) -> bool:
-    """Whether the application could not tell which of the two a question is put to."""
-    same_context = context_key(one.context) == context_key(other.context)
-    return same_context and getattr(one, option) == getattr(other, option)
-
-
-def _in_common(contexts: list[Context], hosts: Context) -> Context:
-    """The variables on which all agree, since two users may bring the same function."""
-    if len(contexts) <= 1:
-        return (contexts[0] if contexts else hosts).copy()
-    common = hosts.copy()
-    for variable, value in contexts[0].items():
-        if all(variable in other and other[variable] is value for other in contexts):
-            common.run(variable.set, value)
-    return common
+    def note_late_reply(self, request: int) -> None:
+        if sender := self._cancelled.pop(request):
+            self._answered.add_or_renew(request, sender)
 
 
-def _read_question(option: str, params: object) -> Any:
-    import mcp_types
-
-    model: Any = mcp_types.ElicitRequestFormParams
-    if option == "on_sampling":
-        model = mcp_types.CreateMessageRequestParams
-        if repair.dig(params, "tools") or repair.dig(params, "toolChoice"):
-            raise ErrorReply("Sampling with tools was not offered", INVALID_PARAMS)
-    elif repair.dig(params, "mode") == "url":
-        model = mcp_types.ElicitRequestURLParams
-        if not is_web_url(repair.dig(params, "url")):
-            raise ErrorReply("The URL must be http or https", INVALID_PARAMS)
-    fields = repair.dig(params, "requestedSchema", "properties") or {}
-    if isinstance(fields, dict) and all(isinstance(field, dict) for field in fields.values()):
-        with contextlib.suppress(ValueError):
-            return model.model_validate(params)
-    raise ErrorReply("Invalid request parameters", INVALID_PARAMS)
+def _have_one_user(senders: Sequence[Origin | Sender]) -> bool:
+    return all(other.user == senders[0].user for other in senders[1:])
 
 
-def _defaults(schema: JsonObject) -> JsonObject:
-    import mcp_types
+def _common_context(present: list[Origin], absent: list[Sender], hosts: Context) -> Context:
+    """The context variables on which all of them agree. Any other has the host's value."""
+    first, *others = present
+    began = context_key(first.context)
+    disputed = {
+        variable for sender in absent for variable, _ in began ^ context_key(sender.context)
+    }
+    if not (others or disputed):
+        return first.task.context.copy()
+    for variable, value in first.task.context.items():
+        held = (other.task.context.get(variable, disputed) for other in others)
+        if variable not in disputed and all(_is_same(value, theirs) for theirs in held):
+            hosts.run(variable.set, value)
+    return hosts
 
-    defaults: JsonObject = {}
-    for name, field in (schema.get("properties") or {}).items():
-        if (default := field.get("default")) is not None:
-            with contextlib.suppress(ValueError):  # Not a value that a form can hold.
-                filled = mcp_types.ElicitResult(action="accept", content={name: default})
-                defaults |= filled.content or {}
-    return defaults
+
+def _is_same(one: object, other: object) -> bool:
+    """As `context_key` compares, which runs none of the application's code."""
+    return one is other or (type(one) in (str, int) and type(one) is type(other) and one == other)
+
+
+def _list_roots(cwd: Path, roots: Sequence[str | os.PathLike[str]]) -> JsonObject:
+    paths = (Path(os.path.normpath(cwd / os.path.expanduser(root))) for root in roots)
+    return {"roots": [{"uri": path.as_uri(), "name": path.name} for path in paths]}
+
+
+def _read_question(kind: str, params: object) -> JsonObject:
+    """The checked parameters. Those of an elicitation always have a `mode`."""
+    try:
+        if kind == "sampling":
+            question = shapes.SAMPLING_QUESTION(params)
+            if question.get("tools") or question.get("toolChoice"):
+                raise ErrorReply("Sampling with tools was not offered", INVALID_PARAMS)
+        elif repair.dig(params, "mode") == "url":
+            if not is_web_url(repair.dig(params, "url")):
+                raise ErrorReply("The URL must be http or https", INVALID_PARAMS)
+            question = shapes.URL_QUESTION(params)
+        else:
+            question = shapes.FORM_QUESTION(params) | {"mode": "form"}
+            shapes.FORM_FIELDS(question["requestedSchema"].get("properties") or {})
+    except ValueError:
+        raise ErrorReply("Invalid request parameters", INVALID_PARAMS) from None
+    return question
+
+
+def _defaults(question: JsonObject) -> JsonObject | None:
+    """The default values of a form's fields. `None` if the question is not a form."""
+    if question["mode"] != "form":
+        return None
+    fields = question["requestedSchema"].get("properties") or {}
+    given = {name: field.get("default") for name, field in fields.items()}
+    return {
+        k: value for k, value in given.items() if value is not None and shapes.is_form_value(value)
+    }

@@ -1,29 +1,24 @@
-"""Mending what servers send, since the classes of `mcp.types` refuse a result for one bad field.
+"""Mending what servers send, since many a client refuses a whole result for one bad field.
 
-Fields that we do not know are kept. The classes take a fifth of a second to import, so whatever
-start-up needs is mended as plain JSON, and the rest is called only once they have been loaded.
+What comes out is plain JSON that the classes of `mcp.types` accept. Fields that we do not know are
+kept, so that the gateway can pass them on.
 """
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import trio
 
 from .._json import JsonObject
 from .._jsonrpc.failures import Fault
 from .._jsonrpc.wire import BARE
-
-if TYPE_CHECKING:
-    import mcp_types
-    import pydantic
-
-Model = TypeVar("Model", bound="pydantic.BaseModel")
-
+from . import shapes
 
 MAX_PARTS = 100_000  # Each costs about 10 µs here, and more in whatever uses the result.
-_ITEMS_PER_CHECKPOINT = 500
+ITEMS_PER_CHECKPOINT = 500
 _SCHEMA_KEYS = ("inputSchema", "input_schema", "parameters")
 _TOOL_FIELDS = {
     "title": str,
@@ -56,10 +51,6 @@ def milliseconds(value: object) -> int:
     return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
 
 
-def dump(model: "pydantic.BaseModel") -> JsonObject:
-    return model.model_dump(by_alias=True, mode="json", exclude_none=True)
-
-
 def capabilities(offered: object) -> JsonObject:
     """Each capability as an object, though some servers write `true`."""
     given = offered.items() if isinstance(offered, dict) else ()
@@ -88,119 +79,102 @@ def tool(entry: object) -> JsonObject:
     return fields | {"inputSchema": schema}
 
 
-def typed(model: type[Model], entry: object) -> Model:
-    """Read an entry as `model`, less any field that is wrong and can be spared."""
-    import pydantic
-
-    try:
-        return model.model_validate(entry)
-    except pydantic.ValidationError as error:
-        wrong = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
-    fields = entry.items() if isinstance(entry, dict) else ()
-    try:
-        return model.model_validate({k: v for k, v in fields if k not in wrong})
-    except pydantic.ValidationError:
-        raise ValueError(f"it lacks a valid {', '.join(map(str, wrong)) or 'form'}") from None
-
-
-async def call_result(result: JsonObject) -> "mcp_types.CallToolResult":
-    import mcp_types
-
+async def call_result(result: JsonObject) -> JsonObject:
+    """It always has `content` and `isError`."""
     blocks = as_list(result.get("content"))
-    structured = result.get("structuredContent")
-    if structured is None and "content" not in result:
+    fields = _other_fields(result, "is_error", "structuredContent")
+    if (structured := result.get("structuredContent")) is not None:
+        fields["structuredContent"] = structured
+    elif "content" not in result:
         # The earliest drafts have `toolResult`, and some servers return their value bare.
         rest = {k: v for k, v in result.items() if k not in _CALL_FIELDS and v is not None}
+        fields = {key: fields[key] for key in _CALL_FIELDS if key in fields}
         value = rest.get("toolResult", rest.get(BARE, rest))
         blocks = as_list(value) if rest else []
         if not all(isinstance(b, dict) and ("type" in b or "text" in b) for b in blocks):
             blocks = [_as_text(value)]
-    failed = result.get("isError", result.get("is_error")) in (True, "true")
-    fields: JsonObject = {"isError": failed}
-    if structured is not None:
-        fields["structuredContent"] = structured
-    fields |= _meta(result)
-    if len(blocks) == 1:  # Nearly always, and this is the path of every call.
-        fields["content"] = [_block(blocks[0])]
-        return mcp_types.CallToolResult.model_validate(fields)
-    return await _build(mcp_types.CallToolResult, fields, "content", blocks, _block)
+    fields["isError"] = result.get("isError", result.get("is_error")) in (True, "true")
+    fields["content"] = [block(blocks[0])] if len(blocks) == 1 else await _mend_all(block, blocks)
+    return fields
 
 
-async def resource_result(result: JsonObject, uri: str) -> "mcp_types.ReadResourceResult":
-    import mcp_types
-
-    scope = "public" if result.get("cacheScope") == "public" else "private"
-    fields = {"ttlMs": milliseconds(result.get("ttlMs")), "cacheScope": scope, **_meta(result)}
-    contents, mend = items(result, "contents"), functools.partial(_contents, uri=uri)
-    return await _build(mcp_types.ReadResourceResult, fields, "contents", contents, mend)
-
-
-async def prompt_result(result: JsonObject) -> "mcp_types.GetPromptResult":
-    import mcp_types
-
-    fields, messages = _meta(result), items(result, "messages")
-    if isinstance(result.get("description"), str):
-        fields["description"] = result["description"]
-    return await _build(mcp_types.GetPromptResult, fields, "messages", messages, _prompt_message)
+async def resource_result(result: JsonObject, uri: str) -> JsonObject:
+    mend = functools.partial(_contents, uri=uri)
+    return _other_fields(result) | {
+        "ttlMs": milliseconds(result.get("ttlMs")),
+        "cacheScope": "public" if result.get("cacheScope") == "public" else "private",
+        "contents": await _mend_all(mend, items(result, "contents")),
+    }
 
 
-async def _build(
-    model: type[Model],
-    fields: JsonObject,
-    key: str,
-    parts: list[Any],
-    mend: Callable[[Any], object],
-) -> Model:
+async def prompt_result(result: JsonObject) -> JsonObject:
+    fields = _other_fields(result)
+    if not isinstance(fields.get("description"), str):
+        fields.pop("description", None)
+    return fields | {"messages": await _mend_all(_prompt_message, items(result, "messages"))}
+
+
+def completion(found: object) -> JsonObject:
+    fields = found if isinstance(found, dict) else {"values": found}
+    values = [str(value) for value in as_list(fields.get("values"))]
+    return shapes.COMPLETION(fields | {"values": values}, drop_invalid=True)
+
+
+async def _mend_all(mend: Callable[[Any], JsonObject], parts: list[Any]) -> list[JsonObject]:
     """Other tasks run between batches of the parts."""
     if len(parts) > MAX_PARTS:
         raise Fault(f"its result is over the limit of {MAX_PARTS} blocks", kind="too-large")
-
-    def batch(start: int) -> Model:
-        mended = list(map(mend, parts[start : start + _ITEMS_PER_CHECKPOINT]))
-        return model.model_validate(fields | {key: mended})
-
-    whole = batch(0)
-    for start in range(_ITEMS_PER_CHECKPOINT, len(parts), _ITEMS_PER_CHECKPOINT):
-        await trio.lowlevel.checkpoint()
-        getattr(whole, key).extend(getattr(batch(start), key))
-    return whole
+    mended: list[JsonObject] = []
+    for start in range(0, len(parts), ITEMS_PER_CHECKPOINT):
+        if start:
+            await trio.lowlevel.checkpoint()
+        mended += map(mend, parts[start : start + ITEMS_PER_CHECKPOINT])
+    return mended
 
 
-def _meta(result: JsonObject) -> JsonObject:
-    return {"_meta": result["_meta"]} if isinstance(result.get("_meta"), dict) else {}
+def _other_fields(value: JsonObject, *left_out: str) -> JsonObject:
+    """A copy without `left_out`, the envelope's fields, or a `_meta` that is not an object."""
+    fields = value.copy()
+    for key in ("resultType", BARE, *left_out):
+        if key in fields:
+            del fields[key]
+    if "_meta" in fields and not isinstance(fields["_meta"], dict):
+        del fields["_meta"]
+    return fields
 
 
-@functools.cache
-def _block_type() -> "pydantic.TypeAdapter[mcp_types.ContentBlock]":
-    import mcp_types
-    import pydantic
+def is_block(value: object) -> bool:
+    """Whether `value` is a valid content block as it stands. An optional field may be `null`."""
 
-    return pydantic.TypeAdapter(mcp_types.ContentBlock)
+    def is_unchanged(read: Any, given: Any) -> bool:
+        if isinstance(read, dict) and read is not given:
+            return all(key in given and is_unchanged(read[key], given[key]) for key in read)
+        return read is given or isinstance(read, list) or read == given
+
+    try:
+        return is_unchanged(shapes.BLOCK(value), value)
+    except ValueError:
+        return False
 
 
-def _block(block: object) -> object:
-    """A valid content block: as it was, or less its trimmings, or as text that shows it."""
-    import mcp_types
-
-    if not isinstance(block, dict):
-        return _as_text(block)
-    if "text" in block and block.get("type", "text") == "text":
-        if len(block) == 1 + ("type" in block):
-            # Given a dict, pydantic would try it as each kind of block in turn.
-            return mcp_types.TextContent.model_validate(_as_text(block["text"]))
-        if "type" in block:
-            block = block | _as_text(block["text"])
-    elif block.get("type") in ("image", "audio") and not block.get("mimeType"):
-        block = block | {"mimeType": block.get("mime_type") or "application/octet-stream"}
-    if "type" not in block:
-        return _as_text(block)
-    bare = {key: value for key, value in block.items() if key not in ("annotations", "_meta")}
-    for candidate in (block, bare):
-        try:
-            return _block_type().validate_python(candidate)
-        except ValueError:
-            continue
-    return _as_text(f"[Content that could not be read: {json.dumps(block, ensure_ascii=False)}]")
+def block(value: object) -> JsonObject:
+    """A valid content block: as it was, or without its annotations, or as text that shows it."""
+    if not isinstance(value, dict):
+        return _as_text(value)
+    if "text" in value and value.get("type", "text") == "text":
+        if len(value) == 1 + ("type" in value):  # Plain text, which nearly every block is.
+            return _as_text(value["text"])
+        if "type" in value:
+            value = value | _as_text(value["text"])
+    elif value.get("type") in ("image", "audio") and not value.get("mimeType"):
+        value = value | {"mimeType": value.get("mime_type") or "application/octet-stream"}
+    if "type" not in value:
+        return _as_text(value)
+    bare = {key: inner for key, inner in value.items() if key not in ("annotations", "_meta")}
+    for candidate in (value, bare):
+        with contextlib.suppress(ValueError):
+            return dict(shapes.BLOCK(candidate))
+    return _as_text(f"[Content that could not be read: {json.dumps(value, ensure_ascii=False)}]")
 
 
 def _as_text(value: object) -> JsonObject:
@@ -210,14 +184,15 @@ def _as_text(value: object) -> JsonObject:
 
 
 def _contents(item: object, uri: str) -> JsonObject:
-    fields = item if isinstance(item, dict) else {"text": item}
-    kept = {k: fields[k] for k in ("uri", "mimeType") if isinstance(fields.get(k), str)}
-    if isinstance(fields.get("blob"), str) and not fields.get("text"):
-        return {"uri": uri, **kept, **_meta(fields), "blob": fields["blob"]}
-    return {"uri": uri, **kept, **_meta(fields), "text": _as_text(fields.get("text", item))["text"]}
+    given = item if isinstance(item, dict) else {"text": item}
+    fields = {"uri": uri} | _other_fields(given, "uri", "mimeType", "text", "blob")
+    fields |= {key: given[key] for key in ("uri", "mimeType") if isinstance(given.get(key), str)}
+    if isinstance(given.get("blob"), str) and not given.get("text"):
+        return fields | {"blob": given["blob"]}
+    return fields | {"text": _as_text(given.get("text", item))["text"]}
 
 
 def _prompt_message(message: object) -> JsonObject:
     fields = message if isinstance(message, dict) else {"content": message}
     role = "assistant" if fields.get("role") == "assistant" else "user"
-    return {"role": role, "content": _block(fields.get("content"))}
+    return fields | {"role": role, "content": block(fields.get("content"))}

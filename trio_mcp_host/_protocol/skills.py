@@ -19,9 +19,9 @@ import attrs
 
 from .._concurrency import off_loop
 from .._jsonrpc.failures import Fault
-from . import repair
+from . import methods, repair
 from .envelope import PREFIX, finished
-from .questions import Caller
+from .origin import Origin
 from .session import Session
 
 EXTENSION = f"{PREFIX}skills"
@@ -48,17 +48,18 @@ class Skill:
     files: Mapping[str, Mapping[str, Any]] | None = attrs.field(repr=False, hash=False)
 
 
-async def list_skills(session: Session, server: str, caller: Caller) -> list[Skill]:
+async def list_skills(session: Session, server: str, origin: Origin) -> list[Skill]:
     if not session.agreement.offers("extensions", EXTENSION):
         return []
-    skills = await session.list_all("skills/list", "skills", partial(_read_entry, server), caller)
+    read = partial(_read_entry, server)
+    skills = await methods.list_all(session, "skills/list", "skills", read, origin)
     return list({skill.uri: skill for skill in skills}.values())
 
 
-async def get_skill(session: Session, server: str, uri: str, caller: Caller) -> Skill:
+async def get_skill(session: Session, server: str, uri: str, origin: Origin) -> Skill:
     if not session.agreement.offers("extensions", EXTENSION):
         raise Fault("it serves no skills", kind="bad-request", may_have_run=False)
-    result = finished(await session.request("skills/get", {"uri": uri}, caller))
+    result = finished(await session.request("skills/get", {"uri": uri}, origin))
     try:
         skill = _read_entry(server, result.get("skill"))
     except ValueError as error:
@@ -68,15 +69,15 @@ async def get_skill(session: Session, server: str, uri: str, caller: Caller) -> 
     return skill
 
 
-async def read_file(session: Session, skill: Skill, path: str, caller: Caller) -> bytes:
+async def read_file(session: Session, skill: Skill, path: str, origin: Origin) -> bytes:
     path = posixpath.normpath(path)
     if not _is_inside(path) or not (skill.files is None or path in skill.files):
         cause = f"the skill's entry has no file {path!r}"
         raise Fault(cause, kind="bad-request", may_have_run=False)
     listed = None if skill.files is None else skill.files[path]
     uri = listed["uri"] if listed else skill.uri.removesuffix(MAIN) + quote(path)
-    contents = (await session.read_resource(uri, caller)).contents
-    found = [repair.dump(item) for item in contents if len(contents) == 1 or item.uri == uri]
+    contents = (await methods.read_resource(session, uri, origin))["contents"]
+    found = [item for item in contents if len(contents) == 1 or item["uri"] == uri]
 
     def check() -> bytes:
         if len(found) != 1:

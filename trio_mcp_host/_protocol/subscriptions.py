@@ -6,7 +6,6 @@ announces its lists unasked, and its resources after `resources/subscribe`.
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 import trio
@@ -16,9 +15,7 @@ from .._jsonrpc.failures import Fault
 from .._net.pacing import Pacer
 from . import repair
 from .envelope import PREFIX
-
-if TYPE_CHECKING:
-    from .session import Session
+from .link import Link
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -26,7 +23,7 @@ UPDATED = "notifications/resources/updated"
 
 
 @attrs.define(eq=False)
-class Subscription:
+class ServerSubscription:
     """What someone wants to hear of. It may be held on one session after another.
 
     `deliver` takes a notification's method and its URI, if it has one, and must not block.
@@ -70,16 +67,16 @@ def _within(uri: str, uris: Sequence[str]) -> bool:
     return uri in uris or uri.startswith(tuple(parents))
 
 
-class Subscriptions:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._held: dict[Subscription, trio.CancelScope] = {}
+class ServerSubscriptions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._held: dict[ServerSubscription, trio.CancelScope] = {}
 
     def route(self, method: str, params: JsonObject) -> None:
         stream = repair.dig(params, "_meta", f"{PREFIX}subscriptionId")
-        owner = self._session.peer.caller_of(stream)
+        owner = self._link.peer.owner_of(stream)
         for subscription in self._held if stream is None else [owner]:
-            if isinstance(subscription, Subscription):
+            if isinstance(subscription, ServerSubscription):
                 subscription.take(method, params)
 
     def report_everything(self) -> None:
@@ -90,7 +87,7 @@ class Subscriptions:
         for scope in self._held.values():
             scope.cancel()
 
-    async def hold(self, subscription: Subscription, *, patient: bool = False) -> None:
+    async def hold(self, subscription: ServerSubscription, *, patient: bool = False) -> None:
         """Keep it open for as long as the connection is.
 
         Raises `Fault` if it has never opened and is refused; if `patient`, refused for good.
@@ -98,7 +95,7 @@ class Subscriptions:
         pacer = Pacer()
         retry_after = None
         try:
-            while not self._session.peer.lost:
+            while not self._link.peer.lost:
                 with trio.CancelScope() as self._held[subscription]:
                     await pacer.wait(retry_after)
                     retry_after = None
@@ -113,24 +110,24 @@ class Subscriptions:
         finally:
             self._held.pop(subscription, None)
             subscription.was_interrupted = True
-            if not self._session.is_modern:
+            if not self._link.is_modern:
                 for uri in set(subscription.uris).difference(*(s.uris for s in self._held)):
-                    self._session.send_and_forget("resources/unsubscribe", {"uri": uri})
+                    self._link.send_and_forget("resources/unsubscribe", {"uri": uri})
 
-    async def _open(self, subscription: Subscription) -> None:
-        session = self._session
-        offers = session.agreement.offers
+    async def _open(self, subscription: ServerSubscription) -> None:
+        link = self._link
+        offers = link.agreement.offers
         if subscription.uris and not offers("resources", "subscribe"):
             raise Fault("it offers no subscriptions to resources", may_have_run=False)
-        if session.is_modern:
+        if link.is_modern:
             changing = (name for name in subscription.lists if offers(name, "listChanged"))
             wanted: JsonObject = {f"{name}ListChanged": True for name in changing}
             if subscription.uris:
                 wanted["resourceSubscriptions"] = list(subscription.uris)
             if wanted:
-                await session.send("subscriptions/listen", {"notifications": wanted}, subscription)
+                await link.send("subscriptions/listen", {"notifications": wanted}, subscription)
                 return
         for uri in subscription.uris:
-            await session.send("resources/subscribe", {"uri": uri})
+            await link.send("resources/subscribe", {"uri": uri})
         subscription.note_open()
         await trio.sleep_forever()

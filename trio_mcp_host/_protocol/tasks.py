@@ -7,7 +7,6 @@ and `tasks/result` waits for the end while the server asks in requests of its ow
 
 import collections
 import math
-from typing import TYPE_CHECKING
 
 import attrs
 import trio
@@ -15,14 +14,9 @@ import trio
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost, ErrorReply, Fault, Silence
 from . import repair
-from .envelope import PREFIX
 from .input_required import MAX_INPUT_ROUNDS, Rounds
-from .questions import Caller
-
-if TYPE_CHECKING:
-    from .session import Session
-
-EXTENSION = f"{PREFIX}tasks"
+from .origin import Origin
+from .session import Session
 
 DEFAULT_INTERVAL = 1.0
 SHORTEST_INTERVAL = 0.05
@@ -33,12 +27,12 @@ _ENDED = ("completed", "failed", "cancelled")
 
 
 class Task:
-    def __init__(self, session: "Session", caller: Caller) -> None:
+    def __init__(self, session: Session, origin: Origin) -> None:
         self.id = ""
         self._session = session
-        self.caller = caller
+        self.origin = origin
         # The caller's `_meta` and its progress token belong to the call, and not to each poll.
-        self._poller = attrs.evolve(caller, meta=None, on_progress=None)
+        self._poller = attrs.evolve(origin, meta=None, on_progress=None)
         self._status: object = None
         self._interval = DEFAULT_INTERVAL
         self._pause = trio.CancelScope()
@@ -71,19 +65,21 @@ class Task:
         if self.id and self._status not in _ENDED:
             self._status = "cancelled"
             # Whoever closes the connection, the request carries the caller's credentials.
-            context = self.caller.task.context.copy()
-            context.run(self._session.send_and_forget, "tasks/cancel", {"taskId": self.id})
+            context = self.origin.task.context.copy()
+            context.run(self._session.link.send_and_forget, "tasks/cancel", {"taskId": self.id})
 
     async def begin(self, params: JsonObject) -> JsonObject:
         """Call a tool that a legacy server will run only as a task."""
-        meta = {**(self.caller.meta or {}), "progressToken": self.token}
+        meta = {**(self.origin.meta or {}), "progressToken": self.token}
         # The peer would put its own token there, which ends with this first request.
         first = attrs.evolve(self._poller, idle=math.inf, meta=meta)
-        with trio.move_on_after(self.caller.idle) as waiting:
+        with trio.move_on_after(self.origin.idle) as waiting:
             result = await self._session.request("tools/call", params | {"task": {}}, first)
         if waiting.cancelled_caught:
-            cause = f"it did not begin the task within {self.caller.idle:g} s"
+            cause = f"it did not begin the task within {self.origin.idle:g} s"
             raise Silence(f"{cause} (CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT)", kind="idle-timeout")
+        if result.get("resultType") == "task":
+            return await self.follow(result)
         return await self.follow(result["task"]) if repair.dig(result, "task", "status") else result
 
     async def follow(self, state: JsonObject) -> JsonObject:
@@ -97,13 +93,13 @@ class Task:
             while not (self._status in _ENDED or self._status == "input_required"):
                 await self._wait()
                 state = await self._poll()
-            finish = self._finish(state) if self._session.is_modern else self._finish_legacy()
+            finish = self._finish(state) if self._session.link.is_modern else self._finish_legacy()
             return await finish
         except Fault as fault:
             raise fault.for_request(may_have_run=True) from None
         finally:
             self.cancel()
-            self._session.questions.caller_left(self._poller, answered=False)
+            self._session.questions.origin_left(self._poller, answered=False)
             self._session.tasks.discard(self)
 
     async def _finish(self, state: JsonObject) -> JsonObject:
@@ -141,7 +137,7 @@ class Task:
             self._answered.update(new)
             if len(self._answered) > MAX_INPUT_ROUNDS**2:
                 raise Fault(f"its task is over the limit of {MAX_INPUT_ROUNDS**2} questions")
-            answers = await Rounds(self._session.questions, self.caller).ask(new)
+            answers = await Rounds(self._session.questions, self.origin).ask(new)
             await self._send("tasks/update", inputResponses=answers)
 
     async def _wait(self) -> None:
@@ -161,8 +157,8 @@ class Task:
         if asked := repair.milliseconds(state.get("pollIntervalMs", state.get("pollInterval"))):
             self._interval = min(max(asked / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
         self._note_status_message(state)
-        while self._progress and self.caller.on_progress:
-            await self.caller.on_progress(*self._progress.popleft())
+        while self._progress and self.origin.on_progress:
+            await self.origin.on_progress(*self._progress.popleft())
 
     def _note_status_message(self, state: JsonObject) -> None:
         """Where a server sends no progress, each new status message counts as a step."""
@@ -178,7 +174,9 @@ class Task:
         failures = 0
         while True:
             try:
-                return await self._session.send(method, {"taskId": self.id, **params}, self._poller)
+                return await self._session.link.send(
+                    method, {"taskId": self.id, **params}, self._poller
+                )
             except Fault as fault:
                 failures += 1
                 is_drop = fault.kind == "disconnected" or isinstance(fault, ConnectionLost)
@@ -187,9 +185,9 @@ class Task:
                     raise
                 if not self._session.peer.lost:
                     await trio.sleep(max(fault.retry_after or 0, self._interval * failures))
-                elif self.caller.next_session:
+                elif self.origin.next_session:
                     self._session.tasks.discard(self)
-                    self._session = await self.caller.next_session()
+                    self._session = await self.origin.next_session()
                     self._session.tasks.add(self)
                 else:
                     raise

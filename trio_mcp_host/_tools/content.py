@@ -5,10 +5,9 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    import mcp_types
+from .._json import JsonObject
 
 Block: TypeAlias = dict[str, Any]
 Part: TypeAlias = str | Block  # A text stays a plain string until it has been joined to others.
@@ -18,6 +17,13 @@ MAX_COMPARED = 10_000  # With more blocks than this, we do not look for repeats.
 MAX_HEADING = 200  # Characters of prose that may come before the JSON in a text.
 
 _DECODER = json.JSONDecoder()
+_PAYLOAD_KEYS = {
+    "text": ("text",),
+    "image": ("data",),
+    "audio": ("data",),
+    "resource": ("text", "blob"),
+    "resource_link": ("uri",),
+}
 _SIGNATURES = {
     b"\x89PNG\r\n\x1a\n": "image/png",
     b"\xff\xd8\xff": "image/jpeg",
@@ -30,19 +36,20 @@ def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
 
 
-def of_result(result: "mcp_types.CallToolResult") -> list[Block]:
-    blocks = _worth_sending(map(_of_block, result.content))
-    if (data := _not_yet_shown(result.structured_content, result.content)) is not None:
+def of_result(result: JsonObject) -> list[Block]:
+    """`result` is a tool's result, with valid blocks."""
+    blocks = _worth_sending(map(_of_block, result["content"]))
+    if (data := _not_yet_shown(result.get("structuredContent"), result["content"])) is not None:
         blocks.append(text_block(json.dumps(data, ensure_ascii=False, separators=(",", ":"))))
     return blocks or [text_block("(The tool returned nothing.)")]
 
 
-def of_resource(result: "mcp_types.ReadResourceResult") -> list[Block]:
-    blocks = _worth_sending(map(_of_contents, result.contents))
+def of_resource(result: JsonObject) -> list[Block]:
+    blocks = _worth_sending(map(_of_contents, result["contents"]))
     return blocks or [text_block("(The resource is empty.)")]
 
 
-def _not_yet_shown(structured: Any, content: Sequence["mcp_types.ContentBlock"]) -> Any:
+def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:
     """What `structuredContent` adds to the content, or `None`.
 
     The specification asks a server to repeat it as JSON in a text block. Some write only "2 rows"
@@ -56,7 +63,7 @@ def _not_yet_shown(structured: Any, content: Sequence["mcp_types.ContentBlock"])
     def is_shown(data: object) -> bool:
         if isinstance(data, list) and len(data) == len(content):  # A block for each item.
             blocks = [item for item in data if isinstance(item, dict) and "type" in item]
-            if data in (payloads, values) or list(map(_payload_of_json, blocks)) == payloads:
+            if data in (payloads, values) or list(map(_payload, blocks)) == payloads:
                 return True
         return data in payloads or data in values
 
@@ -71,19 +78,12 @@ def _not_yet_shown(structured: Any, content: Sequence["mcp_types.ContentBlock"])
     return structured | {key: "(as above)" for key in repeated if _is_long(structured[key])}
 
 
-def _payload(block: "mcp_types.ContentBlock") -> str:
-    """The text or base64 data that a block carries."""
-    holder = block.resource if block.type == "resource" else block
-    return _payload_of_json(vars(holder))
-
-
-def _payload_of_json(block: object) -> str:
-    fields = block.get("resource", block) if isinstance(block, dict) else None
-    if isinstance(fields, dict):
-        for key in ("text", "data", "blob", "uri"):
-            if isinstance(payload := fields.get(key), str):
-                return payload
-    return ""
+def _payload(block: JsonObject) -> str:
+    """The text, base64 data or URI that a block carries, and that a model is shown."""
+    kind = block["type"]
+    fields = block.get("resource") if kind == "resource" else block
+    keys = _PAYLOAD_KEYS.get(kind, ()) if isinstance(kind, str) and isinstance(fields, dict) else ()
+    return next((text for key in keys if isinstance(text := (fields or {}).get(key), str)), "")
 
 
 def _json_in(text: str) -> object:
@@ -109,23 +109,22 @@ def _worth_sending(parts: Iterable[Part]) -> list[Block]:
     return [text_block(part) if isinstance(part, str) else part for part in kept]
 
 
-def _of_block(block: "mcp_types.ContentBlock") -> Part:
-    if block.type == "text":
-        return block.text
-    if block.type == "resource":
-        return _of_contents(block.resource)
-    if block.type == "resource_link":
-        about = f": {block.description}" if block.description else ""
-        return f"[Link to the resource {block.name} at {block.uri}{about}]"
-    return _of_binary(block.type.capitalize(), block.data, block.mime_type)
+def _of_block(block: JsonObject) -> Part:
+    if block["type"] == "text":
+        return str(block["text"])
+    if block["type"] == "resource":
+        return _of_contents(block["resource"])
+    if block["type"] == "resource_link":
+        about = f": {block['description']}" if block.get("description") else ""
+        return f"[Link to the resource {block['name']} at {block['uri']}{about}]"
+    return _of_binary(block["type"].capitalize(), block["data"], block["mimeType"])
 
 
-def _of_contents(
-    contents: "mcp_types.TextResourceContents | mcp_types.BlobResourceContents",
-) -> Part:
-    if hasattr(contents, "text"):
-        return f"[Resource {contents.uri}]\n{contents.text}"
-    return _of_binary(f"Resource {contents.uri}", contents.blob, contents.mime_type or "unknown")
+def _of_contents(contents: JsonObject) -> Part:
+    what = f"Resource {contents['uri']}"
+    if isinstance(contents.get("text"), str):
+        return f"[{what}]\n{contents['text']}"
+    return _of_binary(what, contents["blob"], contents.get("mimeType") or "unknown")
 
 
 def _of_binary(what: str, encoded: str, label: str) -> Part:

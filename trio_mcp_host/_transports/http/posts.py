@@ -123,7 +123,7 @@ class PostingTransport(Transport):
             self._start(exchange)
         else:
             self._queued[request] = exchange
-            self._queue.add(request, self._peer.user_of(request))
+            self._queue.add(request, self._peer.share_of(request))
             self._admit()
 
     def _send_notice(self, exchange: Exchange) -> None:

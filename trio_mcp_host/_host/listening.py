@@ -1,61 +1,57 @@
-"""An application's subscription to one server, which outlasts that server's connections."""
-
-from __future__ import annotations
+"""A subscription to one server's changes, which outlasts that server's connections."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 import trio
 
-from .._concurrency import hidden_nursery, preload
-from .._host.calls import request
-from .._host.supervisor import Supervisor
+from .._concurrency import hidden_nursery
 from .._jsonrpc.failures import Fault
 from .._protocol.session import Session
-from .._protocol.subscriptions import Subscription
+from .._protocol.subscriptions import ServerSubscription
+from .calls import request
+from .supervisor import Supervisor
 
-if TYPE_CHECKING:
-    import mcp_types
+Change: TypeAlias = tuple[str, str | None]  # A notification's method, and its URI if it has one.
 
 MAX_UNREAD = 4096
 
 
-class _Changes(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
-    """Saying twice that a thing has changed says no more, so each waits here at most once."""
+class ChangeQueue(trio.abc.ReceiveChannel[Change]):
+    """Unread changes, oldest first. Duplicates are merged.
 
-    def __init__(self) -> None:
-        self._unread: dict[tuple[str, str | None], None] = {}
+    When it is full, the oldest change to a resource is dropped. A change to a list never is.
+    """
+
+    def __init__(self, limit: int = MAX_UNREAD) -> None:
+        self._limit = limit
+        self._unread: dict[Change, None] = {}
         self._readers = trio.lowlevel.ParkingLot()
         self._ended = False
 
-    def put(self, method: str, uri: str | None) -> None:
+    def put(self, method: str, uri: str | None = None) -> None:
         self._unread[method, uri] = None
-        if len(self._unread) > MAX_UNREAD:
-            del self._unread[next(iter(self._unread))]
-        self._readers.unpark()
+        if len(self._unread) > self._limit:
+            if oldest := next((change for change in self._unread if change[1] is not None), None):
+                del self._unread[oldest]
+        self._readers.unpark_all()
 
     def end(self) -> None:
+        """Readers get `EndOfChannel` once they have read what is here."""
         self._ended = True
         self._readers.unpark_all()
 
-    async def receive(self) -> mcp_types.ServerNotification:
-        await preload("mcp_types")
-        import mcp_types
-
+    async def receive(self) -> Change:
+        await trio.lowlevel.checkpoint()
         while not self._unread:
             if self._ended:
                 raise trio.EndOfChannel
             await self._readers.park()
-        method, uri = change = next(iter(self._unread))
+        change = next(iter(self._unread))
         del self._unread[change]
-        if uri is not None:
-            params = mcp_types.ResourceUpdatedNotificationParams(uri=uri)
-            return mcp_types.ResourceUpdatedNotification(params=params)
-        if method == "notifications/prompts/list_changed":
-            return mcp_types.PromptListChangedNotification()
-        return mcp_types.ResourceListChangedNotification()
+        return change
 
     async def aclose(self) -> None:
         self.end()
@@ -65,9 +61,9 @@ class _Changes(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
 @contextlib.asynccontextmanager
 async def listen(
     server: Supervisor, uris: Sequence[str], patience: float
-) -> AsyncIterator[trio.abc.ReceiveChannel[mcp_types.ServerNotification]]:
-    changes = _Changes()
-    subscription = Subscription(("resources", "prompts"), uris, changes.put)
+) -> AsyncIterator[trio.abc.ReceiveChannel[Change]]:
+    changes = ChangeQueue()
+    subscription = ServerSubscription(("resources", "prompts"), uris, changes.put)
 
     async def follow(session: Session | None) -> None:
         while session:

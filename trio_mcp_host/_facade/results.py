@@ -1,0 +1,101 @@
+"""The classes of `mcp.types` that `Host` returns, built from JSON that the protocol has mended.
+
+`mcp_types` is slow to import, so load this module with `preload`. A field that we do not know may
+have the Python name of one that we do, so fields are read by their wire names only.
+"""
+
+from typing import Any, TypeVar
+
+import mcp_types
+import pydantic
+import trio
+
+from .._concurrency import map_with_checkpoints
+from .._json import JsonObject
+from .._protocol.repair import ITEMS_PER_CHECKPOINT
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+_BLOCKS: dict[str, type[pydantic.BaseModel]] = {
+    "text": mcp_types.TextContent,
+    "image": mcp_types.ImageContent,
+    "audio": mcp_types.AudioContent,
+    "resource_link": mcp_types.ResourceLink,
+    "resource": mcp_types.EmbeddedResource,
+}
+
+
+async def call_result(result: JsonObject) -> mcp_types.CallToolResult:
+    blocks = result["content"]
+    if len(blocks) == 1:  # Given a dict, pydantic would try it as each kind of block in turn.
+        block = _build(_BLOCKS[blocks[0]["type"]], blocks[0])
+        return _build(mcp_types.CallToolResult, result | {"content": [block]})
+    return await _build_in_batches(mcp_types.CallToolResult, result, "content")
+
+
+async def resource_result(result: JsonObject) -> mcp_types.ReadResourceResult:
+    return await _build_in_batches(mcp_types.ReadResourceResult, result, "contents")
+
+
+async def prompt_result(result: JsonObject) -> mcp_types.GetPromptResult:
+    return await _build_in_batches(mcp_types.GetPromptResult, result, "messages")
+
+
+async def resources(entries: list[JsonObject]) -> list[mcp_types.Resource]:
+    return await _build_each(mcp_types.Resource, entries)
+
+
+async def templates(entries: list[JsonObject]) -> list[mcp_types.ResourceTemplate]:
+    return await _build_each(mcp_types.ResourceTemplate, entries)
+
+
+async def prompts(entries: list[JsonObject]) -> list[mcp_types.Prompt]:
+    return await _build_each(mcp_types.Prompt, entries)
+
+
+def completion(found: JsonObject) -> mcp_types.Completion:
+    return _build(mcp_types.Completion, found)
+
+
+def notification(method: str, uri: str | None) -> mcp_types.ServerNotification:
+    if uri is not None:
+        params = mcp_types.ResourceUpdatedNotificationParams(uri=uri)
+        return mcp_types.ResourceUpdatedNotification(params=params)
+    if method == "notifications/prompts/list_changed":
+        return mcp_types.PromptListChangedNotification()
+    return mcp_types.ResourceListChangedNotification()
+
+
+class Notifications(trio.abc.ReceiveChannel[mcp_types.ServerNotification]):
+    """The channel that `Host.subscribe` yields."""
+
+    def __init__(self, changes: trio.abc.ReceiveChannel[tuple[str, str | None]]) -> None:
+        self._changes = changes
+
+    async def receive(self) -> mcp_types.ServerNotification:
+        return notification(*await self._changes.receive())
+
+    async def aclose(self) -> None:
+        await self._changes.aclose()
+
+
+def _build(model: type[Model], fields: dict[str, Any]) -> Model:
+    return model.model_validate(fields, by_name=False)
+
+
+async def _build_in_batches(model: type[Model], result: JsonObject, key: str) -> Model:
+    """Other tasks run between batches of the parts under `key`."""
+    parts = result[key]
+
+    def batch(start: int) -> Model:
+        return _build(model, result | {key: parts[start : start + ITEMS_PER_CHECKPOINT]})
+
+    whole = batch(0)
+    for start in range(ITEMS_PER_CHECKPOINT, len(parts), ITEMS_PER_CHECKPOINT):
+        await trio.lowlevel.checkpoint()
+        getattr(whole, key).extend(getattr(batch(start), key))
+    return whole
+
+
+async def _build_each(model: type[Model], entries: list[JsonObject]) -> list[Model]:
+    return await map_with_checkpoints(lambda entry: _build(model, entry), entries)

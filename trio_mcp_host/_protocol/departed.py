@@ -1,0 +1,71 @@
+"""Remembering the users whose requests have ended, while a legacy server may still ask for them."""
+
+import collections
+import math
+from contextvars import Context
+from typing import NamedTuple
+
+import trio
+
+from .._concurrency import context_key
+
+MAX_REMEMBERED = 4096
+
+
+class Sender(NamedTuple):
+    """The part of an `Origin` that tells users apart."""
+
+    user: object
+    context: Context
+
+
+class Departed:
+    """The senders of the requests that ended in the last `duration` seconds."""
+
+    def __init__(self, duration: float) -> None:
+        self._duration = duration
+        self._senders = collections.OrderedDict[int, tuple[float, Sender]]()  # By request id.
+        self._incomplete_until = -math.inf
+        self._forgetter = trio.lowlevel.ParkingLot()
+
+    def add(self, request: int, sender: Sender) -> None:
+        if len(self._senders) >= MAX_REMEMBERED:
+            _, (expiry, _) = self._senders.popitem(last=False)
+            self._incomplete_until = max(self._incomplete_until, expiry)
+        self._senders[request] = trio.current_time() + self._duration, sender
+        self._forgetter.unpark()
+
+    def add_or_renew(self, request: int, sender: Sender) -> None:
+        """A sender's requests in a row take one place, so one busy user cannot fill the memory."""
+        if self._senders:
+            last, (_, previous) = next(reversed(self._senders.items()))
+            if previous.user == sender.user and _same_values(previous, sender):
+                del self._senders[last]
+        self.add(request, sender)
+
+    def add_unknown(self) -> None:
+        """Note only that some request has ended, which costs next to nothing."""
+        self._incomplete_until = trio.current_time() + self._duration
+
+    def pop(self, request: int) -> Sender | None:
+        return self._senders.pop(request, (0, None))[1]
+
+    def senders(self) -> list[Sender] | None:
+        """`None` if some are not remembered, so that a question could be anybody's."""
+        now = trio.current_time()
+        if now < self._incomplete_until:
+            return None
+        return [sender for expiry, sender in self._senders.values() if now < expiry]
+
+    async def forget_expired(self) -> None:
+        """Run until cancelled, so that an idle connection keeps none of a user's objects alive."""
+        while True:
+            while not self._senders:
+                await self._forgetter.park()
+            request = next(iter(self._senders))
+            await trio.sleep_until(self._senders[request][0])
+            self._senders.pop(request, None)
+
+
+def _same_values(one: Sender, other: Sender) -> bool:
+    return context_key(one.context) == context_key(other.context)

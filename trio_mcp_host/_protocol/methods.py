@@ -1,0 +1,116 @@
+"""Each kind of request that a caller makes, with its result as mended JSON in wire spelling.
+
+Arguments, parameters and `origin.meta` must be plain JSON that nobody will change.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from .._json import JsonObject
+from .._jsonrpc.codes import METHOD_NOT_FOUND
+from .._jsonrpc.failures import ErrorReply, Fault
+from . import repair, shapes
+from .envelope import LEGACY, finished
+from .origin import Origin
+from .paging import read_pages
+from .session import Session
+from .tasks import Task
+
+T = TypeVar("T")
+
+
+async def call_tool(
+    session: Session, tool: str, arguments: JsonObject, origin: Origin
+) -> JsonObject:
+    """The result always has `content`, a list of valid blocks, and a boolean `isError`."""
+    params = {"name": tool, "arguments": arguments}
+    if tool in session.task_only_tools and session.agreement.offers(
+        "tasks", "requests", "tools", "call"
+    ):
+        result = await Task(session, origin).begin(params)
+    else:
+        result = await session.request("tools/call", params, origin)
+        if result.get("resultType") == "task":
+            result = await Task(session, origin).follow(result)
+    return await repair.call_result(finished(result))
+
+
+async def read_resource(session: Session, uri: str, origin: Origin) -> JsonObject:
+    result = await session.request("resources/read", {"uri": _text("uri", uri)}, origin)
+    return await repair.resource_result(finished(result), uri)
+
+
+async def get_prompt(
+    session: Session, name: str, arguments: Mapping[str, str], origin: Origin
+) -> JsonObject:
+    texts = {key: _text(f"argument {key!r}", value) for key, value in arguments.items()}
+    params = {"name": _text("name", name), "arguments": texts}
+    result = await session.request("prompts/get", params, origin)
+    return await repair.prompt_result(finished(result))
+
+
+async def list_resources(session: Session, origin: Origin) -> list[JsonObject]:
+    return await _list(session, "resources/list", "resources", shapes.RESOURCE, origin)
+
+
+async def list_resource_templates(session: Session, origin: Origin) -> list[JsonObject]:
+    method = "resources/templates/list"
+    return await _list(session, method, "resourceTemplates", shapes.TEMPLATE, origin)
+
+
+async def list_prompts(session: Session, origin: Origin) -> list[JsonObject]:
+    return await _list(session, "prompts/list", "prompts", shapes.PROMPT, origin)
+
+
+async def complete(session: Session, params: JsonObject, origin: Origin) -> JsonObject:
+    """The result's `completion` object."""
+    found = None
+    # The first revision has completion, but no capability for it.
+    if session.agreement.offers("completions") or session.agreement.version == LEGACY[0]:
+        try:
+            result = await session.request("completion/complete", params, origin)
+            found = finished(result).get("completion")
+        except ErrorReply as reply:
+            if reply.code != METHOD_NOT_FOUND:
+                raise
+    return repair.completion(found)
+
+
+async def request(
+    session: Session, method: str, params: JsonObject | None, origin: Origin
+) -> JsonObject:
+    """Any other request's result, as the server sent it.
+
+    An application that declares extensions may know more types of result than we do.
+    """
+    result = await session.request(method, params, origin)
+    return result if session.link.options.extensions else finished(result)
+
+
+async def list_all(
+    session: Session, method: str, key: str, read: Callable[[object], T], origin: Origin
+) -> list[T]:
+    """The entries of every page that `read` accepts. A server without the method has none."""
+    try:
+        fetch = partial(request, session, method, origin=origin)
+        return (await read_pages(session.link.endpoint, fetch, key, read))[0]
+    except ErrorReply as reply:
+        if reply.code != METHOD_NOT_FOUND:
+            raise
+        return []
+
+
+async def _list(
+    session: Session, method: str, key: str, shape: shapes.Shape, origin: Origin
+) -> list[JsonObject]:
+    if not session.agreement.offers(method.partition("/")[0]):
+        return []
+    return await list_all(session, method, key, partial(shape, drop_invalid=True), origin)
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        cause = f"its {what} must be a string, not of the type {type(value).__name__}"
+        raise Fault(cause, kind="bad-request", may_have_run=False)
+    return value

@@ -1,0 +1,41 @@
+"""Where a request comes from: its user, and who answers the questions that it leads to."""
+
+import math
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextvars import Context, copy_context
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import attrs
+import trio
+
+from .._json import JsonObject
+from .._jsonrpc.peer import OnProgress
+
+
+class Answerer(Protocol):
+    """Answers one kind of question, in JSON. It raises a plain `HostError` to refuse."""
+
+    @property
+    def capability(self) -> JsonObject | None:
+        """`None` if the caller cannot answer this kind. The host's callback is then not used."""
+
+    async def __call__(self, server: str, params: JsonObject) -> JsonObject: ...
+
+
+@attrs.define(eq=False, kw_only=True)
+class Origin:
+    """What the protocol knows of whoever makes a request. Make it in that caller's task."""
+
+    user: object  # Compared with `==` only. The layer above decides who counts as one user.
+    share: Hashable = None  # Requests with the same share take turns with others for a connection.
+    idle: float = math.inf
+    meta: Mapping[str, Any] | None = None  # Plain JSON.
+    on_progress: OnProgress | None = None
+    # Under "elicitation" and "sampling". For a missing key, the host's callback answers.
+    answerers: Mapping[str, Answerer] = MappingProxyType({})
+    # Waits for the server's next `Session`, on which a task is followed if this connection drops.
+    next_session: Callable[[], Awaitable[Any]] | None = None
+    task: trio.lowlevel.Task = attrs.field(init=False, factory=trio.lowlevel.current_task)
+    # The context as the request began. The task may since have gone on to work for another user.
+    context: Context = attrs.field(init=False, factory=copy_context)
