@@ -39,14 +39,13 @@ class CallError(HostError):
         *,
         server: str = "",
         may_have_run: bool = True,
-        code: int | None = None,
         failure: Failure | None = None,
     ) -> None:
         super().__init__(message)
         self.server = server
         self.may_have_run = may_have_run
-        self.code = code
-        self.failure = failure or Failure(kind="protocol", cause=message, code=code)
+        self.failure = failure or Failure(kind="protocol", cause=message)
+        self.code = self.failure.code
         self.data = self.failure.data
 
 

@@ -151,7 +151,7 @@ async def test_what_a_pre_compact_hook_says_is_no_objection_to_stopping(autojump
 
 
 async def test_the_fallback_model_stands_in_for_a_summary_too(autojump_clock):
-    model = Claude(["One.", ModelError("overloaded", status=429)])
+    model = Claude(["One.", ModelError("overloaded", status=429, kind="rate_limit")])
     async with client_of(model, fallback_model=Claude(["A summary."])) as client:
         await ask(client)
         assert len((await boundaries(client, "/compact"))[0]) == 1
@@ -171,7 +171,7 @@ async def test_a_hook_can_block_it(autojump_clock):
 @pytest.mark.parametrize(
     "failure",
     [
-        ModelError("overloaded", status=529),
+        ModelError("overloaded", status=529, kind="server_error"),
         ModelReply(content=[]),
         ModelReply(content=[{"type": "text", "text": "No."}], stop_reason="refusal"),
     ],
@@ -192,7 +192,7 @@ async def test_a_failed_compaction_leaves_the_conversation_as_it_was(
 
 async def test_if_an_early_compaction_fails_the_prompt_goes_on(autojump_clock, caplog):
     full = ModelReply(content=[{"type": "text", "text": "x" * 4000}], usage={"input_tokens": 7000})
-    model = Claude([full, ModelError("overloaded", status=529), ECHO, "Two."])
+    model = Claude([full, ModelError("overloaded", status=529, kind="server_error"), ECHO, "Two."])
     model.context_window = 8000
     async with client_of(model) as client:
         assert [(await ask(client)).is_error for _ in range(2)] == [False, False]

@@ -194,7 +194,7 @@ async def test_results_that_are_refused_twice_can_be_read_from_a_file(autojump_c
         notice = blocks_in(request.messages, "tool_result")[0]["content"][0]["text"]
         return tool_call("ReadToolOutput", path=notice.split("whole in ")[1].split("\n")[0])
 
-    refusal = ModelError("no", status=400)
+    refusal = ModelError("no", status=400, kind="invalid_request")
     model = Claude([ECHO, refusal, refusal, read, "Done."])
     async with client_of(model) as client:
         assert [(await ask(client)).result for _ in range(2)] == ["no", "Done."]
@@ -294,7 +294,10 @@ async def test_a_bad_option_for_the_model(autojump_clock, bad):
 
 
 async def test_the_fallback_model_stands_in_for_the_rest_of_one_prompt(autojump_clock, caplog):
-    quota, busy = ModelError("poor", kind="quota"), ModelError("busy", status=529)
+    quota, busy = (
+        ModelError("poor", kind="quota"),
+        ModelError("busy", status=529, kind="server_error"),
+    )
     main, spare = Claude([ECHO, busy, "Main.", quota]), ScriptedModel([ECHO, "Spare."])
     async with client_of(main, fallback_model=spare) as client:
         assert [(await ask(client)).result for _ in range(3)] == ["Spare.", "Main.", "poor"]

@@ -33,7 +33,7 @@ from .messages import (
     ToolUseBlock,
     UserMessage,
 )
-from .model.asking import REFUSED, Asker, kind_of
+from .model.asking import REFUSED, Asker
 from .model.compaction import Compactor, read_command
 from .model.cost import OverBudget
 from .stores.journal import Writer
@@ -129,7 +129,7 @@ class Run:
                     await self._relay_hooks(emit)
                     ending = _Ending("hook_stopped")
             except ModelError as error:
-                ending = _Ending("api_error", str(error), error.status, kind_of(error))
+                ending = _Ending("api_error", str(error), error.status, error.kind)
             except SessionStoreError as error:
                 ending = _Ending("store_error", str(error))
             except OverBudget as error:

@@ -284,6 +284,5 @@ async def _error(server: Supervisor, what: str, fault: Fault, session: Session) 
         message,
         server=server.config.name,
         may_have_run=fault.may_have_run,
-        code=failure.code,
         failure=failure,
     )

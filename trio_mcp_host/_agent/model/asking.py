@@ -51,7 +51,7 @@ class Asker:
                 return await self.send(self._request(), on_event)
             except ModelError as error:
                 remedy = self._recover(error, tried) or await self.note_failure(
-                    kind_of(error), str(error)
+                    error.kind, str(error)
                 )
                 if not remedy:
                     raise
@@ -105,7 +105,7 @@ class Asker:
 
     def _recover(self, error: ModelError, tried: set[str]) -> str | None:
         """Apply a remedy that has not been `tried` for this reply, and return its name."""
-        kind, transcript = kind_of(error), self._transcript
+        kind, transcript = error.kind, self._transcript
         if kind == "unsupported_form" and "form" not in tried:
             logger.warning("going on in a form that needs nothing special, since %s", error)
             self._fix_tools()
@@ -128,7 +128,7 @@ class Asker:
     def fall_back(self, error: ModelError) -> bool:
         """Whether `fallback_model` takes over now."""
         fallback = self._conversation.fallback_model
-        if kind_of(error) not in _UNAVAILABLE or not fallback or self._stand_in:
+        if error.kind not in _UNAVAILABLE or not fallback or self._stand_in:
             return False
         logger.warning("going on with %s, since %s", name_of_model(fallback), error)
         self._stand_in = fallback
@@ -162,14 +162,3 @@ class Asker:
 
 def _is_adaptive(thinking: Mapping[str, Any] | None) -> bool:
     return thinking is None or thinking["type"] == "adaptive"
-
-
-def kind_of(error: ModelError) -> str:
-    """An application's own model may give only a status."""
-    if error.kind != "unknown" or error.status is None:
-        return error.kind
-    if error.status in (400, 413, 422):
-        return "invalid_request"
-    if error.status == 429:
-        return "rate_limit"
-    return "server_error" if error.status >= 500 else error.kind
