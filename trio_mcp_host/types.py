@@ -1,6 +1,7 @@
 """The values, options, errors and type names, which are the same on Trio, on asyncio and in `sync`.
 
-Where `claude_agent_sdk` has a name for something that we support, that name is here.
+The type names are those that programs import from `claude_agent_sdk` for the features that this
+package has. docs/api.md lists them.
 """
 
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
@@ -78,11 +79,9 @@ from ._hooks import (
     StopHookInput,
     UserPromptSubmitHookInput,
 )
-from ._host.status import Status
 from ._tools.permissions import PermissionMode
 
 EffortLevel: TypeAlias = Effort
-McpServerConnectionStatus: TypeAlias = Status
 SdkBeta: TypeAlias = str
 SettingSource: TypeAlias = Literal["user", "project", "local"]
 
@@ -129,19 +128,13 @@ McpServerConfig: TypeAlias = (
 
 McpStatusResponse: TypeAlias = dict[str, Any]
 McpServerStatus: TypeAlias = dict[str, Any]
-McpServerStatusConfig: TypeAlias = dict[str, Any]
-McpServerInfo: TypeAlias = dict[str, Any]
-McpToolInfo: TypeAlias = dict[str, Any]
 McpToolAnnotations: TypeAlias = dict[str, Any]
 ContextUsageResponse: TypeAlias = dict[str, Any]
-ContextUsageCategory: TypeAlias = dict[str, Any]
 SystemInitData: TypeAlias = dict[str, Any]
-SystemInitMcpServer: TypeAlias = dict[str, Any]
 
 # What a hook returns. docs/hooks.md has the keys.
 
 SyncHookJSONOutput: TypeAlias = dict[str, Any]
-HookSpecificOutput: TypeAlias = dict[str, Any]
 PermissionRequestHookSpecificOutput: TypeAlias = dict[str, Any]
 PostToolUseFailureHookSpecificOutput: TypeAlias = dict[str, Any]
 PostToolUseHookSpecificOutput: TypeAlias = dict[str, Any]
@@ -191,7 +184,6 @@ __all__ = [
     "ClosedError",
     "ConfigError",
     "ContentBlock",
-    "ContextUsageCategory",
     "ContextUsageResponse",
     "EffortLevel",
     "Failure",
@@ -201,21 +193,16 @@ __all__ = [
     "HookInput",
     "HookJSONOutput",
     "HookMatcher",
-    "HookSpecificOutput",
     "HostError",
     "HostOptions",
     "McpHttpServerConfig",
     "McpSSEServerConfig",
     "McpSdkServerConfig",
     "McpServerConfig",
-    "McpServerConnectionStatus",
-    "McpServerInfo",
     "McpServerStatus",
-    "McpServerStatusConfig",
     "McpStatusResponse",
     "McpStdioServerConfig",
     "McpToolAnnotations",
-    "McpToolInfo",
     "Message",
     "ModelError",
     "ModelUsage",
@@ -261,7 +248,6 @@ __all__ = [
     "SubagentStopHookInput",
     "SyncHookJSONOutput",
     "SystemInitData",
-    "SystemInitMcpServer",
     "SystemMessage",
     "TextBlock",
     "ThinkingBlock",

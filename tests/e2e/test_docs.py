@@ -101,7 +101,7 @@ def test_every_example_is_listed():
     assert [name_of(path) for path in EXAMPLES if path.resolve() not in listed] == []
 
 
-@pytest.mark.parametrize("module", ["", ".models", ".testing"])
+@pytest.mark.parametrize("module", ["", ".models", ".testing", ".types", ".aio", ".sync"])
 def test_every_public_name_is_in_the_reference(module):
     page = ROOT / "docs" / "api.md"
     code = re.findall(r"`[^`\n]+`", read(page)) + list(python_blocks(read(page)))
