@@ -26,9 +26,10 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host._telemetry import CAPTURE_CONTENT
 from trio_mcp_host.models import AnthropicModel, ModelReply
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
+
+CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 TRACEPARENT = f"00-{'a' * 32}-{'b' * 16}-01"
 
