@@ -172,7 +172,7 @@ class Compactor:
             entry = await self._append(trigger, instructions)
         except ModelError as error:
             message = f"the conversation could not be compacted: {error}"
-            raise ModelError(message, status=error.status) from None
+            raise ModelError(message, status=error.status, kind=error.kind) from None
         data = {
             "type": "system",
             "subtype": "compact_boundary",
