@@ -51,27 +51,10 @@ def parse_code_entry(name: str, entry: ServerEntry, settings: Settings) -> Serve
         values = attrs.asdict(entry, recurse=False)
         values["alwaysLoad"] = values.pop("always_load")
         entry = values
-    return _parse(name, "dynamic", entry, Fields(f"Server {name!r}", None), settings)
+    return parse_entry(name, "dynamic", entry, Fields(f"Server {name!r}", None), settings)
 
 
-def parse_file_entry(
-    name: str,
-    entry: object,
-    settings: Settings,
-    *,
-    scope: Scope,
-    origin: str,
-    variables: Mapping[str, str],
-    repeated: bool,
-) -> ServerConfig:
-    fields = Fields(f"{origin}, server {name!r}", variables)
-    if repeated:
-        error = f"{fields.where}: the file has this name twice. Rename or remove one."
-        return ServerConfig(name=name, scope=scope, error=error)
-    return _parse(name, scope, entry, fields, settings)
-
-
-def _parse(
+def parse_entry(
     name: str, scope: Scope, written: object, fields: Fields, settings: Settings
 ) -> ServerConfig:
     # `server` grows step by step, so that a failure keeps what was known before it.

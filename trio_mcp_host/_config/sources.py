@@ -9,8 +9,9 @@ import attrs
 
 from .._errors import ConfigError
 from .._values import absolute, env_name, home
-from .entries import parse_code_entry, parse_file_entry
+from .entries import parse_code_entry, parse_entry
 from .options import HostOptions
+from .read.fields import Fields
 from .read.files import FileObject, is_entry, member, parse_document, read_document
 from .restrictions import Restrictions
 from .servers import Scope, ServerConfig
@@ -71,15 +72,12 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
         for key, entry in source.entries.items():
             if (name := source.prefix + key) in servers or name in from_files:
                 continue
-            server = parse_file_entry(
-                name,
-                entry,
-                settings,
-                scope=source.scope,
-                origin=source.origin,
-                variables=variables,
-                repeated=key in source.entries.repeated,
-            )
+            fields = Fields(f"{source.origin}, server {name!r}", variables)
+            if key in source.entries.repeated:
+                error = f"{fields.where}: the file has this name twice. Rename or remove one."
+                server = ServerConfig(name=name, scope=source.scope, error=error)
+            else:
+                server = parse_entry(name, source.scope, entry, fields, settings)
             if own and (server.command or server.headers_helper):
                 cwd = source.plugin_root if server.headers_helper else server.cwd
                 server = attrs.evolve(server, env={**own, **server.env}, cwd=cwd)
