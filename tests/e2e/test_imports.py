@@ -74,7 +74,7 @@ async def test_a_query_on_a_carried_model_knows_its_cost_without_the_price_list(
         body = f"""
     options = AgentOptions(
         mcp_servers=servers, allowed_tools=["mcp__s"], tool_search=False, setting_sources=[],
-        model={model!r}, max_budget_usd=1, env={api.env | {"ANTHROPIC_MODEL": ""}!r},
+        model={model!r}, max_budget_usd=1, env={api.env!r},
     )
     async for message in query(prompt="Go.", options=options):
         pass
