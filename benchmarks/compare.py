@@ -4,11 +4,10 @@ Exits with 1 if a target is missed. Linux only: it reads /proc, and confines the
 """
 
 import argparse
-import collections
+import contextlib
 import importlib.metadata
 import itertools
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -17,40 +16,67 @@ from pathlib import Path
 
 import trio
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks.gateways import cpu_for_calls, on_demand  # noqa: E402
-from benchmarks.report import Row, chart, table  # noqa: E402
-from tests.support.confine import confine, peer_env  # noqa: E402
-from tests.support.model_api import call, mock_api  # noqa: E402
-from tests.support.processes import children  # noqa: E402
+from benchmarks.contestants import (
+    AGAINST,
+    AIO,
+    OURS,
+    ROOT,
+    SERVER,
+    WORKERS,
+    copy_package,
+    env_of,
+    in_turn,
+    keep_apart,
+    resident,
+    running,
+    with_against,
+)
+from benchmarks.gateways import cpu_for_calls, on_demand
+from benchmarks.report import Row, chart, table, verdicts
+from tests.support.confine import confine
+from tests.support.model_api import call, mock_api
+from tests.support.processes import children
 
-OURS, SDK = "trio-mcp-host", "claude-agent-sdk"
+SDK = "claude-agent-sdk"
 CLIENTS = [OURS, "mcp", "fastmcp", "openai-agents", "pydantic-ai-slim"]
-AIO = f"{OURS}.aio"
 ASYNCIO_CLIENTS = [AIO, "mcp on asyncio", *CLIENTS[2:]]
-SERVER = [sys.executable, "-I", "-S", str(HERE / "workers" / "server.py")]
 TURNS = 30
+BATCHES = 20  # Of calls, for each round.
 
 
-async def work(script, *arguments, url="http://127.0.0.1:9"):
-    env = peer_env(url)
-    command = [sys.executable, HERE / "workers" / script, *map(str, arguments)]
+async def work(env, script, *arguments):
+    command = [sys.executable, WORKERS / script, *map(str, arguments)]
     with trio.fail_after(300):
         done = await trio.run_process(command, env=env, cwd=env["HOME"], capture_stdout=True)
     return json.loads(done.stdout)
 
 
-def resident(pid):
+def resident_without_server(pid):
     """MiB of a process and its descendants, less the MCP server."""
     if SERVER[-1] in Path(f"/proc/{pid}/cmdline").read_text().split("\0")[3:4]:
         return 0
-    own = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(own[1]) / 1024 + sum(map(resident, children(pid)))
+    return resident(pid) + sum(map(resident_without_server, children(pid)))
 
 
-async def one_query(package):
+async def run_queries(contestant, queries, model):
+    package = contestant.removesuffix(AGAINST).replace("-", "_")
+    async with mock_api(model, strict=False) as api:
+        return await work(env_of(contestant, api.url), "agent.py", package, queries, *SERVER)
+
+
+async def two_short_queries(contestant):
+    started = time.monotonic()
+    first, second = await run_queries(contestant, 2, lambda body: "Done.")
+    return {
+        "process": (first["init"] - started) * 1000,
+        "first": (first["init"] - first["asked"]) * 1000,
+        "second": (second["init"] - second["asked"]) * 1000,
+    }
+
+
+async def one_long_query(contestant):
     requests, memory = [], []
 
     def model(body):
@@ -60,72 +86,86 @@ async def one_query(package):
         if len(requests) <= TURNS:
             return call("mcp__s__echo", text=f"hello {len(requests)}")
         assert json.dumps(body).count(f"hello {TURNS}") >= 2, "the tool's result came back"
-        memory.append(sum(map(resident, children())))
+        memory.append(sum(map(resident_without_server, children())))
         return "Done."
 
-    async with mock_api(model, strict=False) as api:
-        started = time.monotonic()
-        times = await work("agent.py", package.replace("-", "_"), *SERVER, url=api.url)
-    return {
-        "query": (times["init"] - times["asked"]) * 1000,
-        "process": (times["init"] - started) * 1000,
-        "turn": statistics.median(b - a for a, b in itertools.pairwise(requests)) * 1000,
-        "memory": memory[0],
-    }
+    await run_queries(contestant, 1, model)
+    turn = statistics.median(b - a for a, b in itertools.pairwise(requests))
+    return {"turn": turn * 1000, "memory": memory[0]}
 
 
-async def in_turn(contestants, rounds, measure):
-    """The median of each of `measure`'s figures, as {figure: {contestant: value}}."""
-    samples = collections.defaultdict(lambda: collections.defaultdict(list))
-    for _, contestant in itertools.product(range(rounds), contestants):
-        for figure, value in (await measure(contestant)).items():
-            samples[figure][contestant].append(value)
-    return {f: {c: statistics.median(v) for c, v in its.items()} for f, its in samples.items()}
-
-
-def versus(measure, unit, figures, target, ours=OURS):
+def versus(measure, unit, figures, target=None, ours=OURS, **goals):
     peers = {name: value for name, value in figures.items() if not name.startswith(OURS)}
-    best = min(peers, key=peers.get)
+    best, against = min(peers, key=peers.get), figures.get(ours + AGAINST)
     print(measure, {name: round(value, 1) for name, value in figures.items()}, file=sys.stderr)
-    return Row(measure, unit, figures[ours], best, peers[best], target)
+    return Row(measure, unit, figures[ours], best, peers[best], target, against=against, **goals)
 
 
 async def agents(rounds):
-    await in_turn([OURS, SDK], 1, one_query)  # Warms the disk cache.
-    figures = await in_turn([OURS, AIO, SDK], rounds, one_query)
+    await in_turn([OURS, SDK], 1, two_short_queries)  # Warms the disk cache.
+    short = await in_turn(with_against(OURS, SDK), rounds * 2, two_short_queries)
+    long = await in_turn(with_against(OURS, AIO, SDK), rounds, one_long_query)
     return [
-        versus("`query()` to `init`", "ms", figures["query"], 0.2),
-        versus("new process to `init`", "ms", figures["process"], 0.5),
-        versus("one tool turn", "ms", figures["turn"], 0.25),
-        versus("one tool turn, through `aio`", "ms", figures["turn"], 0.33, AIO),
-        versus("resident memory", "MiB", figures["memory"], 0.27),
+        versus("`query()` to `init`", "ms", short["first"], 0.2),
+        versus("the same, for a second query", "ms", short["second"], 0.2),
+        versus("new process to `init`", "ms", short["process"], 0.27),
+        versus("one tool turn", "ms", long["turn"], 0.2),
+        versus("one tool turn, through `aio`", "ms", long["turn"], 0.33, AIO),
+        versus("resident memory", "MiB", long["memory"], 0.2),
     ]
 
 
+async def alternating_batches(clients, server, batches, *, place=keep_apart, **sizes):
+    """Each client's microseconds a call. Each of `sizes` is a batch's (in flight, calls)."""
+    clients, processes = with_against(*clients), {}
+
+    async def batch(client):
+        figures = {}
+        for figure, (in_flight, count) in sizes.items():
+            await processes[client].stdin.send_all(f"{in_flight} {count}\n".encode())
+            figures[figure] = float(await processes[client].stdout.receive_some())
+        return figures
+
+    async with contextlib.AsyncExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        for client in clients:
+            command = [sys.executable, WORKERS / "calls.py", client.removesuffix(AGAINST), *server]
+            started = running(command, env_of(client), **pipes)
+            processes[client] = await stack.enter_async_context(started)
+        await in_turn(clients, 1, batch)  # Every client has started by the end of this.
+        for process in processes.values():
+            place(process.pid)
+        figures = await in_turn(clients, batches, batch)
+        for process in processes.values():
+            await process.stdin.aclose()
+            await process.wait()
+    return figures
+
+
+async def floor(rounds):
+    clients = [OURS, "a bare Trio loop"]
+    figures = await alternating_batches(clients, SERVER, rounds * BATCHES * 4, one=(1, 50))
+    measure = "CPU for a stdio call, against a bare loop"
+    return [versus(measure, "µs", figures["one"], aim=1.25, baseline_target=0.9)]
+
+
 async def calls(rounds):
-    async def measure(client):
-        return {
-            "one": await work("calls.py", client, 1, 2000, *SERVER),
-            "many": await work("calls.py", client, 64, 4096, *SERVER),
-            "http": await work("calls.py", client, 1, 600, url),
-        }
-
-    async def measure_on_asyncio(client):
-        return {"one": await work("calls.py", client, 1, 2000, *SERVER)}
-
-    on_asyncio = await in_turn(ASYNCIO_CLIENTS, rounds, measure_on_asyncio)
-    server = await trio.lowlevel.open_process([*SERVER, "http"], stdout=subprocess.PIPE)
-    try:
+    batches = rounds * BATCHES
+    stdio = await alternating_batches(CLIENTS, SERVER, batches, one=(1, 50), many=(64, 128))
+    # `aio` has two threads, and keeping them on one processor would make its hand-overs cheaper.
+    on_asyncio = await alternating_batches(
+        ASYNCIO_CLIENTS, SERVER, batches * 2, place=lambda pid: None, one=(1, 50)
+    )
+    async with running([*SERVER, "http"], env_of("server"), stdout=subprocess.PIPE) as server:
         url = (await server.stdout.receive_some()).decode().strip()
-        figures = await in_turn(CLIENTS, rounds, measure)
-    finally:
-        server.kill()
-    await server.wait()
+        http = await alternating_batches(
+            CLIENTS, [url], batches, place=lambda pid: keep_apart(pid, server.pid), one=(1, 15)
+        )
     return [
-        versus("CPU for a stdio call, one at a time", "µs", figures["one"], 0.4),
-        versus("CPU for a stdio call, 64 in flight", "µs", figures["many"], 0.3),
-        versus("CPU for an HTTP call", "µs", figures["http"], 0.65),
-        versus("CPU for a stdio call, through `aio`", "µs", on_asyncio["one"], 1.0, AIO),
+        versus("CPU for a stdio call, one at a time", "µs", stdio["one"], 0.4),
+        versus("CPU for a stdio call, 64 in flight", "µs", stdio["many"], 0.3),
+        versus("CPU for an HTTP call", "µs", http["one"], 0.65),
+        versus("CPU for a stdio call, through `aio`", "µs", on_asyncio["one"], 0.9, AIO),
     ]
 
 
@@ -135,7 +175,7 @@ async def scale(rounds):
         small = size // 10
 
         async def measure(size, what=what):
-            return await work("scale.py", what, size, *SERVER)
+            return await work(env_of(OURS), "scale.py", what, size, *SERVER)
 
         figures = await in_turn([small, size], rounds, measure)
         name, other = f"{size:,} {what}", f"{small:,} {what}"
@@ -149,39 +189,49 @@ async def scale(rounds):
 
 
 async def gateways(rounds):
-    async def measure(gateway):
-        return {
-            "one": await cpu_for_calls(gateway, 1, 1000),
-            "many": await cpu_for_calls(gateway, 100, 2000),
-        }
-
-    figures = await in_turn([OURS, "mcp-proxy", "supergateway", "fastmcp"], rounds, measure)
-    (eager_ms, eager_tools, eager_memory), (ms, tools, memory) = await on_demand(rounds)
-    print(f"20 servers: {eager_tools} tools, and {tools} when lazy", file=sys.stderr)
+    contestants = with_against(OURS, "mcp-proxy", "supergateway", "fastmcp")
+    one = await cpu_for_calls(contestants, 1, 20, rounds * BATCHES)
+    many = await cpu_for_calls(contestants, 100, 200, rounds * 4)
     return [
-        versus("the gateway's CPU for a call", "µs", figures["one"], 1.0),
-        versus("the same, 100 clients at once", "µs", figures["many"], 1.0),
-        Row("20 lazy servers: first tool list", "ms", ms, "not lazy", eager_ms, 1),
-        Row("20 lazy servers: idle memory", "MiB", memory, "not lazy", eager_memory, 1),
+        versus("the gateway's CPU for a call", "µs", one, 1.0),
+        versus("the same, 100 clients at once", "µs", many, 1.0),
     ]
 
 
-PARTS = {"agents": agents, "calls": calls, "scale": scale, "gateways": gateways}
+async def lazy(rounds):
+    figures = await on_demand(rounds)
+    print("20 servers' tools", figures["tools"], file=sys.stderr)
+    return [
+        versus("20 lazy servers: first tool list", "ms", figures["ms"], 1.0),
+        versus("20 lazy servers: idle memory", "MiB", figures["memory"], 1.0),
+    ]
+
+
+GROUPS = {group.__name__: group for group in (agents, calls, floor, scale, gateways, lazy)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--against", metavar="REV", help="a git revision or checkout to run too")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     flags = parser.parse_args()
+    if unknown := set(flags.groups) - GROUPS.keys():
+        parser.error(f"no such group: {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
     confine()
-    rows = [row for part in flags.parts or PARTS for row in trio.run(PARTS[part], flags.rounds)]
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in [*CLIENTS, SDK]))
-    print(table(rows))
+    copy_package("", ROOT)
+    if flags.against:
+        copy_package(AGAINST, flags.against)
+    rows = {name: trio.run(GROUPS[name], flags.rounds) for name in flags.groups or GROUPS}
+    every_row = list(itertools.chain(*rows.values()))
+    judged, all_met = verdicts(every_row, flags.against)
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in [*CLIENTS[1:], SDK])
+    print(", ".join(versions), table(every_row), judged, sep="\n\n")
     if flags.chart:
-        flags.chart.write_text(chart([row for row in rows if row.target <= 1]), encoding="utf-8")
-    sys.exit(not all(row.met for row in rows))
+        with_peers = [row for name in rows if name not in ("floor", "scale") for row in rows[name]]
+        flags.chart.write_text(chart(with_peers), encoding="utf-8")
+    sys.exit(not all_met)
 
 
 if __name__ == "__main__":

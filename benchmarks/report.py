@@ -4,36 +4,64 @@ import html
 
 import attrs
 
+BASELINE = "d251d6d"
+
 
 @attrs.frozen
 class Row:
+    """`target` is the highest ratio that will do. A ratio above `aim` is not a failure.
+
+    `against` is our figure with the code of `--against`. `baseline_target` is the highest ratio to
+    that figure, where that code is `BASELINE`.
+    """
+
     measure: str
     unit: str
     ours: float
     other: str
     theirs: float
-    target: float
+    target: float | None = None
+    aim: float | None = None
+    against: float | None = None
+    baseline_target: float | None = None
 
     @property
     def ratio(self):
         return self.ours / self.theirs
-
-    @property
-    def met(self):
-        return self.ratio <= self.target
 
     def show(self, value):
         return f"{value:,.{1 if value < 100 else 0}f} {self.unit}"
 
 
 def table(rows):
-    lines = ["| measure | ours | compared with | ratio | target |", "| --- " * 5 + "|"]
+    """The figures, for the docs."""
+    lines = [
+        (r.measure, r.show(r.ours), f"{r.show(r.theirs)} ({r.other})", f"{r.ratio:.2f}")
+        for r in rows
+    ]
+    return _markdown(("measure", "ours", "compared with", "ratio"), lines)
+
+
+def verdicts(rows, against):
+    """A table of each ratio beside its target, and whether every target is met."""
+    ratios = []
     for row in rows:
-        against = f"{row.show(row.theirs)} ({row.other})"
-        target = f"{row.target:g}" if row.met else f"{row.target:g}, **missed**"
-        cells = (row.measure, row.show(row.ours), against, f"{row.ratio:.2f}", target)
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        ratios.append((row.measure, row.other, row.ratio, row.target, row.aim))
+        if row.against:
+            target = row.baseline_target if against.startswith(BASELINE) else None
+            other = f"{against}, at {row.show(row.against)}"
+            ratios.append((row.measure, other, row.ours / row.against, target, None))
+    lines, all_met = [], True
+    for measure, other, ratio, target, aim in ratios:
+        verdict = f"{target:g}" if target else f"aim: {aim:g}" if aim else ""
+        if target and ratio > target:
+            verdict, all_met = f"{verdict}, **missed**", False
+        lines.append((measure, other, f"{ratio:.3f}", verdict))
+    return _markdown(("measure", "compared with", "ratio", "target"), lines), all_met
+
+
+def _markdown(head, lines):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *lines))
 
 
 def chart(rows):

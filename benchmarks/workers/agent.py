@@ -1,11 +1,14 @@
-"""One query, by either package: `agent.py PACKAGE SERVER_COMMAND...`. Prints when `init` came."""
+"""Queries by either package, one straight after the other: `agent.py PACKAGE QUERIES COMMAND...`.
+
+Prints when each was asked, and when its `init` came.
+"""
 
 import importlib
 import json
 import sys
 import time
 
-package, command, *arguments = sys.argv[1:]
+package, queries, command, *arguments = sys.argv[1:]
 sdk = importlib.import_module(package)
 query, Options = sdk.query, sdk.ClaudeAgentOptions
 
@@ -16,12 +19,15 @@ async def main():
         allowed_tools=["mcp__s__echo"],
         env={"ENABLE_TOOL_SEARCH": "false"},
     )
-    asked = time.monotonic()
-    async for message in query(prompt="Go.", options=options):
-        if getattr(message, "subtype", None) == "init":
-            print(json.dumps({"asked": asked, "init": time.monotonic()}))
-            assert message.data["mcp_servers"][0]["status"] == "connected"
-    assert message.subtype == "success"
+    times = []
+    for _ in range(int(queries)):
+        asked = time.monotonic()
+        async for message in query(prompt="Go.", options=options):
+            if getattr(message, "subtype", None) == "init":
+                times.append({"asked": asked, "init": time.monotonic()})
+                assert message.data["mcp_servers"][0]["status"] == "connected"
+        assert message.subtype == "success"
+    print(json.dumps(times))
 
 
 if package == "trio_mcp_host":
