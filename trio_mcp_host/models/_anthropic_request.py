@@ -1,10 +1,17 @@
 """A `ModelRequest` as the Messages API wants it."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 
-from ._history import ERROR_MARK, REASONING_MARK, Block, blocks_of, legal_name, text_block
+from ._history import (
+    ERROR_MARK,
+    ILLEGAL_CHARACTER,
+    REASONING_MARK,
+    Block,
+    blocks_of,
+    legal_name,
+    text_block,
+)
 from ._images import limit_images, longest_side
 from ._json import Json
 from ._protocol import ModelRequest
@@ -13,7 +20,7 @@ MAX_IMAGE_BASE64 = 5 * 1024 * 1024
 MAX_IMAGE_SIDE = 8000
 TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
 
-_FOREIGN_FIELDS = ("extra_content", "openai")  # Left by a model behind one of OpenAI's APIs.
+_FOREIGN_FIELDS = {"extra_content", "openai"}  # Left by a model behind one of OpenAI's APIs.
 
 
 def messages_request(request: ModelRequest, *, native: bool, cache: bool) -> Json:
@@ -83,15 +90,16 @@ def _references(request: ModelRequest) -> dict[str, list[str]]:
 def _content(message: Block, references: Mapping[str, Sequence[str]]) -> list[Block]:
     content: list[Block] = []
     blocks = [block for block in blocks_of(message) if not _is_foreign(block)]
-    for index, given in enumerate(blocks):
-        block = {key: value for key, value in given.items() if key not in _FOREIGN_FIELDS}
+    for index, block in enumerate(blocks):
+        if not _FOREIGN_FIELDS.isdisjoint(block):
+            block = {key: value for key, value in block.items() if key not in _FOREIGN_FIELDS}
         if block["type"] == "tool_result":
             result = _result(block, references.get(block["tool_use_id"], ()))
-            content.append({**result, "tool_use_id": _legal_id(block["tool_use_id"])})
+            result["tool_use_id"] = _legal_id(block["tool_use_id"])
+            content.append(result)
         elif block["type"] == "tool_use":
-            content.append(
-                block | {"id": _legal_id(block["id"]), "name": legal_name(block["name"])}
-            )
+            legal = {"id": _legal_id(block["id"]), "name": legal_name(block["name"])}
+            content.append({**block, **legal})
         elif not _is_blank(block) or (block["text"] and _is_thought(blocks[index + 1 : index + 2])):
             content.append(block)
     if not content and message["role"] == "user":
@@ -100,7 +108,9 @@ def _content(message: Block, references: Mapping[str, Sequence[str]]) -> list[Bl
 
 
 def _is_foreign(block: Block) -> bool:
-    return block["type"] == "openai_item" or str(block.get("signature")).startswith(REASONING_MARK)
+    if "signature" in block:
+        return str(block["signature"]).startswith(REASONING_MARK)
+    return bool(block["type"] == "openai_item")
 
 
 def _is_thought(following: Sequence[Block]) -> bool:
@@ -109,12 +119,12 @@ def _is_thought(following: Sequence[Block]) -> bool:
 
 
 def _legal_id(given: str) -> str:
-    if re.fullmatch(r"[A-Za-z0-9_-]+", given):
+    if given and not ILLEGAL_CHARACTER.search(given):
         return given
     return f"toolu_{hashlib.sha256(given.encode(errors='replace')).hexdigest()[:24]}"
 
 
-def _result(block: Block, found: Sequence[str]) -> Block:
+def _result(block: Block, found: Sequence[str]) -> Json:
     if found:
         return {**block, "content": [{"type": "tool_reference", "tool_name": n} for n in found]}
     content = [inner for inner in blocks_of(block) if not _is_blank(inner)]

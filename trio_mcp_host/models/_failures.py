@@ -1,17 +1,14 @@
 """Why an attempt failed, whether another is worth making, and when."""
 
-import email.utils
 import json
 import random
 import re
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import httpx2
 
 from .._errors import ModelErrorKind
+from .._net.pacing import retry_after
 from .._net.pool import describe_failure
 
 FIRST_BACKOFF = 0.5
@@ -99,13 +96,15 @@ class Failure(Exception):
         return backoff * (1 - random.random() / 4)
 
 
-@contextmanager
-def well_formed() -> Iterator[None]:
+class well_formed:
     """Events are read as if they had the right shape. This is what happens when they do not."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise Failure(f"sent a malformed reply ({type(error).__name__}: {error})") from None
+
+    def __enter__(self) -> None:  # Runs for every event, and a generator would cost much more.
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, (ValueError, LookupError, TypeError, AttributeError, RecursionError)):
+            raise Failure(f"sent a malformed reply ({type(error).__name__}: {error})") from None
 
 
 def network_failure(error: httpx2.HTTPError, what: str) -> Failure:
@@ -186,11 +185,7 @@ def _words(body: str) -> str:
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value := headers.get(name, "")):
-            return float(value) / per_second
-    try:
-        date = email.utils.parsedate_to_datetime(headers.get("retry-after", ""))
-        return max(date.timestamp() - time.time(), 0.0)
-    except (ValueError, OverflowError):
-        return None
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", milliseconds := headers.get("retry-after-ms", "")):
+        return float(milliseconds) / 1000
+    # A negative number is no reason to skip the backoff.
+    return None if headers.get("retry-after", "").startswith("-") else retry_after(headers)

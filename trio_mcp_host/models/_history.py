@@ -15,6 +15,7 @@ ERROR_MARK = "The tool reported an error:"
 REASONING_MARK = "openai:"
 # Under this key, a block holds what one of those APIs wants back and a block has no field for.
 OPENAI = "openai"
+ILLEGAL_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")  # In a name or a call's id.
 
 
 def text_block(text: str) -> Json:
@@ -29,7 +30,7 @@ def blocks_of(holder: Block) -> Sequence[Block]:
 
 def legal_name(name: str) -> str:
     """A model may call a tool by any name, which its own API then refuses in the history."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+    return ILLEGAL_CHARACTER.sub("_", name)[:64] or "_"
 
 
 def short_id(call_id: str, limit: int) -> str:

@@ -46,13 +46,15 @@ async def open_events(
         media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not response.is_success or media_type != EVENT_STREAM:
             raise response_failure(response, await _read_error(body))
-        chunks = response.aiter_bytes()
+        is_encoded = "content-encoding" in response.headers
+        chunks = response.aiter_bytes() if is_encoded else body
         try:
             yield _Parsed(chunks)
             # Only a response that was read to its end gives its connection back to the pool.
             await _finish(chunks, DRAIN_TIMEOUT)
         finally:
-            await _unwind(chunks)
+            if is_encoded:
+                await _unwind(chunks)
     finally:
         await body.aclose()
 
@@ -70,7 +72,7 @@ async def _post(
         request = httpx2.Request(
             "POST",
             endpoint.url,
-            headers={**endpoint.headers, **headers},
+            headers={**endpoint.headers, **headers} if headers else endpoint.headers,
             content=content,
             extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
         )
@@ -133,7 +135,7 @@ class _Body(httpx2.AsyncByteStream):
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         self._stream = response.stream
         self._chunks = aiter(response.stream)
-        self._closed = False
+        self._ended = self._closed = False
 
     def __aiter__(self) -> Self:
         return self
@@ -142,6 +144,9 @@ class _Body(httpx2.AsyncByteStream):
         with trio.move_on_after(STALL_TIMEOUT):
             try:
                 return await anext(self._chunks)
+            except StopAsyncIteration:
+                self._ended = True
+                raise
             except httpx2.HTTPError as error:
                 raise network_failure(error, "dropped the connection") from None
         raise _stalled()
@@ -149,7 +154,8 @@ class _Body(httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         if not self._closed:
             self._closed = True
-            await _unwind(self._chunks)
+            if not self._ended:
+                await _unwind(self._chunks)
             await self._stream.aclose()
 
 

@@ -23,7 +23,7 @@ def limit_images(
     messages: Sequence[Block], objection: Callable[[Block], str | None] = lambda source: None
 ) -> Sequence[Block]:
     """Put text in place of each image that `objection` faults, and of the oldest if too many."""
-    sources = [source for message in messages for source in _image_sources(message)]
+    sources = _image_sources(messages)
     if not sources:
         return messages
     reasons = [objection(source) for source in sources]
@@ -47,12 +47,14 @@ def limit_images(
     return [replace(message) for message in messages] if any(reasons) else messages
 
 
-def _image_sources(block: Block) -> list[Block]:
-    if block.get("type") == "image":
-        return [block["source"]]
-    if block.get("type") == "tool_result" or block.get("role") == "user":
-        return [source for inner in blocks_of(block) for source in _image_sources(inner)]
-    return []
+def _image_sources(blocks: Sequence[Block]) -> list[Block]:
+    sources = []
+    for block in blocks:
+        if (kind := block.get("type")) == "image":
+            sources.append(block["source"])
+        elif kind == "tool_result" or block.get("role") == "user":
+            sources += _image_sources(blocks_of(block))
+    return sources
 
 
 def longest_side(data: str) -> int:
