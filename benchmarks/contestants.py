@@ -3,6 +3,7 @@
 import collections
 import compileall
 import contextlib
+import operator
 import os
 import re
 import shutil
@@ -86,13 +87,21 @@ def resident(pid):
 
 
 async def in_turn(contestants, rounds, measure):
-    """The median of each of `measure`'s figures, as {figure: {contestant: value}}.
+    """Each of `measure`'s figures, as {figure: {contestant: value}}.
 
-    Every other round runs in reverse, so that a drift in the machine's speed favours nobody.
+    The first contestant's value is its median. Another's is that times the median of their ratio
+    within a round, because the machine's speed drifts. Every other round runs in reverse.
     """
     samples = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(rounds):
         for contestant in contestants[:: -1 if number % 2 else 1]:
             for figure, value in (await measure(contestant)).items():
                 samples[figure][contestant].append(value)
-    return {f: {c: statistics.median(v) for c, v in its.items()} for f, its in samples.items()}
+    return {figure: _paired(its, its[contestants[0]]) for figure, its in samples.items()}
+
+
+def _paired(samples, first):
+    return {
+        contestant: statistics.median(first) * statistics.median(map(operator.truediv, its, first))
+        for contestant, its in samples.items()
+    }
