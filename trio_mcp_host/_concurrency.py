@@ -3,10 +3,11 @@
 import contextvars
 import importlib
 import logging
+import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import trio
@@ -18,8 +19,37 @@ R = TypeVar("R")
 AsyncFunction = TypeVar("AsyncFunction", bound=Callable[..., Awaitable[Any]])
 
 _ITEMS_PER_CHECKPOINT = 16
+FORK_WAIT = 10.0
 
-_importing = threading.RLock()
+
+class ForkSafeLock:
+    """A lock for threads, which `os.fork` waits for, so that no child inherits work half done."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=lambda: self._lock.acquire(timeout=FORK_WAIT),
+                after_in_parent=self.__exit__,
+                after_in_child=self._renew,
+            )
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(RuntimeError):  # It is not held after a fork that gave up waiting.
+            self._lock.release()
+
+
+# Held by any thread of ours that imports. Two threads in one package's import cycle could see half
+# a module, and a forked child would wait for ever on Python's lock for that module.
+importing = ForkSafeLock()
+# The standard library has its own lock, so that its small modules do not queue behind large ones.
+_importing_stdlib = ForkSafeLock()
 _loaded: set[str] = set()
 
 
@@ -132,7 +162,7 @@ async def preload(module: str) -> None:
     """Import a module that is slow to load, without holding the event loop meanwhile."""
 
     def load() -> None:
-        with _importing:  # Two threads in one package's import cycle can see half a module.
+        with _importing_stdlib if module in sys.stdlib_module_names else importing:
             importlib.import_module(module)
         _loaded.add(module)
 

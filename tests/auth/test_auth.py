@@ -99,7 +99,7 @@ async def test_a_refusal_is_needs_auth_and_nothing_more(server):
         with pytest.raises(CallError, match="needs-auth") as caught:
             await scopes(host)
     assert (status.status, status.challenge) == ("needs-auth", server.challenge())
-    assert "trio-mcp-host login s" in status.error
+    assert "login(host, 's')" in status.error  # The command line has another token_dir.
     assert not caught.value.may_have_run
     assert {request.path for request in server.requests} == {"/mcp"}
     assert not STORE.parent.exists()
@@ -168,7 +168,7 @@ async def test_login_leaves_a_disabled_server_disabled(server):
 async def test_more_scope_costs_one_call_until_the_next_login(server):
     await sign_in(server)
     async with host_for(server) as host:
-        with pytest.raises(CallError, match=r"more scopes.*login s") as caught:
+        with pytest.raises(CallError, match=r"more scopes.*sign in with") as caught:
             await scopes(host, "admin")
         assert not caught.value.may_have_run
         assert await scopes(host) == "read"
@@ -273,7 +273,7 @@ async def test_a_401_that_a_refresh_does_not_cure_is_needs_auth(server, refused)
         server.routes["/mcp"] = answering(Reply(401, None, {"www-authenticate": "Bearer"}))
         if refused == "the refresh":
             server.refresh_tokens.clear()
-        with pytest.raises(CallError, match="login s") as caught:
+        with pytest.raises(CallError, match="sign in with") as caught:
             await scopes(host)
         assert not caught.value.may_have_run
         assert (host.servers["s"].status, host.servers["s"].challenge) == ("needs-auth", "Bearer")

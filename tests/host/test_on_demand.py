@@ -69,9 +69,10 @@ async def test_a_program_is_cached_only_on_request_and_never_with_a_secret(monke
 
 async def test_accounts_that_share_a_cache_folder_are_kept_apart(autojump_clock, monkeypatch):
     async def signed_in(self, config, *more):
-        return object()
+        return True
 
-    monkeypatch.setattr(Credentials, "auth_for", signed_in)
+    for method in ("has_token", "load_modules", "auth_for"):
+        monkeypatch.setattr(Credentials, method, signed_in)
     server = FakeServer(type="http", url="https://mail.example/mcp")
     await learn(server, token_dir="ann")
     known = [await is_known(server, token_dir=folder) for folder in ("ann", "bob", None)]

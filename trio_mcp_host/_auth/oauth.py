@@ -36,12 +36,12 @@ MAX_DEMAND = 4096  # Characters of scopes.
 class OAuth:
     def __init__(
         self,
-        folder: Path,
+        folder: Path | None,
         env: Mapping[str, str],
         ssl_context: ssl.SSLContext | None,
         make_helper: Callable[[ServerConfig], HeadersHelper],
     ) -> None:
-        self._store = _Store(folder)
+        self._store: oauth.OAuthStore = _Store(folder) if folder else oauth.InMemoryOAuthStore()
         self._grants = oauth.InMemoryOAuthStore()
         self._requests = TokenRequests()
         self._env = env

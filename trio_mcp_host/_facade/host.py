@@ -238,10 +238,13 @@ class Host:
         """
         if not (arguments is None or isinstance(arguments, (dict, Mapping))):
             raise TypeError(f"arguments must be a mapping, not a {type(arguments).__name__}")
+        await classes()  # Before the deadline starts.
         fleet, waited = self._fleet, 0.0
         if not (tool := fleet.catalogue.tools.get(name)):
+            for owner in (owners := fleet.possible_owners(name)):
+                await owner.load_modules()
             since = trio.current_time()
-            tool = await fleet.find_tool(name, fleet.possible_owners(name), since)
+            tool = await fleet.find_tool(name, owners, since)
             waited = trio.current_time() - since
         server = fleet.server(tool.server)
         caller = _origin(

@@ -65,8 +65,8 @@ async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
 def _remote(host: Host, server: str) -> Supervisor:
     host._fleet.check_open()
     target, shared = host._fleet.own_server(server), host._fleet.shared
-    if shared.parent and not shared.options.token_dir:
-        raise AuthError("give this child host a token_dir, or its tokens would be everybody's")
+    if not shared.token_dir:
+        raise AuthError("give this child host a token_dir of its own, to keep its user's tokens in")
     if target.config.error:
         raise AuthError(f"server {server!r} cannot be used: {target.status.error}")
     if not target.config.is_remote:

@@ -60,6 +60,9 @@ class HostView:
         servers = [self._fleet.server(name) for name in names]
         for server in servers:
             server.want()
+        for server in servers:
+            if not server.session:
+                await server.load_modules()
         with trio.move_on_after(limit):
             for server in servers:
                 await server.wait_settled()
@@ -110,7 +113,11 @@ class HostView:
 
         No server is started for a tool that could not run anyway.
         """
-        fleet, since = self._fleet, trio.current_time()
+        fleet = self._fleet
+        for owner in fleet.possible_owners(name):
+            if not owner.session and may_start(owner.config.name):
+                await owner.load_modules()
+        since = trio.current_time()
         if tool := self.catalogue.tools.get(name):
             server = fleet.server(tool.server)
             if server.session or not could_run(tool):

@@ -79,16 +79,12 @@ class Cache:
         folder: CacheFolder,
         config: ServerConfig,
         settings: Settings,
-        *,
-        lazy: bool,
         account: str,
         env: Mapping[str, str],
     ) -> None:
         # With the application's own `auth` or helper, there is no telling whose tools these are.
-        known = (
-            lazy if config.command else config.url and not (config.auth or config.headers_helper)
-        )
-        self.is_on = settings.discovery_cache and bool(known)
+        known = config.url and not (config.auth or config.headers_helper)
+        self.is_on = settings.discovery_cache and bool(settings.lazy if config.command else known)
         # A stored token rotates, so the key says only where it is stored, and a login evicts.
         self.signed_in = False
         self._folder = folder

@@ -214,6 +214,8 @@ async def request(
 ) -> T:
     """Run `action` once the server is there, all within the call's deadline."""
     session = None
+    if not server.session:
+        await server.load_modules()
     deadline = trio.current_time() + server.call_timeout - waited
     server.begin_request()
     try:

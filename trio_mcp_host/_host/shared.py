@@ -1,5 +1,6 @@
 """What all the servers of one host have in common, and what a child takes from its parent."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -52,12 +53,24 @@ class Shared:
                 folder(options.cache_dir or platformdirs.user_cache_path(_APP) / "tools")
             )
         )
-        inherited = parent._token_dir if parent else None
-        self._token_dir: Path | None = folder(options.token_dir) if options.token_dir else inherited
-        token_dir = self._token_dir or platformdirs.user_data_path(_APP) / "tokens"
-        self.credentials = Credentials(token_dir, settings, options.ssl_context, self.guard)
+        # Stored tokens are one person's, so a child has none unless it names a folder of its own.
+        # A folder that a host above it uses is not its own: the two may just share their options.
+        self.token_dir: Path | None = folder(options.token_dir) if options.token_dir else None
+        if not parent:
+            self.token_dir = self.token_dir or _default_token_dir()
+        elif self.token_dir and parent._uses_token_dir(os.path.realpath(self.token_dir)):
+            self.token_dir = None
+        self.credentials = Credentials(self.token_dir, settings, options.ssl_context, self.guard)
         self.on_elicitation: Callable[..., Any] | None = self._own_callback("on_elicitation")
         self.on_sampling: Callable[..., Any] | None = self._own_callback("on_sampling")
+
+    def _uses_token_dir(self, path: str) -> bool:
+        """Whether the tokens at `path` are this host's, an ancestor's or the command line's."""
+        if self.token_dir and os.path.realpath(self.token_dir) == path:
+            return True
+        if self.parent:
+            return self.parent._uses_token_dir(path)
+        return os.path.realpath(_default_token_dir()) == path
 
     def _own_callback(self, option: str) -> Any:
         """A child's own callback also answers what its calls draw from the parent's servers."""
@@ -69,15 +82,18 @@ class Shared:
         return partial(callback)
 
     def cache_for(self, config: ServerConfig) -> Cache:
-        account, options = str(self._token_dir or ""), self.options
-        return Cache(
-            self.cache_folder,
-            config,
-            self.settings,
-            lazy=self.settings.lazy,
-            account=account,
-            env=options.env,
-        )
+        account = str(self.token_dir) if self.token_dir and self.options.token_dir else ""
+        return Cache(self.cache_folder, config, self.settings, account, self.options.env)
+
+    def sign_in_advice(self, config: ServerConfig) -> str:
+        """What to do about a server that refuses us. The command line has the default folder."""
+        if not config.can_sign_in:
+            return "check the credentials that it is given"
+        if not self.token_dir:
+            return "give its entry the user's credentials, or the child host a token_dir of its own"
+        if self.token_dir != _default_token_dir():
+            return f"sign in with `login(host, {config.name!r})`"
+        return f"sign in with `trio-mcp-host login {config.name}`"
 
     def for_child(self, options: Options) -> tuple[Options, Settings]:
         """The options and settings of a child host, or of a query on this host."""
@@ -91,6 +107,10 @@ class Shared:
             await self.guard.aclose()
         if not (self.parent and self.outputs is self.parent.outputs):
             await self.outputs.aclose()
+
+
+def _default_token_dir() -> Path:
+    return platformdirs.user_data_path(_APP) / "tokens"
 
 
 def layer_hooks(own: HookTable | None, outer: list[HookTable]) -> list[HookTable]:

@@ -82,6 +82,7 @@ async def start_up(
         await server.prepared.wait()
     prompters = [s for s in servers if prompt_tool and could_belong_to(prompt_tool, s.config.name)]
     for server in prompters:
+        await server.load_modules()
         server.want()
     awaited = [s for s in servers if s in prompters or not (s.status.cached or s.is_resting)]
     code_is_external = any(
@@ -107,7 +108,6 @@ async def _wait(
     phase: Phase, claims: Mapping[Supervisor, list[_Claim | None]], changes: Broadcast[ServerStatus]
 ) -> list[StartupWait]:
     """Wait for each pending server until it settles, or its longest claim runs out."""
-    began = trio.current_time()
     covered = {
         server: claim
         for server, its in claims.items()
@@ -115,8 +115,13 @@ async def _wait(
         and (claim := max(filter(None, its), key=lambda claim: claim.limit, default=None))
         and claim.limit > 0
     }
-    waiting = {server.config.name: began + claim.limit for server, claim in covered.items()}
-    ended: dict[str, float] = {}
+    began = trio.current_time()
+    for server in covered:  # The limits are the servers' time, and our own imports use none of it.
+        await server.wait_attempt_begun()
+    loaded = trio.current_time()
+    waiting = {server.config.name: loaded + claim.limit for server, claim in covered.items()}
+    ended = {s.config.name: loaded for s in covered if s.status.status != "pending"}
+    waiting = {name: deadline for name, deadline in waiting.items() if name not in ended}
     with changes.watch() as statuses:
         while waiting:
             with trio.move_on_at(max(waiting.values())) as last_limit:

@@ -21,6 +21,7 @@ from .._secrets import Redactor, public_config
 from . import restricted
 from .connection import CANCEL_LIMIT
 from .dialer import Dialer
+from .modules import load_transport_modules
 from .refreshing import RefreshPace
 from .retry import Schedule
 from .shared import Shared
@@ -46,7 +47,7 @@ class Supervisor:
             status="disabled" if config.disabled else "failed" if config.error else "pending",
             error=error,
             failure=self._bad_config,
-            can_sign_in=config.can_sign_in,
+            can_sign_in=config.can_sign_in and shared.token_dir is not None,
             config=public_config(config, self.redact),
             mask=self.redact,
         )
@@ -64,6 +65,8 @@ class Supervisor:
         self._changed = trio.lowlevel.ParkingLot()
         self._life = trio.CancelScope()
         self._attempt: trio.CancelScope | None = None
+        self._is_loading = False  # An attempt is waiting for our imports, and has no deadline yet.
+        self._has_modules = False  # Those that the next attempt needs.
         self._answered = False
         # Stopping a server that runs in process would free nothing.
         self._idle_stop = None if config.type == "sdk" else shared.options.idle_stop
@@ -142,12 +145,10 @@ class Supervisor:
     def explain(self, fault: Fault, session: Session | None = None) -> Failure:
         """The fault for the user: what happened, what to do about it, and no secret."""
         output = session.peer.transport.last_output() if session else ()
-        failure, config = fault.report(self.redact, *output), self.config
-        if not isinstance(fault, AuthNeeded):
-            return failure
-        if not config.can_sign_in:
-            return attrs.evolve(failure, fix="check the credentials that it is given")
-        return attrs.evolve(failure, fix=f"sign in with `trio-mcp-host login {config.name}`")
+        failure = fault.report(self.redact, *output)
+        if isinstance(fault, AuthNeeded):
+            return attrs.evolve(failure, fix=self._shared.sign_in_advice(self.config))
+        return failure
 
     def _show(self, **changes: Any) -> None:
         before = self.status
@@ -204,6 +205,21 @@ class Supervisor:
                 self._refresh_pace.hurry()
                 await self._changed.park()
 
+    async def load_modules(self) -> None:
+        """Import what the next connection needs. Call this before starting a deadline for it."""
+        if not (self._has_modules or self._bad_config or self.status.status == "disabled"):
+            await self._load_modules(await self._shared.credentials.has_token(self.config))
+
+    async def _load_modules(self, has_token: bool) -> None:
+        await load_transport_modules(self.config, self._shared)
+        await self._shared.credentials.load_modules(self.config, has_token)
+        self._has_modules = True
+
+    async def wait_attempt_begun(self) -> None:
+        """If an attempt is waiting for our imports, wait until its deadline has started."""
+        while self._is_loading:
+            await self._changed.park()
+
     async def catch_up(self) -> None:
         """If the attempt's deadline has just passed, let the status say so."""
         while self._attempt and self._attempt.deadline <= trio.current_time():
@@ -227,9 +243,8 @@ class Supervisor:
     async def _prepare(self) -> None:
         hit = None
         if self.status.status == "pending" and self._cache.is_on:
+            self._cache.signed_in = await self._shared.credentials.has_token(self.config)
             with trio.move_on_after(CACHE_PATIENCE):
-                auth = await self._shared.credentials.auth_for(self.config)
-                self._cache.signed_in = auth is not None
                 hit = await self._cache.load()
         if hit and not self.is_retired:
             await self._adopt(hit.listing, cached=True)
@@ -283,12 +298,19 @@ class Supervisor:
     async def _connect(self) -> Session:
         """One attempt: spawn or dial, the handshake, and the whole tool list."""
         await self._dialer.wait_clear()
+        try:
+            self._is_loading = True
+            has_token = await self._shared.credentials.has_token(self.config)
+            await self._load_modules(has_token)
+        finally:
+            self._is_loading = False
+            self._changed.unpark_all()
         timeout = self.config.startup_timeout or self._shared.settings.mcp_timeout
         step = "the handshake"
         try:
             with trio.move_on_at(trio.current_time() + timeout) as self._attempt:
-                auth = await self._shared.credentials.auth_for(self.config)
-                self._cache.signed_in = auth is not None
+                auth = await self._shared.credentials.auth_for(self.config, has_token)
+                self._cache.signed_in = has_token
                 config = attrs.evolve(self.config, auth=auth)
                 session = (await self._dialer.dial(self._nursery, config)).session
                 step = "listing its tools"
@@ -300,6 +322,7 @@ class Supervisor:
                 return session
         finally:
             self._attempt = None
+            self._has_modules = False  # Somebody may store a token before the next attempt.
             self._changed.unpark_all()
         raise Fault(
             f"it timed out after {timeout:g} s (MCP_TIMEOUT) in {step}",

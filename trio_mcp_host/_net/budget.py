@@ -12,14 +12,15 @@ import weakref
 
 import trio
 
+if sys.platform != "win32":
+    import resource
+
 _of_this_run = trio.lowlevel.RunVar["Budget"]("budget")
 
 
 def descriptor_limit() -> float:
     if sys.platform == "win32":
         return math.inf
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return math.inf if limit == resource.RLIM_INFINITY else limit
 

@@ -7,6 +7,7 @@ request was cancelled just as it connected. Here a request owns its connection u
 import collections
 import contextlib
 import contextvars
+import encodings.idna  # noqa: F401  # Or the first connection would import it, within its deadline.
 import logging
 import math
 import socket

@@ -1,5 +1,6 @@
 """How we reach HTTP servers, MCP and model alike: trust, proxies and the words for a failure."""
 
+import contextlib
 import functools
 import ipaddress
 import math
@@ -35,6 +36,11 @@ async def default_ssl_context(env: Mapping[str, str]) -> ssl.SSLContext:
         return await off_loop(lambda: _trust(cafile or None, capath or None))
     except OSError as error:
         raise httpx2.ConnectError(f"cannot read SSL_CERT_FILE ({cafile}): {error}") from None
+
+
+async def load_default_ssl_context(env: Mapping[str, str]) -> None:
+    with contextlib.suppress(httpx2.ConnectError):  # The first request reports it.
+        await default_ssl_context(env)
 
 
 def proxy_for(url: httpx2.URL, env: Mapping[str, str]) -> str | None:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
 
-from ..._concurrency import off_loop, require_trio
+from ..._concurrency import ForkSafeLock, off_loop, preload, require_trio
 from ..._errors import SessionStoreError
 from ..._marks import runs_on_trio
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
@@ -44,7 +43,7 @@ _SCHEMA = (
 _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
 
 # Closing any descriptor of a file drops all of the process's locks on it.
-_creating = threading.Lock()
+_creating = ForkSafeLock()
 
 
 @runs_on_trio
@@ -155,6 +154,7 @@ class SqliteSessionStore:
                 raise SessionStoreError(f"cannot use {self.path}: {error}") from None
 
         require_trio()
+        await preload("sqlite3")
         for _ in range(_LOCK_TURNS):
             with contextlib.suppress(BlockingIOError):
                 return await off_loop(attempt, abandon_on_cancel=True)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
-from ..._concurrency import map_with_checkpoints, off_loop
+from ..._concurrency import importing, map_with_checkpoints, off_loop
 from ..._errors import ConfigError
 from ..._marks import runs_on_trio
 from ..info import ToolInfo
@@ -120,7 +120,9 @@ class EmbeddingRanker:
         return self._encoder
 
     def _load(self) -> "Encoder":
-        from ._encoder import Encoder
+        with importing:
+            from . import _vector_file  # noqa: F401  # For `_embed`, which holds no lock.
+            from ._encoder import Encoder
 
         return Encoder(self._model)
 
@@ -169,6 +171,8 @@ class EmbeddingRanker:
 
 
 _at_work: set[threading.Event] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_at_work.clear)  # A fork copies no thread.
 
 
 async def _in_thread(work: Callable[[], T]) -> T:

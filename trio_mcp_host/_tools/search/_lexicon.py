@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import snowballstemmer  # type: ignore[import-untyped]
+
 _ACCENT = re.compile("[\u0300-\u036f]")
 # The stemmer leaves the plural on an abbreviation that lacks an early vowel: PDFs, CVEs, GPUs.
 _SHORT_PLURAL = re.compile("[b-df-hj-np-tv-xz]{2,}[eu]?(?<!s)s")
@@ -41,8 +43,6 @@ def stem(word: str) -> str:
 @functools.lru_cache(maxsize=8)
 def _stemmer(thread: int) -> Callable[[str], str]:
     """One for each thread that runs a host, because a stemmer has state."""
-    import snowballstemmer  # type: ignore[import-untyped]
-
     stemmer = snowballstemmer.stemmer("english")
     stemmer.maxCacheSize = 0  # The C build's own cache would double ours.
     stem_word: Callable[[str], str] = stemmer.stemWord

@@ -7,10 +7,11 @@ import contextlib
 import hashlib
 import logging
 import sqlite3
-import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from ..._concurrency import ForkSafeLock
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -24,7 +25,7 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS vectors (
 )"""
 
 # Closing any descriptor of a file drops all of the process's locks on it.
-_creating = threading.Lock()
+_creating = ForkSafeLock()
 
 
 class VectorFile:

@@ -1,0 +1,113 @@
+"""A stored token is one person's: no child host gets one from another host."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import attrs
+import pytest
+
+from tests.auth.test_auth import scopes, service
+from tests.support.agents import converse
+from tests.support.oauth_server import oauth_server
+from trio_mcp_host import AuthError, HostOptions, login, open_host
+from trio_mcp_host._auth.token_index import _NORMAL_URL, may_hold_token
+from trio_mcp_host._host.shared import _default_token_dir
+from trio_mcp_host._transports.http.client import http_url
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+async def server():
+    async with oauth_server() as server:
+        yield server
+
+
+@contextlib.asynccontextmanager
+async def signed_in(server, parent=None, **options):
+    options = HostOptions(mcp_servers={"s": {"url": server.url}}, **options)
+    async with open_host(options, parent=parent) as host:
+        await login(host, "s", open_url=server.browser)
+        assert await scopes(host) == "read"
+        yield host, options
+
+
+async def assert_has_no_token(server, options, parent):
+    before = len(server.requests)
+    async with open_host(options, parent=parent) as child:
+        status = child.servers["s"]
+        assert (status.status, status.tools, status.can_sign_in) == ("needs-auth", (), False)
+        assert "token_dir of its own" in status.error and "login" not in status.error
+        with pytest.raises(AuthError, match="token_dir of its own"):
+            await login(child, "s", open_url=server.browser)
+    assert not any("authorization" in request.headers for request in server.requests[before:])
+
+
+@pytest.mark.parametrize("token_dir", [None, "operator"])
+async def test_a_child_does_not_act_as_the_operator(server, token_dir):
+    async with signed_in(server, token_dir=token_dir) as (host, shared_options):
+        bare = attrs.evolve(shared_options, token_dir=None)
+        keyed = HostOptions(mcp_servers={"s": {"url": server.url, "headers": {"X-API-Key": "ann"}}})
+        os.symlink(token_dir or _default_token_dir(), "alias")
+        for options in (bare, keyed, shared_options, attrs.evolve(bare, token_dir="alias")):
+            await assert_has_no_token(server, options, host)
+        async with open_host(HostOptions(token_dir="ann"), parent=host) as child:
+            await assert_has_no_token(server, shared_options, child)
+        told = await converse(host=host, mcp_servers={"own": {"url": server.url}})
+        assert {"name": "own", "status": "needs-auth"} in told.init["mcp_servers"]
+        assert not any(name.startswith("mcp__own") for name in told.init["tools"])
+
+
+async def test_a_childs_own_tokens_reach_no_other_host(server):
+    async with open_host() as root:
+        async with signed_in(server, root, token_dir="ann") as (ann, options):
+            await assert_has_no_token(server, options, ann)
+            await assert_has_no_token(server, attrs.evolve(options, token_dir=None), ann)
+        async with open_host(options, parent=root) as ann_again:
+            assert (ann_again.servers["s"].cached, await scopes(ann_again)) == (True, "read")
+        async with open_host(attrs.evolve(options, token_dir="bob"), parent=root) as bob:
+            assert (bob.servers["s"].tools, bob.servers["s"].can_sign_in) == ((), True)
+            assert "login(host, 's')" in bob.servers["s"].error
+
+
+async def test_a_child_gets_a_service_token_only_with_the_secret(server):
+    def options(**fields):
+        return HostOptions(mcp_servers={"s": {"url": server.url, **service(server, **fields)}})
+
+    async with open_host(options()) as host:
+        async with open_host(options(), parent=host) as child:
+            assert await scopes(child) == "read"
+        async with open_host(options(clientSecret="dummy-wrong"), parent=host) as child:
+            assert (child.servers["s"].status, child.servers["s"].tools) == ("needs-auth", ())
+    assert server.grant_types[:2] == ["client_credentials"] * 2
+    assert not _default_token_dir().exists()
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("http://fixture.localhost/mcp", True),
+        ("ws://fixture.localhost/mcp#part", True),
+        ("HTTP://Fixture.localhost:80/a/../mcp", True),
+        ("http://fixture.localhost/other", False),
+        ("https://fixture.localhost:8443/mcp?key=1", False),
+    ],
+)
+async def test_a_stored_token_is_found_under_any_spelling_of_its_url(url, expected):
+    shutil.copytree(Path(__file__).parents[1] / "stored/tokens-v1", "v1")
+    assert await may_hold_token(Path("v1"), url) is expected
+    assert not await may_hold_token(Path("missing"), url)
+
+
+def test_a_url_that_is_taken_for_normal_is_normal():
+    urls = [
+        f"{scheme}://{host}{port}{path}"
+        for scheme in ("http", "https")
+        for host in ("a.example", "A.example", "a.example.", "127.0.0.1", "xn--bcher-kva.example")
+        for port in ("", ":", ":80", ":443", ":080", ":8080", ":4430")
+        for path in ("", "/", "//a", "/a/", "/a/./b", "/a/..", "/a.b/C_d-e", "/\u00e9")
+    ]
+    normal = list(filter(_NORMAL_URL.fullmatch, urls))
+    assert normal and normal == [str(http_url(url)) for url in normal]

@@ -1,0 +1,50 @@
+"""Whether a token is stored for a server, found out without importing OAuth or httpx2.
+
+Those take a third of a second to load, and most servers have no token. This reads the file of
+`mcp`'s `FileOAuthStore`. In any doubt the answer is yes, and `mcp` then gives the exact one.
+"""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+import trio
+
+from .._concurrency import off_loop, preload
+
+STORE_PATIENCE = 1.0
+
+# A token is stored under the URL as httpx2 normalizes it, which leaves a URL of this form as it is.
+_NORMAL_URL = re.compile(
+    r"https?://[a-z0-9.-]+(:(?!(80|443)\b)[1-9][0-9]*)?(/[\w-][\w.-]*)*/?", re.ASCII
+)
+
+
+async def may_hold_token(folder: Path, url: str) -> bool:
+    await preload("sqlite3")
+    with trio.move_on_after(STORE_PATIENCE):
+        return await off_loop(lambda: _look_up(folder, url), abandon_on_cancel=True)
+    return True
+
+
+def _look_up(folder: Path, url: str) -> bool:
+    import sqlite3
+
+    if not os.path.exists(folder):
+        return False
+    address = f"{(folder / 'oauth.sqlite3').absolute().as_uri()}?mode=ro"
+    try:
+        with contextlib.closing(sqlite3.connect(address, STORE_PATIENCE, uri=True)) as store:
+            rows = store.execute("SELECT value FROM entries WHERE key LIKE '%/tokens/%'").fetchall()
+        records = [json.loads(value) for (value,) in rows]
+        stored = {_without_query(r["context"]["server_url"]) for r in records if r["tokens"]}
+    except (sqlite3.Error, ValueError, LookupError, TypeError):
+        return True
+    url = _without_query(re.sub("^ws", "http", url))
+    return url in stored if _NORMAL_URL.fullmatch(url) else bool(stored)
+
+
+def _without_query(url: str) -> str:
+    return re.split("[?#]", url)[0]
