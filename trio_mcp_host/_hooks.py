@@ -123,7 +123,9 @@ def matches(matcher: str | None, names: Sequence[str]) -> bool:
         return True
     if _LIST_OF_NAMES.fullmatch(matcher):
         return any(name in names for name in re.split(r"[|, ]+", matcher))
-    return re.search(matcher, names[0]) is not None
+    # `mcp__db__.*` means all of that server, and so also picks its prefix: a read of a resource.
+    prefixes = (name for name in names[1:] if name.endswith("__"))
+    return any(re.search(matcher, name) for name in (names[0], *prefixes))
 
 
 def check_hooks(hooks: object) -> None:

@@ -23,11 +23,6 @@ def as_json(value: object) -> Any:
         raise ValueError(error) from None
 
 
-def dump(model: Any) -> JsonObject:
-    """An instance of a class of `mcp.types`, in wire spelling."""
-    return dict(model.model_dump(by_alias=True, mode="json", exclude_none=True))
-
-
 def _copy(value: Any) -> Any:
     kind = type(value)
     if kind in _AS_THEY_ARE:

@@ -79,7 +79,7 @@ from ._hooks import (
     StopHookInput,
     UserPromptSubmitHookInput,
 )
-from ._tools.permissions import PermissionMode
+from ._policy.permissions import PermissionMode
 
 EffortLevel: TypeAlias = Effort
 SdkBeta: TypeAlias = str

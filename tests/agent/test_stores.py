@@ -116,7 +116,8 @@ async def test_a_reply_is_stored_before_its_calls_and_each_result_as_it_comes(
     results = [
         str(block["content"]) for block in blocks_in(model.requests[0].messages, "tool_result")
     ]
-    assert ["may have run" in text for text in results] == [True, False, True]
+    assert ["may have run" in text for text in results] == [True, False, False]
+    assert "it did not run" in results[2]
     assert ("'hi'" in results[1], second.calls) == (True, [])
 
 
@@ -194,7 +195,7 @@ async def test_a_clients_transcript_is_a_copy_of_what_is_stored(autojump_clock):
         await ask(client)
         (await client.get_transcript())[1]["content"].clear()
         entries = await client.get_transcript()
-    [stored] = store.lists.values()
+    [stored] = (its for key, its in store.lists.items() if "subpath" not in dict(key))
     assert entries == list(map(json.loads, stored))
 
 
@@ -226,8 +227,7 @@ async def test_one_that_is_overtaken_during_a_call_is_told(autojump_clock, store
         calls, server = [tool_call("mcp__s__wait"), tool_call("mcp__s__wait")], FakeServer([wait])
         model = await talk(store, calls, "Lost", session_id=ID, server=server)
         assert model.result.terminal_reason == "store_error"
-        # The other process may make that call anew. A plain store tells us too late.
-        assert len(server.calls) == (2 if isinstance(store, PlainStore) else 1)
+        assert len(server.calls) == 1  # The other process may make the second call anew.
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(slow)
@@ -268,7 +268,7 @@ async def test_bad_options_start_nothing(autojump_clock, more, error, says):
         ("DELETE FROM entries WHERE id = 2", "entry 2 .* before it is missing"),
         ("UPDATE entries SET entry = json_remove(entry, '$.content') WHERE id = 3", "content"),
         ("UPDATE entries SET entry = json_set(entry, '$.tools[0]', 5) WHERE id = 1", "damaged"),
-        ("UPDATE entries SET entry = json_set(entry, '$.version', 2) WHERE id = 3", "upgrade"),
+        ("UPDATE entries SET entry = json_set(entry, '$.version', 3) WHERE id = 3", "upgrade"),
         ("PRAGMA user_version = 2", "format 2.*upgrade"),
         ("PRAGMA application_id = 7", "other program"),
     ],

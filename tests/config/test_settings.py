@@ -61,8 +61,8 @@ def test_only_tool_search_reads_auto(text):
 
 def test_disallowing_search_wins():
     class NoSearch(HostOptions):
-        def _search_allowed(self):
-            return False
+        def _denied_tools(self):
+            return ["ToolSearch"]
 
     assert read_settings(NoSearch(tool_search=True)).tool_search is False
 

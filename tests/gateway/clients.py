@@ -26,6 +26,7 @@ class PlayedClient:
         self.capabilities = capabilities
         self._ids = itertools.count(1)
         self._replies = {}
+        self._writing = trio.Lock()
         self._put, self.unasked = trio.open_memory_channel(math.inf)
 
     async def read(self):
@@ -37,7 +38,8 @@ class PlayedClient:
                 (waiting or self._put).send_nowait(message)
 
     async def write(self, **message):
-        await self.stream.send_all(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        async with self._writing:
+            await self.stream.send_all(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
 
     async def begin(self, method, **params):
         """Send a request. Return its id, and where its reply will come."""

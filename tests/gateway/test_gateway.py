@@ -624,16 +624,13 @@ async def test_changes_reach_the_clients_that_asked_for_them(era, server_era, au
             assert (await ann.result("prompts/list"))["prompts"] == []
 
 
-async def test_a_list_that_all_clients_share_is_made_in_the_context_of_none(
-    autojump_clock, monkeypatch
-):
+async def test_a_list_that_all_clients_share_is_made_in_the_context_of_none(autojump_clock):
     user = contextvars.ContextVar("user", default="nobody")
-
-    async def list_prompts(server):
-        return [mcp_types.Prompt(name=user.get())]
-
-    async with serving({"s": library(LEGACY, "")}) as gateway:
-        monkeypatch.setattr(gateway.host, "list_prompts", list_prompts)
+    server = library(LEGACY, "")
+    server.handlers["prompts/list"] = lambda _: {
+        "prompts": [{"name": server.received[-1].context.run(user.get)}]
+    }
+    async with serving({"s": server}) as gateway:
         user.set("ann")
         async with connect(gateway) as ann:
             assert (await ann.result("prompts/list"))["prompts"] == [{"name": "s__nobody"}]

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 
 import trio_mcp_host
 from trio_mcp_host import HostOptions, open_host
+from trio_mcp_host._policy.permissions import Denials, doubts
+from trio_mcp_host._policy.policy import Policy
 from trio_mcp_host._tools import names
 from trio_mcp_host._tools.catalogue import Catalogue
-from trio_mcp_host._tools.permissions import Rules
 from trio_mcp_host._tools.search import _document, _lexicon, _words
 from trio_mcp_host.testing import FakeServer
 
@@ -123,13 +124,14 @@ async def test_tools_that_are_withdrawn_while_a_list_is_indexed_come_back_with_i
 async def test_a_second_query_with_the_same_rules_looks_at_no_tool(monkeypatch):
     catalogue = Catalogue()
     await add(catalogue, "s", "read", "drop_table")
-    denied = ["mcp__s__drop_*", "mcp__*__erase", "mcp__s__typo_*"]
-    first = await Rules((), denied, ["s"]).visible(catalogue.view)
+    denials = Policy((Denials(frozenset({"mcp__s__drop_*", "mcp__*__erase", "mcp__s__typo_*"})),))
+    first = await catalogue.view.without(denials.hides, denials)
     assert (list(first), "mcp__s__drop_table" in first) == (["mcp__s__read"], False)
-    assert Rules((), denied, ["s"]).misspelt(catalogue.view) == ["mcp__s__typo_*"]
-    assert len(await Rules((), (), ["s"]).visible(catalogue.view)) == 2
-    monkeypatch.delattr(Rules, "denies")
-    second = await Rules((), denied, ["s"]).visible(Catalogue(catalogue).view)
+    [doubt] = doubts(denials, catalogue.view, ["s"])
+    assert "mcp__s__typo_*" in doubt
+    assert len(await catalogue.view.without(Policy().hides, Policy())) == 2
+    monkeypatch.delattr(Denials, "judge")
+    second = await Catalogue(catalogue).view.without(denials.hides, denials)
     assert second.by_server["s"] is first.by_server["s"]
 
 
@@ -148,14 +150,14 @@ async def test_a_child_takes_no_memory_for_its_parents_tools():
     parent = Catalogue()
     for server in range(20):
         await add(parent, f"s{server}", *(f"tool_{n}" for n in range(100)))
-    await Rules((), (), ()).visible(parent.view)
+    await parent.view.without(Policy().hides, Policy())
     found(parent, "send")
     gc.collect()
     tracemalloc.start()
     try:
         child = Catalogue(parent)
         await add(child, "mail", "send")
-        assert len(await Rules((), (), ()).visible(child.view)) == 2001
+        assert len(await child.view.without(Policy().hides, Policy())) == 2001
         assert found(child, "send") == [("mcp__mail__send", "")]
         assert tracemalloc.get_traced_memory()[0] < 25_000
     finally:

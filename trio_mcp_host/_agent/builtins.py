@@ -1,86 +1,60 @@
-"""The definitions of the tools that the host itself provides."""
+"""The local tools that only a conversation has: searching, and waiting for servers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+
+from .._calls import local
+from .._calls.caller import Call
+from .._calls.local import DETAIL, define, local_tool, text_result
+from .._calls.saved import Outputs
+from .._calls.toolset import LocalTool, Toolset
+from .._json import JsonObject
+from .._tools.search import Ranker
 
 SEARCH = "ToolSearch"
 WAIT = "WaitForMcpServers"
-READ_OUTPUT = "ReadToolOutput"
-LIST_RESOURCES = "ListMcpResourcesTool"
-READ_RESOURCE = "ReadMcpResourceTool"
-CALL = "CallTool"
+READ_OUTPUT: str = local.READ_OUTPUT["name"]
+RESOURCE_TOOLS = local.LIST_RESOURCES.name, local.READ_RESOURCE.name
 STRUCTURED_OUTPUT = "StructuredOutput"  # Defined by `output_format`.
 
+SEARCH_WAIT = 5.0
 
-def _define(
-    name: str, description: str, required: Sequence[str] = (), /, **fields: tuple[str, str]
-) -> tuple[str, Mapping[str, Any]]:
-    properties = {key: {"type": kind, "description": text} for key, (kind, text) in fields.items()}
-    schema = {"type": "object", "properties": properties, "required": list(required)}
-    return name, {"name": name, "description": description, "input_schema": schema}
+_SEARCH = local.search_definition(
+    SEARCH, "Find tools and load their definitions, so that you can call them.", "loads"
+)
+_WAIT = define(WAIT, "Wait for the MCP servers that are still connecting, to get their tools.")
 
 
-DEFINITIONS = dict(
-    [
-        _define(
-            SEARCH,
-            "Find tools and load their definitions, so that you can call them. Describe what you "
-            'need in a few words, such as "create a calendar event". A word that starts with + is '
-            'required. "select:name,name" loads tools by name.',
-            ["query"],
-            query=("string", "Keywords, or select: and names"),
-            max_results=("integer", "5 by default"),
-        ),
-        _define(WAIT, "Wait for the MCP servers that are still connecting, to get their tools."),
-        _define(
-            READ_OUTPUT,
-            "Read or search a result that was too large and was saved to a file. Lines are "
-            "numbered, and a very long one counts as several.",
-            ["path"],
-            path=("string", "The path that the notice gave"),
-            offset=("integer", "The number of the first line to read; 1 by default"),
-            limit=("integer", "How many lines at most; 200 by default"),
-            pattern=("string", "Only lines with this plain text, in any case. a|b is either."),
-        ),
-        _define(
-            LIST_RESOURCES,
-            "List the resources and resource templates of MCP servers.",
-            server=("string", "One server's name; all of them by default"),
-        ),
-        _define(
-            READ_RESOURCE,
-            "Read a resource from an MCP server.",
-            ["server", "uri"],
-            server=("string", "The server's name"),
-            uri=("string", "The resource's URI"),
-        ),
+def local_tools(outputs: Outputs, ranker: Ranker | None) -> list[LocalTool]:
+    return [
+        local_tool(_SEARCH, partial(_search, ranker=ranker)),
+        local_tool(_WAIT, _wait),
+        local.output_reader(outputs.read),
+        local.LIST_RESOURCES,
+        local.READ_RESOURCE,
     ]
-)
-
-# For a model whose `tools` cannot grow. A call to it is unwrapped as soon as it is read.
-_, CALL_DEFINITION = _define(
-    CALL,
-    "Call a tool whose definition was given in a message, and is not among your own tools.",
-    ["name", "arguments"],
-    name=("string", "The tool's full name"),
-    arguments=("object", "Its arguments, as its input_schema describes them"),
-)
 
 
-def read_arguments(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A built-in's arguments, with numbers that came as text converted. Raises `ValueError`."""
-    schema = DEFINITIONS[name]["input_schema"]
-    arguments = {}
-    for key, field in schema["properties"].items():
-        value = given.get(key)
-        if value is None:
-            if key in schema["required"]:
-                raise ValueError(f"{name} needs {key!r}")
-        elif field["type"] == "string" and isinstance(value, str):
-            arguments[key] = value
-        elif field["type"] == "integer" and (digits := str(value).removesuffix(".0")).isdecimal():
-            arguments[key] = max(int(digits), 1)  # type: ignore[assignment]
-        else:
-            kind = "a string" if field["type"] == "string" else "a positive whole number"
-            raise ValueError(f"{name}: {key!r} must be {kind}")
-    return arguments
+async def _search(
+    toolset: Toolset, call: Call, query: str, max_results: int = 5, *, ranker: Ranker | None
+) -> JsonObject:
+    servers = toolset.servers()
+    newcomers = [name for name, s in servers.items() if not (s.has_settled or s.status.cached)]
+    await toolset.fleet.wait_settled(newcomers, SEARCH_WAIT)
+    hits = await toolset.search(query, max_results, ranker)
+    lines = [f"{hit.name}: {' '.join(hit.description[:160].split())}" for hit in hits]
+    lines.insert(0, "You can now call:" if hits else "No tool matches. Try other words.")
+    if missing := [name for name in newcomers if not servers[name].has_settled]:
+        lines.append(f"Still connecting, and not searched: {', '.join(missing)}")
+    return text_result("\n".join(lines)) | {DETAIL: hits}
+
+
+async def _wait(toolset: Toolset, call: Call) -> JsonObject:
+    # The tools of a cached server are on offer already, and a wait would start it.
+    pending = {
+        name: server
+        for name, server in toolset.servers().items()
+        if server.status.status == "pending" and not server.status.cached
+    }
+    await toolset.fleet.wait_settled(pending, toolset.fleet.shared.settings.mcp_timeout)
+    lines = [f"{name}: {server.status.status}" for name, server in pending.items()]
+    return text_result("\n".join(lines) or "No server is connecting.")

@@ -13,8 +13,9 @@ import trio
 from .._concurrency import hidden_nursery, require_trio, values_of
 from .._errors import CallError, ClosedError, HostError
 from .._facade.host import Host
+from .._json import as_json
 from .._marks import Holds
-from .._tools.permissions import PermissionMode, check_mode
+from .._policy.permissions import PermissionMode, check_mode
 from ..models import Model
 from .conversation import Conversation, open_conversation
 from .handoff import Handoff
@@ -23,7 +24,6 @@ from .messages import Message, ResultMessage
 from .model.compaction import context_usage
 from .options import AgentOptions
 from .prompts import Prompt, blocks_of
-from .transcript.entries import copied
 
 MAX_QUEUED_PROMPTS = 1000
 
@@ -128,7 +128,7 @@ class AgentClient:
     async def set_permission_mode(self, mode: PermissionMode) -> None:
         """Judge later calls under `mode`."""
         check_mode(mode)
-        self._session.conversation.toolbox.approver.mode = mode
+        self._session.conversation.set_permission_mode(mode)
         await trio.lowlevel.checkpoint()
 
     async def get_mcp_status(self) -> dict[str, Any]:
@@ -146,12 +146,12 @@ class AgentClient:
         await trio.lowlevel.checkpoint()
         entries = self._session.conversation.transcript.entries
         kept = len(entries[0].get("kept", ())) if entries else 0  # They are inside the first.
-        return list(map(copied, entries[:1] + entries[1 + kept :]))
+        return list(map(as_json, entries[:1] + entries[1 + kept :]))
 
     async def get_server_info(self) -> dict[str, Any]:
         """For claude_agent_sdk programs, which ask for slash commands and styles. We have none."""
         await trio.lowlevel.checkpoint()
-        self._session.conversation.toolbox.view.check_open()
+        self._session.conversation.toolset.fleet.check_open()
         return {"commands": [], "output_style": "default", "available_output_styles": ["default"]}
 
     async def reconnect_mcp_server(self, server_name: str) -> None:

@@ -2,26 +2,33 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import trio
 
+from .._calls.caller import Approver, Call, Caller
+from .._calls.hooks import Hooks
+from .._calls.saved import Outputs
+from .._calls.toolset import Toolset
 from .._concurrency import hidden_nursery, preload
 from .._config.settings import Settings, read_settings
-from .._errors import ConfigError
+from .._errors import ConfigError, HostError
 from .._facade.host import Host, read_servers, start_host
-from .._facade.view import HostView
-from .._tools.content import text_block
-from .._tools.permissions import Rules
+from .._host.shared import layer_hooks
+from .._policy.permissions import Allowances, Denials, PermissionMode, Reserved
+from .._policy.policy import Clause, Policy, ReadOnly, ServersWishes, Verdict
 from ..models import Model
 from ..models._choose import choose_model
-from . import builtins
+from . import approval, builtins
 from . import options as agent_options
 from .messages import SystemMessage
 from .model.cost import Ledger
 from .options import AgentOptions
-from .stores.journal import Journal, open_journal
+from .stores.journal import Journal, Writer, open_journal
 from .toolbox import Toolbox
+from .transcript.calls import CALL_TOOL
 from .transcript.render import definition_text
 
 if TYPE_CHECKING:
@@ -36,31 +43,31 @@ async def open_conversation(
     agent_options.check(options)
     opens_host = host is None
     if host:
-        view = HostView(host)
-        opens_host = agent_options.needs_child(options, view)
-        options, settings = agent_options.on_shared_host(options, view)
+        opens_host = agent_options.brings_servers(options, host._fleet)
+        options, settings = agent_options.on_shared_host(options, host._fleet)
     else:
         settings = read_settings(options)
     async with contextlib.AsyncExitStack() as stack:
         output_format = await _read_output_format(options)
+        if options.on_elicitation or options.on_sampling:
+            await preload("mcp_types")  # Their questions need it, within a call's deadline.
         models = _Models(settings, stack, Ledger(options.prices, options.max_budget_usd))
         model = await models.get(options.model)
         fallback = await models.get(options.fallback_model) if options.fallback_model else None
         configs = await read_servers(options, settings) if opens_host else []
         servers = {*(host.servers if host else ()), *(config.name for config in configs)}
-        if problems := Rules(options.allowed_tools, (), servers).problems:
-            raise ConfigError(f"allowed_tools: {problems[0]}")
+        Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
         journal = await open_journal(options, settings.cwd)
         if host is None or opens_host:
             host = await stack.enter_async_context(start_host(options, settings, configs, host))
         conversation = Conversation(
             host, options, settings, models, model, fallback, journal, output_format
         )
-        stack.push_async_callback(conversation.toolbox.outputs.aclose)
+        stack.push_async_callback(conversation.outputs.aclose)
         if options.ranker and conversation.toolbox.searching:
             nursery = await stack.enter_async_context(hidden_nursery())
             stack.callback(nursery.cancel_scope.cancel)
-            nursery.start_soon(conversation.toolbox.view.embed_in_background, options.ranker)
+            nursery.start_soon(host._fleet.embed_in_background, options.ranker)
         yield conversation
 
 
@@ -119,18 +126,58 @@ class Conversation:
         self.output_format = output_format
         self.journal = journal
         self.transcript = journal.transcript
-        self.toolbox = Toolbox(host, options, settings, self.transcript)
-        self.toolbox.outputs.archive = journal
+        self.writer = Writer(journal)  # Each prompt brings its own.
         self.session_id = journal.session_id
         self.prompt_id = ""
-        self.hooks = self.toolbox.hooks
-        self.hooks.session_fields = lambda: {
-            "session_id": self.session_id,
-            "prompt_id": self.prompt_id,
-            "permission_mode": self.toolbox.approver.mode,
-        }
         self._cwd = settings.cwd
         self._models = models
+        self._turn_to_ask = trio.Lock()
+
+        fleet = host._fleet
+        self.outputs = Outputs(fleet.shared.outputs, settings.max_output_tokens, journal)
+        layers = layer_hooks(options.hooks, fleet.shared.hooks)
+        self.hooks = Hooks(layers, settings.cwd, self._fields_for_hooks)
+        caller = Caller(
+            hooks=self.hooks, answerers=fleet.answerers_with(options), on_start=self._record_start
+        )
+        self.toolset = Toolset(fleet, caller, builtins.local_tools(self.outputs, options.ranker))
+        self.toolbox = Toolbox(self.toolset, self.transcript, search=settings.tool_search)
+        self._can_use_tool, self.reserved = options.can_use_tool, Policy()
+        if prompt_tool := options.permission_prompt_tool_name:
+            self._can_use_tool = approval.by_prompt_tool(host._toolset, prompt_tool)
+            self.reserved = Policy((Reserved(prompt_tool),))
+        self.set_permission_mode(options.permission_mode or "default")
+
+    def set_permission_mode(self, mode: PermissionMode) -> None:
+        self.mode, options, toolset = mode, self.options, self.toolset
+        denied = toolset.fleet.denied_tools().union(options.disallowed_tools)
+        clauses: list[Clause] = [ServersWishes(), Denials(denied)]
+        if mode != "bypassPermissions":
+            clauses.append(Allowances(frozenset(options.allowed_tools), Verdict.ASK))
+        if mode == "plan":
+            clauses.append(ReadOnly())
+        ask = partial(approval.ask, self._can_use_tool) if self._can_use_tool else None
+        toolset.caller = attrs.evolve(
+            toolset.caller,
+            policy=Policy(tuple(clauses)) & self.reserved,
+            approver=None if mode == "dontAsk" else Approver(ask, self._turn_to_ask),
+        )
+
+    def _fields_for_hooks(self) -> dict[str, str]:
+        ids = {"session_id": self.session_id, "prompt_id": self.prompt_id}
+        return {**ids, "permission_mode": self.mode}
+
+    async def _record_start(self, call: Call) -> None:
+        """A server's tool runs only once the store has taken an entry that says so.
+
+        Of two processes that go on from the same entry, only one can store that. And whoever
+        resumes the conversation later can tell the model which calls may have run.
+        """
+        if call.name not in self.toolset.local:
+            self.transcript.add("begun", tool_use_id=call.id)
+            await self.writer.try_flush(verify=True)
+            if self.writer.failure:
+                raise HostError("The call did not run: the conversation could not be stored.")
 
     async def set_model(self, model: str | Model | None) -> None:
         self.model = await self._models.get(model)
@@ -141,9 +188,7 @@ class Conversation:
         if not transcript.entries:
             transcript.add("opening", **await self.opening())
             return
-        for id in transcript.open_calls():
-            text = "The conversation was cut off before this call had a result; it may have run."
-            transcript.add("result", tool_use_id=id, content=[text_block(text)], is_error=True)
+        transcript.close_open_calls("The conversation was cut off before this call had a result")
         if system_prompt is not None and system_prompt != (transcript.system_prompt or ""):
             transcript.add("revision", reason="system_prompt", system_prompt=system_prompt)
         await self.toolbox.add_news()
@@ -176,7 +221,7 @@ class Conversation:
         return {
             "cwd": self.journal.directory,
             "system_prompt": (transcript if transcript.entries else self.options).system_prompt,
-            "call_tool": builtins.CALL_DEFINITION if fixed else None,
+            "call_tool": CALL_TOOL if fixed else None,
             **fields,
         }
 
@@ -190,7 +235,7 @@ class Conversation:
             "tools": [*answering, *await self.toolbox.names()],
             "model": name_of_model(self.model),
             "cwd": str(self._cwd),
-            "permissionMode": self.toolbox.approver.mode,
+            "permissionMode": self.mode,
             "session_id": self.session_id,
         }
         return SystemMessage("init", data)

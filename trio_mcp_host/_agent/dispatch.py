@@ -1,53 +1,43 @@
 """Running one reply's calls. Whatever goes wrong with a call is its result, for the model."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import attrs
 import trio
 
-from .._calls.hook_outputs import Answer
+from .._calls.caller import Call, Denied
+from .._calls.local import DETAIL
+from .._calls.toolset import REFRESH_WAIT
 from .._concurrency import hidden_nursery
 from .._errors import HostError, UnknownNameError
-from .._host.calls import NO_ANSWER, Call, take_path
-from .._json import dump
+from .._json import as_json
 from .._tools import content
 from .._tools.content import text_block
-from .._tools.info import ToolInfo
-from .._tools.permissions import resources_of
 from . import builtins
-from .approval import PermissionResultDeny
-from .builtin_calls import BuiltinCall
-from .tool_use import Outcome, Refusal, ToolUse
-from .toolbox import Toolbox
-
-if TYPE_CHECKING:
-    import mcp_types
+from .conversation import Conversation
+from .transcript.calls import ToolUse
 
 MAX_TOGETHER = 10
-REFRESH_WAIT = 2.0
 
 
 class Dispatch:
     """The calls of one prompt."""
 
-    def __init__(
-        self,
-        toolbox: Toolbox,
-        interrupt: Callable[[], None],
-        on_outcome: Callable[[ToolUse, Outcome], Awaitable[None]],
-    ) -> None:
+    def __init__(self, conversation: Conversation, interrupt: Callable[[], None]) -> None:
         self.denials: list[dict[str, Any]] = []
-        self.halted = False  # Calls under way go on, and no other begins.
-        self._toolbox = toolbox
-        self._view = toolbox.view
+        # Each result's `structuredContent`, by its call's id. The transcript has it only as text.
+        self.structured: dict[str, Any] = {}
+        self._conversation = conversation
+        self._toolset = conversation.toolset
         self._interrupt = interrupt
-        self._on_outcome = on_outcome
-        self._begun: set[str] = set()
-        self._called: set[str] = set()
 
-    async def run(self, calls: Sequence[ToolUse]) -> None:
-        for read_only, neighbours in itertools.groupby(calls, self._is_read_only):
+    async def run(self, uses: Sequence[ToolUse]) -> None:
+        """Give each a result. If the store fails, calls under way go on, and no other begins."""
+        tools = self._toolset.fleet.catalogue.tools
+        called = {tool.server for use in uses if (tool := tools.get(use.name))}
+        for read_only, neighbours in itertools.groupby(uses, self._is_read_only):
             group = list(neighbours)
             if read_only and len(group) > 1:
                 queue = iter(group)
@@ -58,98 +48,73 @@ class Dispatch:
                 await self._work_through(group)
         # If a call changed its server's tools, the next turn should see that.
         with trio.move_on_after(REFRESH_WAIT):
-            while self._called:
-                await self._view.wait_refreshed(self._called.pop())
+            for server in filter(None, map(self._toolset.fleet.servers.get, called)):
+                await server.wait_refreshed()
 
-    def outcome_of(self, call: ToolUse) -> Outcome:
-        """For a call that was left without one, because `run` was cancelled or halted."""
-        fate = "it may have run" if call.id in self._begun else "it did not run"
-        return Outcome([text_block(f"The call was interrupted; {fate}.")], is_error=True)
-
-    def _is_read_only(self, call: ToolUse) -> bool:
-        tool = self._view.catalogue.tools.get(call.name)
+    def _is_read_only(self, use: ToolUse) -> bool:
+        tool = self._toolset.fleet.catalogue.tools.get(use.name)
         return tool is not None and tool.read_only
 
-    async def _work_through(self, calls: Iterable[ToolUse]) -> None:
-        for call in calls:
+    async def _work_through(self, uses: Iterable[ToolUse]) -> None:
+        conversation = self._conversation
+        for use in uses:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if self.halted:
+            if conversation.writer.failure:  # Another process may have taken over.
                 return
             try:
-                outcome = await self._run(call)
+                fields = await self._run(use)
             except HostError as error:
-                outcome = Outcome([text_block(str(error))], is_error=True)
-            self._begun.discard(call.id)
-            await self._on_outcome(call, outcome)
+                if isinstance(error, Denied):
+                    self._note_denial(error)
+                fields = {"content": [text_block(str(error))], "is_error": True}
+            conversation.transcript.add("result", tool_use_id=use.id, **fields)
+            await conversation.writer.try_flush()
 
-    async def _run(self, call: ToolUse) -> Outcome:
-        if call.input is None:
-            raise Refusal("The call did not run: its arguments were cut off or malformed.")
-        toolbox = self._toolbox
-        if toolbox.hooks.stop_reason is not None:
-            raise Refusal("The call did not run: a hook has ended the prompt.")
-        if call.name in builtins.DEFINITIONS and not toolbox.rules.denies_name(call.name):
-            return await self._run_builtin(call, call.input)
-        since = trio.current_time()
-        tool = await self._find(call, call.input)
-        toolbox.load(tool)
+    async def _run(self, use: ToolUse) -> dict[str, Any]:
+        """The fields of the call's `result` entry."""
+        conversation = self._conversation
+        if use.name == builtins.STRUCTURED_OUTPUT and conversation.output_format:
+            return await conversation.output_format.result_of(use.input)
+        call = await self._find(use)
+        result = await self._toolset.run(call)
+        blocks, is_error = content.of_result(result), result["isError"]
+        # The local tools that read from no server keep their own results short.
+        if call.server or call.name in builtins.RESOURCE_TOOLS:
+            if notice := await conversation.outputs.limit(call.tool, blocks):
+                # With its images, a result is still of use.
+                blocks, is_error = notice, is_error or len(notice) == 1
+        self.structured[use.id] = result.get("structuredContent")
+        found = result.get(DETAIL, ()) if call.name == builtins.SEARCH else ()
+        return {
+            "content": blocks,
+            "is_error": is_error or None,
+            **conversation.toolbox.found(found),
+        }
 
-        async def permit(asked: Call, hooks_said: Answer) -> Mapping[str, Any]:
-            arguments = await self._permit(asked, tool, hooks_said)
-            self._begun.add(call.id)
-            self._called.add(tool.server)
-            return arguments
-
-        made = self._make(call, tool, toolbox.definition(tool).restore(call.input))
-        made.waited, made.permit = trio.current_time() - since, permit
-        return await toolbox.within_limit(tool, _outcome(await self._view.call_tool(made)))
-
-    async def _run_builtin(self, call: ToolUse, arguments: dict[str, Any]) -> Outcome:
-        made = self._make(call, _stand_in(call.name), arguments)
-        builtin = BuiltinCall(made, self._toolbox, self._permit)
-        made.permit = builtin.permit
-        result = await take_path(made, builtin.run, lambda o: (o.blocks, o.is_error))
-        return await builtin.within_limit(
-            result if isinstance(result, Outcome) else _outcome(result)
-        )
-
-    def _make(self, call: ToolUse, tool: ToolInfo, arguments: dict[str, Any]) -> Call:
-        return Call(tool, arguments, id=call.id, hooks=self._toolbox.hooks)
-
-    async def _find(self, call: ToolUse, arguments: dict[str, Any]) -> ToolInfo:
-        toolbox, view = self._toolbox, self._view
-        if call.name not in view.catalogue.tools:
-            owners = view.possible_owners(call.name)
-            if owners and all(map(toolbox.hides, owners)):  # A denial, which starts no server.
-                made = self._make(call, _stand_in(call.name), arguments)
-                await self._permit(made, resources_of(owners[0]), NO_ANSWER)
+    async def _find(self, use: ToolUse) -> Call:
+        toolbox = self._conversation.toolbox
+        if use.input is None:
+            raise HostError("The call did not run: its arguments were cut off or malformed.")
+        if self._toolset.caller.hooks.stop_reason is not None:
+            raise HostError("The call did not run: a hook has ended the prompt.")
         try:
-            tool = await view.find_tool(
-                call.name, lambda server: not toolbox.hides(server), toolbox.could_run
-            )
-            if tool is not toolbox.prompt_tool():
-                return tool
+            call = await self._toolset.find(use.name, use.input, id=use.id)
         except UnknownNameError:
-            pass  # Its hint might name a hidden tool.
-        hint = f" Find tools with {builtins.SEARCH}." if toolbox.searching else ""
-        raise Refusal(f"There is no tool named {call.name[:200]!r}.{hint}")
+            if use.name in self._toolset.local:
+                raise
+            call = None
+        if call is None or self._conversation.reserved.hides(call.tool):
+            hint = f" Find tools with {builtins.SEARCH}." if toolbox.searching else ""
+            raise HostError(f"There is no tool named {use.name[:200]!r}.{hint}")
+        if use.name in self._toolset.local or not call.server:
+            return call
+        toolbox.load(call.tool)
+        return attrs.evolve(call, arguments=toolbox.definition(call.tool).restore(use.input))
 
-    async def _permit(self, call: Call, tool: ToolInfo, hooks_said: Answer) -> Mapping[str, Any]:
-        answer = await self._toolbox.approver.decide(self._toolbox.rules, call, tool, hooks_said)
-        arguments = dict(call.arguments)
-        if isinstance(answer, PermissionResultDeny):
-            denial = {"tool_name": call.tool.name, "tool_use_id": call.id, "tool_input": arguments}
-            self.denials.append(denial)
-            if answer.interrupt:
-                self._interrupt()
-            raise Refusal(answer.message)
-        return arguments if answer.updated_input is None else answer.updated_input
-
-
-def _stand_in(name: str) -> ToolInfo:
-    """For a name that no server lists, such as a built-in tool's."""
-    return ToolInfo(name=name, server="", tool=name, annotations={"readOnlyHint": True})
-
-
-def _outcome(result: "mcp_types.CallToolResult") -> Outcome:
-    return Outcome(content.of_result(dump(result)), result.is_error, result.structured_content)
+    def _note_denial(self, denied: Denied) -> None:
+        call = denied.call
+        self.denials.append(
+            {"tool_name": call.name, "tool_use_id": call.id, "tool_input": as_json(call.arguments)}
+        )
+        if denied.interrupt:
+            self._interrupt()

@@ -1,65 +1,53 @@
-"""The agent loop: model, tools, model, until the model has nothing more to call.
+"""The agent loop: take the step that the transcript calls for, until that is to finish.
 
 It is a plain coroutine that hands each message to `emit`, and not a generator, because a generator
 must not yield from inside a nursery or a cancel scope.
 """
 
-import copy
-import itertools
-from collections.abc import Container, Mapping, Sequence
+import json
+from collections.abc import Container, Sequence
 from typing import Any
 
-import attrs
 import trio
 
 from .. import _telemetry as telemetry
-from .._calls.hooks import text_of
 from .._errors import ModelError, SessionStoreError
-from .._tools.content import Block, text_block
+from .._json import as_json
+from .._tools.content import Block, text_block, text_of
 from ..models import ModelReply
-from . import builtins
+from . import reports
 from .conversation import Conversation, name_of_model
 from .dispatch import Dispatch
-from .messages import (
-    AssistantMessage,
-    ContentBlock,
-    Emit,
-    ResultMessage,
-    StreamEvent,
-    SystemMessage,
-    TextBlock,
-    ThinkingBlock,
-    ToolResultBlock,
-    ToolUseBlock,
-    UserMessage,
-)
+from .messages import Emit, ResultMessage, StreamEvent, SystemMessage
 from .model.asking import REFUSED, Asker
 from .model.compaction import Compactor, read_command
 from .model.cost import OverBudget
 from .stores.journal import Writer
-from .tool_use import Outcome, ToolUse, read_reply
 from .tracing import traced_prompt
-from .transcript.entries import Entry, copied, new_id
+from .transcript.calls import read_reply
+from .transcript.entries import Entry, new_id
 from .transcript.render import revised
+from .transcript.steps import (
+    TOO_LONG,
+    AskModel,
+    CheckAnswer,
+    Compact,
+    Finish,
+    RunCalls,
+    next_step,
+)
+from .transcript.turns import Turn, Turns
 
-MAX_FRUITLESS_TURNS = 5  # In a row, in which the model made no call that could be read.
 MAX_OBJECTIONS = 8  # In a row, by `Stop` hooks, with no call in between.
 MAX_COMPACTIONS = 3  # For one request. Each keeps less than the one before.
 
+_INTERRUPTED = "The call was interrupted"
 # The `subtype` for each `terminal_reason` that is a limit of the application's.
 _LIMITS = {
     "max_turns": "error_max_turns",
     "budget_exhausted": "error_max_budget_usd",
     "structured_output_retry_exhausted": "error_max_structured_output_retries",
 }
-
-
-@attrs.frozen
-class _Ending:
-    reason: str
-    error: str | None = None
-    status: int | None = None
-    kind: str | None = None  # Of the model's error.
 
 
 class Run:
@@ -73,18 +61,11 @@ class Run:
         self._asked_in = telemetry.current_context()  # A client runs it later, in its own task.
         self._scope = trio.CancelScope()
         self._asker = Asker(conversation)
-        self._dispatch = Dispatch(conversation.toolbox, self.interrupt, self._record)
+        self._dispatch = Dispatch(conversation, self.interrupt)
         self._compactor = Compactor(conversation, self._asker)
-        self._attempts = (
-            conversation.output_format.attempts() if conversation.output_format else None
-        )
         self._writer = Writer(conversation.journal)
-        self._unanswered: list[ToolUse] = []
-        self._outcomes: dict[str, Outcome] = {}
-        self._turns = 0
-        self._objections: int | None = None  # Until a `Stop` hook has made one.
-        self._text = ""
-        self._stop_reason: str | None = None
+        self._turns = Turns()  # The transcript's, once the prompt is in it.
+        self._reported: Turn | None = None  # The last whose results have been emitted.
 
     def interrupt(self) -> None:
         self._scope.cancel()
@@ -96,194 +77,113 @@ class Run:
 
     async def _run(self, emit: Emit) -> ResultMessage:
         began = trio.current_time()
+        self._conversation.writer = self._writer
         try:
-            ending = await self._to_ending(emit)
+            finish = await self._to_finish(emit)
         except BaseException:
-            self._close_calls()
+            self._transcript.close_open_calls(_INTERRUPTED)
             await self._writer.finish_in_haste()
             raise
         await self._writer.finish()
         if self._writer.failure:
-            ending = _Ending("store_error", str(self._writer.failure))
-        return self._result(ending, began)
+            finish = Finish("store_error", str(self._writer.failure))
+        return self._result(finish, began)
 
-    async def _to_ending(self, emit: Emit) -> _Ending:
+    async def _to_finish(self, emit: Emit) -> Finish:
         await self._conversation.catch_up()
         init = await self._conversation.init_message()
         instructions = read_command(self._prompt)
         earlier = {e["uuid"] for e in self._transcript.since_reply() if e["type"] == "prompt"}
-        prompt, ending = None, _Ending("aborted", "The prompt was interrupted.")
+        finish = Finish("aborted", "The prompt was interrupted.")
         with self._scope:
             self._hooks.reset()
-            if instructions is None:
-                prompt = self._compactor.prompt = await self._submit()
+            blocked = await self._submit() if instructions is None else None
             await self._writer.try_flush(verify=True)
             await emit(init)
             try:
                 await self._writer.flush()
                 if instructions is not None:
-                    ending = await self._compact(instructions, emit)
-                elif prompt:
-                    ending = await self._loop(emit)
-                else:
+                    finish = await self._compact_on_request(instructions, emit)
+                elif blocked:
                     await self._relay_hooks(emit)
-                    ending = _Ending("hook_stopped")
+                    finish = blocked
+                else:
+                    finish = await self._take_steps(emit)
             except ModelError as error:
-                ending = _Ending("api_error", str(error), error.status, error.kind)
+                finish = Finish("api_error", str(error), status=error.status, kind=error.kind)
             except SessionStoreError as error:
-                ending = _Ending("store_error", str(error))
+                finish = Finish("store_error", str(error))
             except OverBudget as error:
-                ending = _Ending("budget_exhausted", str(error))
-        if self._unanswered:
-            await emit(self._answer_calls())
-            await self._relay_hooks(emit)
-        failed_at_once = ending.error and ending.reason != "aborted" and not self._turns
-        if prompt and (ending.kind == "refusal" or failed_at_once):
-            self._withdraw(prompt, earlier if ending.kind in REFUSED else ())
-        return ending
+                finish = Finish("budget_exhausted", str(error))
+        await self._report_results(emit)
+        failed_at_once = finish.error and finish.reason != "aborted" and not self._turns.count
+        if (prompt := self._compactor.prompt) and (finish.kind == "refusal" or failed_at_once):
+            self._withdraw(prompt, earlier if finish.kind in REFUSED else ())
+        return finish
 
-    async def _compact(self, instructions: str, emit: Emit) -> _Ending:
-        if not await self._compactor.compact("manual", instructions or None, emit):
-            self._text = "There is nothing to compact."
-        await self._relay_hooks(emit)
-        return _Ending("completed")
-
-    async def _submit(self) -> Entry | None:
+    async def _submit(self) -> Finish | None:
         """Add the prompt to the transcript, unless a hook turns it away."""
         self._conversation.prompt_id = new_id()
         said = await self._hooks.fire("UserPromptSubmit", prompt=text_of(self._prompt))
         context, self._hooks.for_model = "\n\n".join(self._hooks.for_model), []
-        if said.decision != "deny" and self._hooks.stop_reason is None:
-            return self._transcript.add("prompt", content=self._prompt, context=context or None)
-        reason = said.reason or self._hooks.stop_reason
-        self._text = f"A UserPromptSubmit hook blocked the prompt{f': {reason}' if reason else '.'}"
+        if said.decision == "deny" or self._hooks.stop_reason is not None:
+            reason = said.reason or self._hooks.stop_reason
+            text = f"A UserPromptSubmit hook blocked the prompt{f': {reason}' if reason else '.'}"
+            return Finish("hook_stopped", text=text)
+        entry = self._transcript.add("prompt", content=self._prompt, context=context or None)
+        self._compactor.prompt, self._turns = entry, self._transcript.turns
         return None
 
-    async def _relay_hooks(self, emit: Emit) -> None:
-        """Pass on what hooks have had to say to the model, and to the user."""
-        for_model, for_user = self._hooks.take_remarks()
-        if for_model:
-            self._transcript.add("notice", text="\n\n".join(for_model))
-        for text in for_user:
-            data = {"type": "system", "subtype": "informational", "content": text}
-            await emit(SystemMessage("informational", data))
-
-    async def _may_stop(self, emit: Emit) -> bool:
-        """Whether the `Stop` hooks let the model's reply be its last."""
-        active = self._objections is not None
-        await self._hooks.fire("Stop", stop_hook_active=active, last_assistant_message=self._text)
-        objections = (self._objections or 0) + 1
-        if self._hooks.stop_reason is not None or objections > MAX_OBJECTIONS:
-            self._hooks.for_model.clear()
-        goes_on = bool(self._hooks.for_model)
-        self._objections = objections
+    async def _compact_on_request(self, instructions: str, emit: Emit) -> Finish:
+        has_compacted = await self._compactor.compact("manual", instructions or None, emit)
         await self._relay_hooks(emit)
-        return not goes_on
+        return Finish("completed", text="" if has_compacted else "There is nothing to compact.")
 
-    def _withdraw(self, prompt: Entry, earlier: Container[str]) -> None:
-        """A prompt that was not taken would spoil later ones too. The results of its calls stay.
+    # The steps
 
-        `earlier` are prompts that were cut short before any reply, and so went along with it.
-        """
-        unanswered = any(e["uuid"] == prompt["uuid"] for e in self._transcript.since_reply())
-        content = [] if unanswered else [text_block("[A prompt was left out: it was refused.]")]
-        entries = revised(self._transcript.entries)
-        replace: dict[str, list[Block]] = {
-            e["uuid"]: [] for e in entries if e["uuid"] in earlier and e["content"]
-        }
-        replace[prompt["uuid"]] = content
-        self._transcript.add("revision", reason="prompt", replace=replace)
-
-    def _result(self, ending: _Ending, began: float) -> ResultMessage:
-        failed = _LIMITS.get(ending.reason, "error_during_execution")
-        ledger = self._conversation.ledger
-        answered = self._attempts if ending.reason == "completed" else None
-        return ResultMessage(
-            subtype=failed if ending.error else "success",
-            duration_ms=round((trio.current_time() - began) * 1000),
-            duration_api_ms=round(self._asker.api_time * 1000),
-            is_error=bool(ending.error),
-            num_turns=self._turns,
-            session_id=self._conversation.session_id,
-            stop_reason=self._stop_reason,
-            usage=dict(self._asker.usage),
-            total_cost_usd=ledger.total,
-            model_usage=ledger.model_usage,
-            result=None if ending.reason in _LIMITS else ending.error or self._text,
-            structured_output=answered.answer if answered else None,
-            permission_denials=self._dispatch.denials,
-            errors=[ending.error] if ending.error else None,
-            api_error_status=ending.status,
-            uuid=new_id(),
-            terminal_reason=ending.reason,
-        )
-
-    async def _loop(self, emit: Emit) -> _Ending:
-        fruitless = 0
+    async def _take_steps(self, emit: Emit) -> Finish:
+        max_turns = self._conversation.options.max_turns
         while True:
-            reply = await self._ask_model(emit)
-            message = self._add_reply(reply)
-            await self._writer.try_flush()
-            await emit(message)
-            # No call runs that a resumed conversation would not know of.
-            await self._writer.flush()
-            calls = self._unanswered
-            if ending := await self._failure_in(reply):
-                return ending
+            step = next_step(
+                self._transcript, max_turns=max_turns, stop_reason=self._hooks.stop_reason
+            )
+            if isinstance(step, Finish):
+                if step.kind == "refusal":
+                    await self._asker.note_failure("refusal", str(step.error))
+                return step
             self._conversation.ledger.check()
-            if reply.stop_reason == "model_context_window_exceeded":
-                if calls:
-                    await emit(self._answer_calls())
-                if not await self._compactor.if_too_long(emit):
-                    return _Ending(reply.stop_reason, "The conversation is too long for the model.")
-            elif calls:
-                await self._run_calls(calls)
-                await emit(self._answer_calls())
-                await self._relay_hooks(emit)
-            if await self._is_answered(reply, calls):
-                if await self._may_stop(emit):
-                    return _Ending("completed")
-            elif calls:
-                self._objections = self._objections and 0
-            if self._attempts and (failure := self._attempts.failure):
-                return _Ending("structured_output_retry_exhausted", failure)
-            if self._hooks.stop_reason is not None:
-                self._text = self._hooks.stop_reason
-                return _Ending("hook_stopped")
-            if self._turns == self._conversation.options.max_turns:
-                return _Ending(
-                    "max_turns", f"Reached the limit of {self._turns} turns (max_turns)."
-                )
-            sent_back = self._objections and reply.stop_reason != "pause_turn"
-            fruitless = 0 if sent_back or any(c.input is not None for c in calls) else fruitless + 1
-            if fruitless == MAX_FRUITLESS_TURNS:
-                error = f"The model's replies were cut off or malformed {fruitless} times in a row."
-                return _Ending("model_error", error)
+            match step:
+                case AskModel():
+                    await self._ask_model(emit)
+                case RunCalls(calls):
+                    await self._dispatch.run(calls)
+                    await self._report_results(emit)
+                case Compact():
+                    await self._report_results(emit)
+                    if not await self._compactor.if_too_long(emit):
+                        return Finish(TOO_LONG, "The conversation is too long for the model.")
+                case CheckAnswer(turn):
+                    if (text := await self._accepted_answer(turn, emit)) is not None:
+                        return Finish("completed", text=text)
 
-    async def _run_calls(self, calls: Sequence[ToolUse]) -> None:
-        if self._attempts:
-            self._attempts.accepted = False  # A `Stop` hook may have sent an answer back.
-            for call in calls:
-                if call.name == builtins.STRUCTURED_OUTPUT:
-                    await self._record(call, await self._attempts.take_call(call))
-        await self._dispatch.run([call for call in calls if call.id not in self._outcomes])
+    async def _ask_model(self, emit: Emit) -> None:
+        reply = await self._next_reply(emit)
+        blocks, malformed = read_reply(reply, self._transcript.call_ids)
+        entry = self._transcript.add(
+            "reply",
+            content=as_json(blocks),
+            malformed=malformed or None,
+            model=reply.model or name_of_model(self._asker.model),
+            id=reply.id,
+            stop_reason=reply.stop_reason,
+            stop_details=as_json(reply.stop_details),
+            usage=as_json(reply.usage),
+        )
+        await self._writer.try_flush()
+        await emit(reports.of_reply(entry, self._conversation.session_id))
+        await self._writer.flush()
 
-    async def _is_answered(self, reply: ModelReply, calls: Sequence[ToolUse]) -> bool:
-        """Whether the model has finished, and in the format that was asked for."""
-        if reply.stop_reason == "model_context_window_exceeded":
-            return False
-        has_stopped = not calls and reply.stop_reason != "pause_turn"
-        if self._attempts is None:
-            return has_stopped
-        if has_stopped and (reminder := await self._attempts.take_text(self._text)):
-            self._transcript.add("notice", text=reminder)
-            return False
-        if (calls or has_stopped) and self._attempts.accepted:
-            self._text = self._attempts.text
-            return True
-        return False
-
-    async def _ask_model(self, emit: Emit) -> ModelReply:
+    async def _next_reply(self, emit: Emit) -> ModelReply:
         conversation = self._conversation
 
         async def pass_on(event: dict[str, Any]) -> None:
@@ -305,88 +205,77 @@ class Run:
                     raise
             compactions += 1
 
-    async def _failure_in(self, reply: ModelReply) -> _Ending | None:
-        if reply.stop_reason == "refusal":
-            details = reply.stop_details or {}
-            why = ": ".join(str(details[k]) for k in ("category", "explanation") if details.get(k))
-            error = f"The model refused to go on{f' ({why})' if why else ''}."
-            await self._asker.note_failure("refusal", error)
-            return _Ending("refusal", error, kind="refusal")
-        if reply.stop_reason == "max_tokens" and not (self._text or self._unanswered):
-            error = "The model used up max_tokens before it answered; raise that, or lower effort."
-            return _Ending("model_error", error)
-        return None
+    async def _report_results(self, emit: Emit) -> None:
+        """Emit the results of the last reply's calls, once. Any that has none was interrupted."""
+        if (turn := self._turns.last) and turn.calls and turn is not self._reported:
+            self._reported = turn
+            self._transcript.close_open_calls(_INTERRUPTED)
+            message = reports.of_results(turn, self._dispatch.structured)
+            self._dispatch.structured.clear()
+            await emit(message)
+            await self._relay_hooks(emit)
 
-    def _add_reply(self, reply: ModelReply) -> AssistantMessage:
-        blocks, self._unanswered = read_reply(reply, self._transcript.call_ids)
-        entry = self._transcript.add(
-            "reply",
-            content=copied(blocks),
-            model=reply.model or name_of_model(self._asker.model),
-            id=reply.id,
-            stop_reason=reply.stop_reason,
-            stop_details=copied(reply.stop_details),
-            usage=copied(reply.usage),
+    async def _accepted_answer(self, turn: Turn, emit: Emit) -> str | None:
+        """The result's text, or `None` once a notice has sent the model back."""
+        text = turn.text
+        if output_format := self._conversation.output_format:
+            if (answer := turn.answer or await output_format.answer_in(text)) is None:
+                self._transcript.add("notice", **output_format.reminder)
+                return None
+            text = answer
+        hooks, is_active = self._hooks, self._turns.was_ever_objected_to
+        await hooks.fire("Stop", stop_hook_active=is_active, last_assistant_message=text)
+        if hooks.stop_reason is not None or self._turns.objections >= MAX_OBJECTIONS:
+            hooks.for_model.clear()
+        await self._relay_hooks(emit, is_objection=True)
+        return None if turn.was_objected_to else text
+
+    async def _relay_hooks(self, emit: Emit, *, is_objection: bool = False) -> None:
+        """Pass on what hooks have had to say to the model, and to the user."""
+        for_model, for_user = self._hooks.take_remarks()
+        if for_model:
+            text = "\n\n".join(for_model)
+            self._transcript.add("notice", text=text, objection=is_objection or None)
+        for text in for_user:
+            data = {"type": "system", "subtype": "informational", "content": text}
+            await emit(SystemMessage("informational", data))
+
+    # The end
+
+    def _withdraw(self, prompt: Entry, earlier: Container[str]) -> None:
+        """A prompt that was not taken would spoil later ones too. The results of its calls stay.
+
+        `earlier` are prompts that were cut short before any reply, and so went along with it.
+        """
+        unanswered = any(e["uuid"] == prompt["uuid"] for e in self._transcript.since_reply())
+        content = [] if unanswered else [text_block("[A prompt was left out: it was refused.]")]
+        entries = revised(self._transcript.entries)
+        replace: dict[str, list[Block]] = {
+            e["uuid"]: [] for e in entries if e["uuid"] in earlier and e["content"]
+        }
+        replace[prompt["uuid"]] = content
+        self._transcript.add("revision", reason="prompt", replace=replace)
+
+    def _result(self, finish: Finish, began: float) -> ResultMessage:
+        conversation, last = self._conversation, self._turns.last
+        failed = _LIMITS.get(finish.reason, "error_during_execution")
+        is_structured = conversation.output_format and last and finish.reason == "completed"
+        return ResultMessage(
+            subtype=failed if finish.error else "success",
+            duration_ms=round((trio.current_time() - began) * 1000),
+            duration_api_ms=round(self._asker.api_time * 1000),
+            is_error=bool(finish.error),
+            num_turns=self._turns.count,
+            session_id=conversation.session_id,
+            stop_reason=last.stop_reason if last else None,
+            usage=dict(self._asker.usage),
+            total_cost_usd=conversation.ledger.total,
+            model_usage=conversation.ledger.model_usage,
+            result=None if finish.reason in _LIMITS else finish.error or finish.text,
+            structured_output=json.loads(finish.text) if is_structured else None,
+            permission_denials=self._dispatch.denials,
+            errors=[finish.error] if finish.error else None,
+            api_error_status=finish.status,
+            uuid=new_id(),
+            terminal_reason=finish.reason,
         )
-        calls = {call.id: call for call in self._unanswered}
-        content = [public for block in blocks if (public := _public_block(block, calls))]
-        self._turns += 1
-        self._stop_reason = reply.stop_reason
-        self._text = "\n".join(block.text for block in content if isinstance(block, TextBlock))
-        return AssistantMessage(
-            content=content,
-            model=entry["model"],
-            usage=dict(reply.usage),
-            message_id=reply.id,
-            stop_reason=reply.stop_reason,
-            session_id=self._conversation.session_id,
-            uuid=entry["uuid"],
-        )
-
-    async def _record(self, call: ToolUse, outcome: Outcome) -> None:
-        self._add_result(call, outcome)
-        await self._writer.try_flush()
-        if self._writer.failure:  # Another process may have taken over, and make the calls anew.
-            self._dispatch.halted = True
-
-    def _add_result(self, call: ToolUse, outcome: Outcome) -> None:
-        self._outcomes[call.id] = outcome
-        self._conversation.toolbox.add_result(call, outcome)
-
-    def _close_calls(self) -> None:
-        for call in self._unanswered:
-            if call.id not in self._outcomes:
-                self._add_result(call, self._dispatch.outcome_of(call))
-
-    def _answer_calls(self) -> UserMessage:
-        self._close_calls()
-        answered = [(call, self._outcomes.pop(call.id)) for call in self._unanswered]
-        self._unanswered = []
-        blocks, details = zip(*itertools.starmap(_public_result, answered), strict=True)
-        detail = details[0] if len(details) == 1 else list(details)
-        return UserMessage(list(blocks), new_id(), tool_use_result=detail)
-
-
-def _public_result(call: ToolUse, outcome: Outcome) -> tuple[ToolResultBlock, object]:
-    """A result's block and its `tool_use_result`."""
-    content = copy.deepcopy(outcome.blocks)
-    if outcome.is_error and all(block["type"] == "text" for block in content):
-        text = "\n".join(block["text"] for block in content)
-        return ToolResultBlock(call.id, text, is_error=True), f"Error: {text}"
-    block = ToolResultBlock(call.id, content, outcome.is_error or None)
-    if outcome.structured is None:
-        return block, content
-    return block, {"content": content, "structuredContent": outcome.structured}
-
-
-def _public_block(block: Mapping[str, Any], calls: Mapping[str, ToolUse]) -> ContentBlock | None:
-    """A copy, so that the application cannot change a call by accident."""
-    match block.get("type"):
-        case "text" if str(block.get("text") or "").strip():
-            return TextBlock(block["text"])
-        case "thinking":
-            return ThinkingBlock(block.get("thinking", ""), block.get("signature", ""))
-        case "tool_use":
-            call = calls[block["id"]]
-            return ToolUseBlock(call.id, call.name, copy.deepcopy(call.input or {}))
-    return None

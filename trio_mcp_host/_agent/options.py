@@ -10,9 +10,9 @@ import attrs
 from .._config.options import HostOptions
 from .._config.settings import VARIABLES, Settings
 from .._errors import ConfigError
-from .._facade.view import HostView
+from .._host.fleet import Fleet
 from .._marks import Holds
-from .._tools.permissions import PermissionMode, check_mode
+from .._policy.permissions import PermissionMode, check_mode
 from .._tools.search import Ranker
 from ..models import Model, Price
 from .approval import CanUseTool
@@ -62,8 +62,8 @@ class AgentOptions(HostOptions):
     def _prompt_tool(self) -> str | None:
         return self.permission_prompt_tool_name
 
-    def _search_allowed(self) -> bool:
-        return "ToolSearch" not in self.disallowed_tools
+    def _denied_tools(self) -> Sequence[str]:
+        return self.disallowed_tools
 
 
 def check(options: AgentOptions) -> None:
@@ -105,42 +105,32 @@ def _check_model_options(options: AgentOptions) -> None:
         raise ConfigError("betas must be a list of names, such as ['context-1m-2025-08-07']")
 
 
-def _brings(name: str, options: AgentOptions, host: HostView) -> bool:
-    """Whether the query sets an option to a value that no host above it was opened with."""
-    value = getattr(options, name)
-    return bool(value) and all(value != getattr(theirs, name) for theirs in host.all_options())
+def brings_servers(options: AgentOptions, fleet: Fleet) -> bool:
+    """Whether a query on an open host has servers that no host above it was opened with."""
+    servers = options.mcp_servers
+    return bool(servers) and all(servers != theirs.mcp_servers for theirs in fleet.all_options())
 
 
-def needs_child(options: AgentOptions, host: HostView) -> bool:
-    """Whether a query on `host` brings servers, or answers to their questions, of its own."""
-    names = ("mcp_servers", "on_elicitation", "on_sampling")
-    return any(_brings(name, options, host) for name in names)
-
-
-def on_shared_host(options: AgentOptions, host: HostView) -> tuple[AgentOptions, Settings]:
+def on_shared_host(options: AgentOptions, fleet: Fleet) -> tuple[AgentOptions, Settings]:
     """Fill in the host's options. One that the open host cannot follow is not ignored."""
-    host.check_open()
-    for theirs in host.all_options():
-        if isinstance(theirs, AgentOptions):  # Whoever opened the host meant its denials for all.
-            denied = [*theirs.disallowed_tools, *options.disallowed_tools]
-            options = attrs.evolve(options, disallowed_tools=denied)
-            if options.model is None and theirs.model is not None:
-                logger.warning("the model given to open_host is not used; give it to each query")
-    if _brings("mcp_servers", options, host):
-        return host.for_child(options)
-    filled_in, settings = host.for_child(attrs.evolve(options, mcp_servers={}))
-    _refuse_changes(options, settings, host)
+    fleet.check_open()
+    if options.model is None and any(getattr(o, "model", None) for o in fleet.all_options()):
+        logger.warning("the model given to open_host is not used; give it to each query")
+    if brings_servers(options, fleet):
+        return fleet.shared.for_child(options)
+    filled_in, settings = fleet.shared.for_child(attrs.evolve(options, mcp_servers={}))
+    _refuse_changes(options, settings, fleet)
     return filled_in, settings
 
 
-def _refuse_changes(options: AgentOptions, settings: Settings, host: HostView) -> None:
+def _refuse_changes(options: AgentOptions, settings: Settings, fleet: Fleet) -> None:
     """A query with no servers of its own may only repeat the options that govern the host's."""
-    unset = HostOptions()
+    unset, hosts = HostOptions(), fleet.shared.settings
     for name in sorted(attrs.fields_dict(HostOptions).keys() - _PER_QUERY):
-        known = [getattr(theirs, name) for theirs in (unset, *host.all_options())]
-        if getattr(options, name) not in (*known, getattr(host.settings, name, None)):
+        known = [getattr(theirs, name) for theirs in (unset, *fleet.all_options())]
+        if getattr(options, name) not in (*known, getattr(hosts, name, None)):
             raise ConfigError(f"{name} has no effect on a host that is open; pass it to open_host")
     for name, (variable, _) in VARIABLES.items():
         if name not in _PER_QUERY and variable in options.env:
-            if getattr(settings, name) != getattr(host.settings, name):
+            if getattr(settings, name) != getattr(hosts, name):
                 raise ConfigError(f"env cannot change the {name} of a host that is open")

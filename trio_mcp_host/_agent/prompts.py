@@ -4,9 +4,9 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Annotated, Any, TypeAlias
 
 from .._errors import ConfigError
+from .._json import as_json
 from .._marks import Holds
 from .._tools.content import Block, text_block
-from .transcript.entries import copied
 
 # Text, or a stream of `{"type": "user", "message": {"role": "user", "content": ...}}`.
 Prompt: TypeAlias = Annotated[str | AsyncIterable[Mapping[str, Any]], Holds.STREAM]
@@ -28,7 +28,10 @@ def blocks_of(prompt: object) -> list[Block]:
             raise ConfigError(
                 f"block {number} of the prompt needs a type, and then its text or its source"
             )
-    blocks = [copied(b) for b in content if b["type"] != "text" or b["text"].strip()]
+    try:
+        blocks = [as_json(b) for b in content if b["type"] != "text" or b["text"].strip()]
+    except ValueError as error:
+        raise ConfigError(f"the prompt is not JSON: {error}") from None
     if not blocks:
         raise ConfigError("the prompt is empty")
     return blocks

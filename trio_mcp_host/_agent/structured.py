@@ -8,9 +8,8 @@ gets a result that says what to mend. Importing this module loads `jsonschema`, 
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-import attrs
 import jsonschema
 import referencing
 import referencing.exceptions
@@ -22,10 +21,7 @@ from .._tools.info import ToolInfo
 from .._tools.schemas import define
 from .._tools.validation import Checker
 from .builtins import STRUCTURED_OUTPUT
-from .tool_use import Outcome, ToolUse
 from .transcript.entries import Offer
-
-MAX_ATTEMPTS = 5
 
 _MAX_FAULTS = 10
 _MAX_FAULT_LENGTH = 300
@@ -39,6 +35,12 @@ _POINTER = re.compile(r'"\$ref": "#(?=[/"])')  # In JSON text, a reference from 
 
 class OutputFormat:
     """A conversation's schema, and the tool that stands for it."""
+
+    # The fields of the `notice` for a model that has finished without an answer.
+    reminder: ClassVar = {
+        "text": f"Now call the {STRUCTURED_OUTPUT} tool with your final answer.",
+        "fault": f"the model did not call {STRUCTURED_OUTPUT}",
+    }
 
     def __init__(self, given: object) -> None:
         schema = _read_schema(given)
@@ -66,19 +68,34 @@ class OutputFormat:
         self._definition = define(tool)
         self.offer: Offer = {"definition": self._definition.wire}
 
-    def attempts(self) -> "Attempts":
-        return Attempts(self)
+    async def result_of(self, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The fields of the `result` entry for a call of the tool."""
+        try:
+            answer = await self._from_arguments(arguments)
+        except ValueError as error:
+            text = f"The answer does not fit the schema: {error}. Call {STRUCTURED_OUTPUT} again."
+            return {"content": [text_block(text)], "is_error": True, "fault": str(error)}
+        return {"content": [text_block("The answer was accepted.")], "answer": answer}
 
-    async def from_arguments(self, arguments: Mapping[str, Any] | None) -> Any:
+    async def answer_in(self, text: str) -> str | None:
+        """Small models write the JSON as text."""
+        fenced = re.fullmatch(r"```(?:json)?\n(.*)```", text.strip(), re.DOTALL)
+        try:
+            return await self._checked(json.loads(fenced[1] if fenced else text))
+        except (ValueError, RecursionError):
+            return None
+
+    async def _from_arguments(self, arguments: Mapping[str, Any] | None) -> str:
         """The answer in a call. Raises `ValueError`, with what the model should mend."""
         if arguments is None:
             raise ValueError("the arguments were cut off or malformed")
         restored = self._definition.restore(arguments)
         if self._wrapped and _WRAPPED not in restored:
             raise ValueError(f"{_WRAPPED!r} is required")
-        return await self.checked(restored[_WRAPPED] if self._wrapped else restored)
+        return await self._checked(restored[_WRAPPED] if self._wrapped else restored)
 
-    async def checked(self, answer: Any) -> Any:
+    async def _checked(self, answer: Any) -> str:
+        """The answer as JSON text."""
         try:
             errors = await self._checker.errors(answer, _MAX_FAULTS)
         except TimeoutError as error:
@@ -86,52 +103,7 @@ class OutputFormat:
         if errors:
             nearest = (jsonschema.exceptions.best_match([error]) for error in errors)
             raise ValueError("; ".join(f"{e.json_path}: {_shorten(e.message)}" for e in nearest))
-        return answer
-
-
-@attrs.define
-class Attempts:
-    """One prompt's tries at an answer."""
-
-    _format: OutputFormat
-    answer: Any = None
-    accepted: bool = False
-    _faults: list[str] = attrs.field(factory=list, init=False)
-
-    @property
-    def failure(self) -> str | None:
-        """Why to give up, once that time has come."""
-        if self.accepted or len(self._faults) < MAX_ATTEMPTS:
-            return None
-        return f"No answer fitted output_format in {MAX_ATTEMPTS} attempts: {self._faults[-1]}"
-
-    @property
-    def text(self) -> str:
-        return json.dumps(self.answer, ensure_ascii=False)
-
-    async def take_call(self, call: ToolUse) -> Outcome:
-        try:
-            self.answer = await self._format.from_arguments(call.input)
-        except ValueError as error:
-            self._faults.append(str(error))
-            text = f"The answer does not fit the schema: {error}. Call {STRUCTURED_OUTPUT} again."
-            return Outcome([text_block(text)], is_error=True)
-        self.accepted = True
-        return Outcome([text_block("The answer was accepted.")])
-
-    async def take_text(self, text: str) -> str | None:
-        """Small models write the JSON as text. For any other text, return a reminder."""
-        fenced = re.fullmatch(r"```(?:json)?\n(.*)```", text.strip(), re.DOTALL)
-        try:
-            answer = json.loads(fenced[1] if fenced else text)
-            json.dumps(answer, allow_nan=False)
-            self.answer = await self._format.checked(answer)
-        except (ValueError, RecursionError):
-            self.accepted = False
-            self._faults.append(f"the model did not call {STRUCTURED_OUTPUT}")
-            return f"Now call the {STRUCTURED_OUTPUT} tool with your final answer."
-        self.accepted = True
-        return None
+        return json.dumps(answer, ensure_ascii=False, allow_nan=False)
 
 
 def _read_schema(given: object) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """Reading what a hook returns. There is no I/O here, only the format."""
 
-import copy
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from .._hooks import HookEvent
+from .._json import JsonObject, as_json
+from .._protocol import repair
 from .._tools.content import text_block
-
-if TYPE_CHECKING:
-    import mcp_types
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 
@@ -27,7 +25,7 @@ class Answer:
     reason: str = ""
     interrupt: bool = False
     arguments: dict[str, Any] | None = None
-    result: "mcp_types.CallToolResult | None" = None
+    result: JsonObject | None = None
     for_model: str = ""
     for_user: str = ""
     stop_reason: str | None = None
@@ -52,7 +50,7 @@ def read_output(event: HookEvent, output: object) -> Answer:
     if event == "PreToolUse":
         decision = _choice(specific, "permissionDecision", "allow", "ask", "deny", "defer")
         answer.reason = _field(specific, "permissionDecisionReason", str) or answer.reason
-        answer.arguments = copy.deepcopy(_field(specific, "updatedInput", dict))
+        answer.arguments = as_json(_field(specific, "updatedInput", dict))
         if decision == "defer":
             answer.stop_reason = answer.reason
         if answer.stop_reason is not None:
@@ -65,7 +63,7 @@ def read_output(event: HookEvent, output: object) -> Answer:
             raise ValueError("its decision has no behavior")
         answer.reason = _field(given, "message", str) or ""
         answer.interrupt = bool(_field(given, "interrupt", bool))
-        answer.arguments = copy.deepcopy(_field(given, "updatedInput", dict))
+        answer.arguments = as_json(_field(given, "updatedInput", dict))
     elif event in AFTER_CALL:
         given = specific.get("updatedToolOutput", specific.get("updatedMCPToolOutput"))
         if given is not None:
@@ -73,21 +71,19 @@ def read_output(event: HookEvent, output: object) -> Answer:
     return answer
 
 
-def result_of(output: object, *, is_error: bool) -> "mcp_types.CallToolResult":
+def result_of(output: object, *, is_error: bool) -> JsonObject:
     """A result made of text, of content blocks, or of any other JSON value."""
-    import mcp_types
-
-    if isinstance(output, Mapping) and isinstance(output.get("content"), list):
+    output = as_json(output)
+    if isinstance(output, dict) and isinstance(output.get("content"), list):
         output = output["content"]
     if isinstance(output, list) and all(map(_is_block, output)):
         blocks = list(map(_as_mcp_block, output))
     else:
         text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
         blocks = [text_block(text)]
-    try:
-        return mcp_types.CallToolResult.model_validate({"content": blocks, "isError": is_error})
-    except ValueError:  # Its text would quote the very result that the hook meant to hide.
-        raise ValueError("its updatedToolOutput has a malformed content block") from None
+    if not all(map(repair.is_block, blocks)):
+        raise ValueError("its updatedToolOutput has a malformed content block")
+    return {"content": blocks, "isError": is_error}
 
 
 def _is_block(item: object) -> bool:

@@ -19,8 +19,9 @@ import trio
 
 from .._concurrency import hidden_nursery
 from .._hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
-from .._json import dump
 from .._tools import content
+from .._tools.info import ToolInfo
+from .._tools.names import joined, legal
 from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, read_output, result_of
 
 logger = logging.getLogger("trio_mcp_host")
@@ -95,9 +96,9 @@ class Hooks:
             if answer.arguments is not None:
                 merged.arguments = fields["tool_input"] = answer.arguments
             if answer.result is not None:
-                blocks = content.of_result(dump(answer.result))
+                blocks = content.of_result(answer.result)
                 key = "tool_response" if event == "PostToolUse" else "error"
-                seen = blocks if event == "PostToolUse" else text_of(blocks)
+                seen = blocks if event == "PostToolUse" else content.text_of(blocks)
                 if seen != fields[key]:  # Otherwise the result keeps its `structuredContent`.
                     merged.result, fields[key] = answer.result, seen
             self._note(event, answer)
@@ -115,8 +116,17 @@ class Hooks:
             self.stop_reason = answer.stop_reason
 
 
-def text_of(blocks: Sequence[Mapping[str, Any]]) -> str:
-    return "\n".join(block["text"] for block in blocks if block.get("type") == "text")
+def names_for_hooks(name: str, tool: ToolInfo) -> list[str]:
+    """The names by which a matcher may pick a call.
+
+    As in a rule, it may have the tool's original name, or the server alone. For a read of a
+    resource or a prompt, the original name is the server's prefix.
+    """
+    if not tool.server:
+        return [name]
+    spellings = tool.server, legal(tool.server)
+    originals = (joined(server, tool.tool) for server in spellings)
+    return [name, *originals, *(f"mcp__{server}" for server in spellings)]
 
 
 async def _call(

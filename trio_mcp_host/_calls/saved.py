@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import attrs
 
 from .._concurrency import off_loop
-from .._tools.content import Block, text_block
+from .._tools.content import Block, text_block, text_of
 from .._tools.info import ToolInfo
 from .._tools.output_folder import Files, OutputFolder
 
@@ -70,6 +70,10 @@ class Outputs:
             f"It begins:\n{preview}"
         )
         return [text_block(notice), *(block for block in blocks if block["type"] != "text")]
+
+    async def set_aside(self, blocks: Sequence[Block]) -> str:
+        """Save a result's text whatever its size, and return what to tell the model of that."""
+        return await self.save("result", text) if (text := text_of(blocks)) else "It had no text."
 
     async def save(self, name: str, text: str) -> str:
         """Put `text` in a file, and return what to tell the model of that."""

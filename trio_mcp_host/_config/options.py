@@ -77,5 +77,5 @@ class HostOptions(ExplainsAbsentOptions):
     def _prompt_tool(self) -> str | None:
         return None
 
-    def _search_allowed(self) -> bool:
-        return True
+    def _denied_tools(self) -> Sequence[str]:
+        return ()

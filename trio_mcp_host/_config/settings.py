@@ -172,7 +172,7 @@ def read_settings(options: HostOptions) -> Settings:
     for option, (variable, rule) in VARIABLES.items():
         if option not in chosen and (text := env.get(variable, "").strip()):
             chosen[option] = _read_variable(variable, text, rule)
-    if not options._search_allowed():
+    if "ToolSearch" in options._denied_tools():
         chosen["tool_search"] = False
     return Settings(env=env, cwd=_folder(options, env), **chosen)
 

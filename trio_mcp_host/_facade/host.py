@@ -1,36 +1,35 @@
 """`open_host` and the `Host`: many servers, under one nursery."""
 
-# mypy: disable-error-code="no-any-return"
 from __future__ import annotations
 
 import contextlib
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
+from .._calls.caller import Caller
 from .._calls.hooks import Hooks
+from .._calls.toolset import Toolset
 from .._concurrency import off_loop, require_trio
 from .._config.entries import parse_code_entry
 from .._config.options import HostOptions, OnElicitation, OnSampling
 from .._config.servers import ServerConfig, ServerEntry
 from .._config.settings import Settings, read_settings
 from .._config.sources import load_servers
-from .._errors import ConfigError
-from .._host.calls import Call, call_tool, classes, plain, request
+from .._errors import CallError, ConfigError
+from .._failure import Failure
 from .._host.fleet import Fleet, open_fleet
-from .._host.listening import listen
 from .._host.startup import Startup
 from .._host.status import ServerStatus
+from .._json import JsonObject, as_json
 from .._jsonrpc.peer import OnProgress
 from .._protocol import methods, skills
 from .._protocol.callbacks import answerers_for
-from .._protocol.origin import Origin
-from .._protocol.session import Session
 from .._protocol.skills import Skill
 from .._tools.info import ToolInfo
+from . import results
 
 if TYPE_CHECKING:
     import mcp_types
@@ -90,31 +89,12 @@ async def start_host(
         yield Host(fleet)
 
 
-def _origin(on_elicitation: Any = None, on_sampling: Any = None, **fields: Any) -> Origin:
-    if hasattr(on_elicitation, "client"):  # The gateway's.
-        answerers = {"elicitation": on_elicitation, "sampling": on_sampling}
-        return Origin(user=on_elicitation.client, answerers=answerers, **fields)
-    own = answerers_for(on_elicitation, on_sampling)
-    return Origin(user=own or None, answerers=own, **fields)
-
-
-def _typed(method: Any, build: str) -> Callable[..., Awaitable[Any]]:
-    async def run(session: Session, *arguments: Any) -> Any:
-        *given, origin = arguments
-        origin.meta = plain(origin.meta)
-        given = plain(given) if build in ("", "completion") else given
-        result = await method(session, *given, origin)
-        built = getattr(await classes(), build)(result) if build else result
-        return built if build in ("", "completion") else await built
-
-    return run
-
-
 class Host:
     """The servers that `open_host` runs. Any number of tasks may use it at once."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._plain_toolset = Toolset(fleet, Caller(hooks=Hooks([], fleet.shared.settings.cwd)))
 
     def __repr__(self) -> str:
         statuses = {name: server.status for name, server in self.servers.items()}
@@ -238,43 +218,25 @@ class Host:
         """
         if not (arguments is None or isinstance(arguments, (dict, Mapping))):
             raise TypeError(f"arguments must be a mapping, not a {type(arguments).__name__}")
-        await classes()  # Before the deadline starts.
-        fleet, waited = self._fleet, 0.0
-        if not (tool := fleet.catalogue.tools.get(name)):
-            for owner in (owners := fleet.possible_owners(name)):
-                await owner.load_modules()
-            since = trio.current_time()
-            tool = await fleet.find_tool(name, owners, since)
-            waited = trio.current_time() - since
-        server = fleet.server(tool.server)
-        caller = _origin(
-            meta=meta,
-            on_progress=on_progress,
-            on_elicitation=on_elicitation,
-            on_sampling=on_sampling,
-        )
-        call = Call(tool, arguments or {}, fleet.identify(caller, server), waited)
-        if fleet.shared.hooks:
-            call.id = f"call_{uuid.uuid4().hex}"
-            call.hooks = Hooks(fleet.shared.hooks, fleet.shared.settings.cwd)
-        return await call_tool(server, call)
+        plain = _as_json(arguments or {}, self._fleet.catalogue.tools.get(name))
+        toolset = self._toolset(meta, on_progress, on_elicitation, on_sampling)
+        await results.load()
+        return await results.call_result(await toolset.run(await toolset.find(name, plain)))
 
     # Resources and prompts. A server that has none gives empty lists.
 
     async def list_resources(self, server: str) -> list[mcp_types.Resource]:
         """The resources that `server` lists."""
-        return await self._ask(
-            server, "Listing resources", _typed(methods.list_resources, "resources"), is_call=False
+        await results.load()
+        return await results.resources(
+            await self._list(server, "resources", methods.list_resources)
         )
 
     async def list_resource_templates(self, server: str) -> list[mcp_types.ResourceTemplate]:
         """The URI templates under which `server` has more resources."""
-        return await self._ask(
-            server,
-            "Listing templates",
-            _typed(methods.list_resource_templates, "templates"),
-            is_call=False,
-        )
+        await results.load()
+        method = methods.list_resource_templates
+        return await results.templates(await self._list(server, "templates", method))
 
     async def read_resource(
         self,
@@ -287,22 +249,16 @@ class Host:
         on_sampling: OnSampling | None = None,
     ) -> mcp_types.ReadResourceResult:
         """The contents of one of `server`'s resources."""
-        return await self._ask(
-            server,
-            "Reading a resource",
-            _typed(methods.read_resource, "resource_result"),
-            uri,
-            meta=meta,
-            on_progress=on_progress,
-            on_elicitation=on_elicitation,
-            on_sampling=on_sampling,
-        )
+        toolset = self._toolset(meta, on_progress, on_elicitation, on_sampling)
+        await results.load()
+        target = self._fleet.server(server)
+        read = await toolset.request(target, "Reading a resource", methods.read_resource, uri)
+        return await results.resource_result(read)
 
     async def list_prompts(self, server: str) -> list[mcp_types.Prompt]:
         """The prompts that `server` lists."""
-        return await self._ask(
-            server, "Listing prompts", _typed(methods.list_prompts, "prompts"), is_call=False
-        )
+        await results.load()
+        return await results.prompts(await self._list(server, "prompts", methods.list_prompts))
 
     async def get_prompt(
         self,
@@ -316,18 +272,12 @@ class Host:
         on_sampling: OnSampling | None = None,
     ) -> mcp_types.GetPromptResult:
         """One of `server`'s prompts, filled in with `arguments`."""
-        what = f"Prompt {name!r}"
-        return await self._ask(
-            server,
-            what,
-            _typed(methods.get_prompt, "prompt_result"),
-            name,
-            arguments or {},
-            meta=meta,
-            on_progress=on_progress,
-            on_elicitation=on_elicitation,
-            on_sampling=on_sampling,
-        )
+        toolset = self._toolset(meta, on_progress, on_elicitation, on_sampling)
+        what, given = f"Prompt {name!r}", dict(arguments or {})
+        await results.load()
+        target = self._fleet.server(server)
+        prompt = await toolset.request(target, what, methods.get_prompt, name, given)
+        return await results.prompt_result(prompt)
 
     async def complete(
         self,
@@ -352,7 +302,9 @@ class Host:
         }
         if context:
             params["context"] = {"arguments": dict(context)}
-        return await self._ask(server, "Completion", _typed(methods.complete, "completion"), params)
+        await results.load()
+        found = await self._ask(server, "Completion", methods.complete, _as_json(params))
+        return results.completion(found)
 
     @contextlib.asynccontextmanager
     async def subscribe(
@@ -365,9 +317,9 @@ class Host:
         """
         if not all(isinstance(uri, str) for uri in uris):
             raise TypeError("subscribe() takes each URI as a string of its own")
-        patience = self._fleet.shared.settings.mcp_timeout
-        async with listen(self._fleet.server(server), uris, patience) as changes:
-            yield (await classes()).Notifications(changes)
+        await results.load()
+        async with self._plain_toolset.subscribe(server, uris) as changes:
+            yield results.Notifications(changes)
 
     # Skills
 
@@ -392,21 +344,50 @@ class Host:
         """Send any request, such as an extension's, and return its result as the server sent it."""
         if method in _RESERVED:
             raise ValueError(f"{method} cannot be sent with request(): {_RESERVED[method]}")
-        return await self._ask(
-            server, f"Request {method!r}", _typed(methods.request, ""), method, params
-        )
+        given = None if params is None else _as_json(params)
+        return await self._ask(server, f"Request {method!r}", methods.request, method, given)
 
     async def _ask(
-        self,
-        server: str,
-        what: str,
-        action: Callable[..., Awaitable[T]],
-        *arguments: object,
-        is_call: bool = True,
-        **callers: Any,
+        self, server: str, what: str, method: Callable[..., Awaitable[T]], *arguments: object
     ) -> T:
-        target = self._fleet.server(server)
-        caller = self._fleet.identify(_origin(**callers), target)
-        return await request(
-            target, what, lambda session: action(session, *arguments, caller), is_call=is_call
+        return await self._plain_toolset.request(
+            self._fleet.server(server), what, method, *arguments
         )
+
+    async def _list(
+        self, server: str, what: str, method: Callable[..., Awaitable[list[JsonObject]]]
+    ) -> list[JsonObject]:
+        if not (target := self._fleet.server(server)).whole:
+            return []
+        return await self._plain_toolset.request(target, f"Listing {what}", method, is_call=False)
+
+    def _toolset(
+        self,
+        meta: Mapping[str, Any] | None = None,
+        on_progress: OnProgress | None = None,
+        on_elicitation: OnElicitation | None = None,
+        on_sampling: OnSampling | None = None,
+    ) -> Toolset:
+        """For one call of the application's own. It meets the host's hooks, and no rules."""
+        shared = self._fleet.shared
+        if not (shared.hooks or meta or on_progress or on_elicitation or on_sampling):
+            return self._plain_toolset
+        caller = Caller(
+            hooks=Hooks(shared.hooks, shared.settings.cwd),
+            answerers=answerers_for(on_elicitation, on_sampling),
+            on_progress=on_progress,
+            meta=_as_json(meta) if meta else None,
+        )
+        return Toolset(self._fleet, caller)
+
+
+def _as_json(given: Mapping[str, Any], tool: ToolInfo | None = None) -> JsonObject:
+    """Made before anything else looks at a request, so that hooks see exactly what is sent."""
+    try:
+        copy: JsonObject = as_json({**given})
+    except (ValueError, TypeError) as error:
+        failure = Failure(kind="bad-request", cause=f"the request is not JSON: {error}")
+        server = tool.server if tool else ""
+        message = f"The request did not run: {failure}"
+        raise CallError(message, server=server, may_have_run=False, failure=failure) from None
+    return copy

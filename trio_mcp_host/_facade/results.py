@@ -1,28 +1,43 @@
 """The classes of `mcp.types` that `Host` returns, built from JSON that the protocol has mended.
 
-`mcp_types` is slow to import, so load this module with `preload`. A field that we do not know may
-have the Python name of one that we do, so fields are read by their wire names only.
+`mcp_types` is slow to import, and only a program that asks a `Host` for results needs it. So await
+`load` first. A field that we do not know may have the Python name of one that we do, so fields are
+read by their wire names only.
 """
 
-from typing import Any, TypeVar
+from __future__ import annotations
 
-import mcp_types
-import pydantic
+from typing import TYPE_CHECKING, Any, TypeVar
+
 import trio
 
-from .._concurrency import map_with_checkpoints
+from .._concurrency import map_with_checkpoints, preload
 from .._json import JsonObject
 from .._protocol.repair import ITEMS_PER_CHECKPOINT
 
-Model = TypeVar("Model", bound=pydantic.BaseModel)
+if TYPE_CHECKING:
+    import mcp_types
+    import pydantic
 
-_BLOCKS: dict[str, type[pydantic.BaseModel]] = {
-    "text": mcp_types.TextContent,
-    "image": mcp_types.ImageContent,
-    "audio": mcp_types.AudioContent,
-    "resource_link": mcp_types.ResourceLink,
-    "resource": mcp_types.EmbeddedResource,
-}
+Model = TypeVar("Model", bound="pydantic.BaseModel")
+
+_BLOCKS: dict[str, type[pydantic.BaseModel]] = {}  # By their `type`. Empty until `load`.
+
+
+async def load() -> None:
+    """Await this before a request begins, so that the import takes none of its deadline."""
+    global mcp_types
+    if not _BLOCKS:
+        await preload("mcp_types")
+        import mcp_types
+
+        _BLOCKS.update(
+            text=mcp_types.TextContent,
+            image=mcp_types.ImageContent,
+            audio=mcp_types.AudioContent,
+            resource_link=mcp_types.ResourceLink,
+            resource=mcp_types.EmbeddedResource,
+        )
 
 
 async def call_result(result: JsonObject) -> mcp_types.CallToolResult:
@@ -66,7 +81,7 @@ def notification(method: str, uri: str | None) -> mcp_types.ServerNotification:
     return mcp_types.ResourceListChangedNotification()
 
 
-class Notifications(trio.abc.ReceiveChannel[mcp_types.ServerNotification]):
+class Notifications(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
     """The channel that `Host.subscribe` yields."""
 
     def __init__(self, changes: trio.abc.ReceiveChannel[tuple[str, str | None]]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import trio
 
 from .._errors import HostError
-from .._facade.view import HostView
+from .._host.listening import ChangeQueue
 from .._host.status import ServerStatus
 from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR
@@ -19,39 +19,28 @@ logger = logging.getLogger("trio_mcp_host")
 LISTS = ("tools", "prompts", "resources")
 MAX_RESOURCE_SUBSCRIPTIONS = 4096
 MAX_FOR_ONE_CLIENT = 256
-MAX_UNSENT = 1024
 MAX_URI_LENGTH = 8192
 
 
 class Subscription:
-    """One client's. Saying twice that a thing has changed says no more, so each waits once."""
+    """What one client has asked to hear of, and has yet to be told."""
 
     def __init__(self) -> None:
         self.lists: Collection[str] = ()
         self.resources: dict[str, trio.CancelScope] = {}
-        self._unsent: dict[tuple[str, str | None], None] = {}
-        self._senders = trio.lowlevel.ParkingLot()
-
-    def put(self, method: str, uri: str | None = None) -> None:
-        if len(self._unsent) < MAX_UNSENT or uri is None:
-            self._unsent[method, uri] = None
-            self._senders.unpark_all()
+        self.unsent = ChangeQueue()
 
     async def deliver(self, send: Send, meta: JsonObject | None = None) -> None:
-        while True:
-            while not self._unsent:
-                await self._senders.park()
-            method, uri = change = next(iter(self._unsent))
-            del self._unsent[change]
+        async for method, uri in self.unsent:
             params = {"uri": uri, "_meta": meta}
             await send(notification(method, {k: v for k, v in params.items() if v}))
 
 
 class Changes:
-    def __init__(self, view: HostView, offer: Offer, nursery: trio.Nursery) -> None:
-        self._view = view
-        self._host = view.host
+    def __init__(self, offer: Offer, nursery: trio.Nursery) -> None:
         self._offer = offer
+        self._toolset = offer.toolset
+        self._fleet = offer.toolset.fleet
         self._nursery = nursery
         self._subscriptions: set[Subscription] = set()
         self._followed: set[str] = set()
@@ -69,29 +58,29 @@ class Changes:
     def _announce(self, name: str) -> None:
         for subscription in self._subscriptions:
             if name in subscription.lists:
-                subscription.put(f"notifications/{name}/list_changed")
+                subscription.unsent.put(f"notifications/{name}/list_changed")
 
     # Lists
 
     async def follow_tools(self, *, task_status: trio.TaskStatus[None]) -> None:
-        async with self._host.watch_tools() as servers:
+        with self._fleet.shared.tool_changes.watch() as servers:
             task_status.started()
             async for server in servers:
-                if self._offer.may_start(server):
+                if not self._toolset.policy.hides_all_of(server):
                     self._announce("tools")
 
     async def follow_servers(self, *, task_status: trio.TaskStatus[None]) -> None:
-        async with self._host.watch() as statuses:
-            for server in self._host.servers.values():
-                self._note(server)
+        with self._fleet.shared.status_changes.watch() as statuses:
+            for server in self._fleet.servers.values():
+                self._on_status(server.status)
             task_status.started()
-            async for server in statuses:
-                self._note(server)
+            async for status in statuses:
+                self._on_status(status)
 
-    def _note(self, server: ServerStatus) -> None:
+    def _on_status(self, server: ServerStatus) -> None:
         if server.status == "pending":
-            if self._offer.may_start(server.name):  # Or no client could ever learn of its tools.
-                self._nursery.start_soon(self._view.start_if_unknown, server.name)
+            if not self._toolset.policy.hides_all_of(server.name):
+                self._nursery.start_soon(self._start_if_unknown, server.name)
             return
         if server.status == "disabled":
             self._offer.forget(server.name)
@@ -99,15 +88,22 @@ class Changes:
         for name in its_lists:
             self._announce(name)
         if server.status == "connected" and its_lists and server.name not in self._followed:
-            if self._offer.serves_all_of(server.name):
+            if self._toolset.sees_whole(server.name):
                 self._followed.add(server.name)
                 self._nursery.start_soon(self._follow_lists, server.name)
 
+    async def _start_if_unknown(self, name: str) -> None:
+        """Unless a lazy server's tools are in the cache, no client could ever learn of them."""
+        if server := self._fleet.servers.get(name):
+            await server.prepared.wait()
+            if not server.status.cached:
+                server.want()
+
     async def _follow_lists(self, server: str) -> None:
         try:
-            async with self._host.subscribe(server) as changes:
-                async for change in changes:
-                    self._announce(change.method.split("/")[1])
+            async with self._toolset.subscribe(server, ()) as changes:
+                async for method, _ in changes:
+                    self._announce(method.split("/")[1])
         except HostError as error:
             logger.info("changes to the lists of %r go unannounced: %s", server, error)
         finally:
@@ -136,12 +132,12 @@ class Changes:
             has_started = False
             try:
                 with scope:
-                    async with self._host.subscribe(server, own_uri) as changes:
+                    async with self._toolset.subscribe(server, [own_uri]) as changes:
                         has_started = True
                         task_status.started()
-                        async for change in changes:
-                            if changed := getattr(change.params, "uri", None):
-                                subscription.put(UPDATED, served_uri(server, changed))
+                        async for _, changed in changes:
+                            if changed:
+                                subscription.unsent.put(UPDATED, served_uri(server, changed))
                 if not has_started:  # The client unsubscribed meanwhile.
                     task_status.started()
             except HostError:

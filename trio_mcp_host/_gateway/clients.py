@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import attrs
 import trio
@@ -25,7 +25,8 @@ def revision_in(message: JsonObject) -> object:
 class Client:
     """The process on stdio, a legacy HTTP session, or the sender of one modern HTTP request."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, *, is_passing: bool = False) -> None:
+        self.is_passing = is_passing  # It stands for one request, and its next will have another.
         self.revision: str | None = None  # As `initialize` agreed.
         self.capabilities: JsonObject = {}
         self.requests: dict[RequestId, Request] = {}
@@ -95,6 +96,22 @@ class Request:
     @property
     def is_modern(self) -> bool:
         return self.revision == MODERN
+
+    @property
+    def owner(self) -> Hashable:
+        """Whom a saved result or a held call belongs to. A passing client has only its name."""
+        if self.client.is_passing:
+            return str(dig(self.meta, f"{PREFIX}clientInfo", "name"))
+        return self.client
+
+    @property
+    def share(self) -> Hashable:
+        """Whose turn at a server's connections this request takes.
+
+        Passing clients with one name cannot be told apart. So that a flood from one of them leaves
+        room for the others, each tool that they call has a share of its own.
+        """
+        return (self.owner, str(self.params.get("name"))) if self.client.is_passing else self.client
 
     @property
     def wants_progress(self) -> bool:

@@ -3,31 +3,30 @@
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 import trio
 
+from .._calls.toolset import Toolset
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
-from .._facade.view import HostView
-from .._json import JsonObject, dump
+from .._json import JsonObject
 from .._jsonrpc.codes import (
-    HEADER_MISMATCH,
     INTERNAL_ERROR,
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
-    PARSE_ERROR,
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
 )
+from .._jsonrpc.peer import OnProgress
 from .._protocol.envelope import CLIENT_INFO, LEGACY, MODERN, PREFIX
 from . import messages
+from .calls import Calls
 from .changes import LISTS, Changes, Subscription
 from .clients import Client, Request, revision_in
-from .messages import ProtocolError, Send, field, id_of
-from .offer import Offer, served_result
-from .questions import Questions, answerable, call_tool
-from .search import Search, error_result
+from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
+from .offer import Offer
+from .questions import Ask, HeldCalls, answerable
+from .search import TOOLS, Search
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -48,37 +47,25 @@ _LIST_METHODS = {
 }
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", *_LIST_METHODS}
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")
-# From a server, these are about its connection to us. A client would take them to be about its own.
-_CONNECTION_ERRORS = (
-    PARSE_ERROR,
-    INVALID_REQUEST,
-    METHOD_NOT_FOUND,
-    RESOURCE_NOT_FOUND,
-    HEADER_MISMATCH,
-    UNSUPPORTED_VERSION,
-)
 
 _Handler = Callable[[Request], Awaitable[JsonObject]]
 
 
 class Dispatcher:
-    def __init__(
-        self, view: HostView, offer: Offer, search: Search | None, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, offer: Offer, search: Search | None, nursery: trio.Nursery) -> None:
         self.offer = offer
-        self.changes = Changes(view, offer, nursery)
-        self._is_ready = trio.Event()
+        self.changes = Changes(offer, nursery)
         self._is_closed = False
         self._last_retry = trio.current_time()
-        self._view = view
         self._search = search
-        self._questions = Questions(nursery)
+        self._calls = calls = Calls(offer, search)
+        self._held_calls = HeldCalls(nursery)
         self._requests: set[Request] = set()
         either: dict[str, _Handler] = {
             "tools/list": self._list_tools,
-            "tools/call": self._call_tool,
-            "prompts/get": self._get_prompt,
-            "resources/read": self._read_resource,
+            "tools/call": partial(self._pass_on, calls.call_tool),
+            "prompts/get": partial(self._pass_on, calls.get_prompt),
+            "resources/read": partial(self._pass_on, calls.read_resource),
             "completion/complete": self._complete,
             **dict.fromkeys(_LIST_METHODS, self._list),
         }
@@ -93,19 +80,8 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    async def learn_tools(self) -> None:
-        """Start the servers whose tools are not known. Greetings and lists wait for this."""
-        unknown = [
-            name
-            for name, server in self._view.servers.items()
-            if not (server.has_settled or server.status.cached) and self.offer.may_start(name)
-        ]
-        await self._view.wait_settled(unknown, self._view.settings.connect_timeout)
-        self._is_ready.set()
-        self.offer.warn_of_misspelt_denials()
-
-    def new_client(self) -> Client:
-        return Client(self.changes)
+    def new_client(self, *, is_passing: bool = False) -> Client:
+        return Client(self.changes, is_passing=is_passing)
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -199,14 +175,17 @@ class Dispatcher:
         """People expect a new editor window to do that. A gateway may run for weeks."""
         if trio.current_time() >= self._last_retry + RETRY_INTERVAL:
             self._last_retry = trio.current_time()
-            for name in filter(self.offer.may_start, self._view.servers):
-                self._view.retry(name)
+            toolset = self.offer.toolset
+            for name, server in toolset.servers().items():
+                if name in toolset.fleet.own and not server.config.error:
+                    if server.status.status in ("failed", "needs-auth"):
+                        server.restart()
 
     async def _introduction(self) -> JsonObject:
         self._retry_failed_servers()
-        await self._is_ready.wait()
-        parts = [self._search.instructions()] if self._search else []
-        instructions = "\n\n".join(parts + self.offer.instructions())
+        await self.offer.is_ready.wait()
+        parts = [await self._search.instructions()] if self._search else []
+        instructions = "\n\n".join(parts + await self.offer.instructions())
         return {"capabilities": _CAPABILITIES} | (
             {"instructions": instructions} if instructions else {}
         )
@@ -228,11 +207,11 @@ class Dispatcher:
     async def _begin_list(self, request: Request) -> None:
         if request.params.get("cursor"):
             raise ProtocolError(INVALID_PARAMS, "Invalid cursor: each list here is one page")
-        await self._is_ready.wait()
+        await self.offer.is_ready.wait()
 
     async def _list_tools(self, request: Request) -> JsonObject:
         await self._begin_list(request)
-        tools = self._search.tools() if self._search else await self.offer.tools(request.is_modern)
+        tools = TOOLS if self._search else await self.offer.tools(request.is_modern)
         return {"tools": tools}
 
     async def _list(self, request: Request) -> JsonObject:
@@ -242,60 +221,18 @@ class Dispatcher:
 
     # Requests that go to one server
 
-    async def _call_tool(self, request: Request) -> JsonObject:
-        name = field(request.params, "name", str)
-        arguments = field(request.params, "arguments", dict, {})
-
-        async def work(caller: dict[str, Any]) -> JsonObject:
-            try:
-                if self._search:
-                    await self._is_ready.wait()
-                    return await self._search.call(name, arguments, caller, request.revision)
-                tool = await self.offer.find_tool(name)
-                result = await call_tool(self._view.host, tool, arguments, caller)
-            except CallError as error:
-                if error.code is not None and error.code not in _CONNECTION_ERRORS:
-                    raise
-                return error_result(str(error))  # The client's model can read it, and go on.
-            return await served_result(result, tool.server, request.revision)
-
-        return await self._questions.call(request, work)
-
-    async def _get_prompt(self, request: Request) -> JsonObject:
-        server, name = self.offer.find_prompt(field(request.params, "name", str))
-        arguments = field(request.params, "arguments", dict, {})
-        get = partial(self._view.host.get_prompt, server, name, arguments)
-        return await self._pass_on(request, server, get)
-
-    async def _read_resource(self, request: Request) -> JsonObject:
-        server, uri = self.offer.find_resource(field(request.params, "uri", str))
-        read = partial(self._view.host.read_resource, server, uri)
-        return await self._pass_on(request, server, read)
-
     async def _pass_on(
-        self, request: Request, server: str, send: Callable[..., Awaitable[object]]
+        self, answer: Callable[[Request, Toolset], Awaitable[JsonObject]], request: Request
     ) -> JsonObject:
-        async def work(caller: dict[str, Any]) -> JsonObject:
-            return await served_result(await send(**caller), server, request.revision)
+        def work(ask: Ask, on_progress: OnProgress) -> Awaitable[JsonObject]:
+            return answer(request, self._calls.toolset_for(request, ask, on_progress))
 
-        return await self._questions.call(request, work)
+        return await self._held_calls.call(request, work)
 
     async def _complete(self, request: Request) -> JsonObject:
-        ref, argument = field(request.params, "ref", dict), field(request.params, "argument", dict)
-        prompt = template = None
-        if ref.get("type") == "ref/prompt":
-            server, prompt = self.offer.find_prompt(field(ref, "name", str))
-        else:
-            server, template = self.offer.find_resource(field(ref, "uri", str))
-        completion = await self._view.host.complete(
-            server,
-            field(argument, "name", str),
-            field(argument, "value", str, ""),
-            prompt=prompt,
-            template=template,
-            context=field(field(request.params, "context", dict, {}), "arguments", dict, {}),
-        )
-        return {"completion": dump(completion)}
+        # The protocol gives this request no way to ask for input, so it is never held.
+        request.capabilities = {}
+        return await self._pass_on(self._calls.complete, request)
 
     # Subscriptions
 
@@ -360,6 +297,6 @@ def _as_protocol_error(request: Request, error: HostError) -> ProtocolError:
     ):
         code = INVALID_PARAMS if request.is_modern else RESOURCE_NOT_FOUND
         return ProtocolError(code, str(error), {"uri": request.params.get("uri")})
-    if isinstance(error, CallError) and code is not None and code not in _CONNECTION_ERRORS:
+    if isinstance(error, CallError) and code is not None and code not in CONNECTION_ERRORS:
         return ProtocolError(code, str(error), error.data)
     return ProtocolError(INVALID_PARAMS if unknown else INTERNAL_ERROR, str(error))

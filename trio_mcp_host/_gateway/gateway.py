@@ -10,11 +10,10 @@ import trio
 from .._concurrency import hidden_nursery, preload, require_trio
 from .._errors import ConfigError, HostError
 from .._facade.host import Host
-from .._facade.view import HostView
 from .._host.status import ServerStatus
 from .._tools.search import Ranker
 from .dispatch import Dispatcher
-from .offer import Offer
+from .offer import Offer, policy_for
 from .search import Search
 from .wire import stdio
 from .wire.asgi import App, Event, Receive, SendEvent, is_loopback
@@ -44,21 +43,21 @@ async def open_gateway(
         raise ConfigError("the gateway's token must be ASCII with no spaces, and not empty")
     if isinstance(allowed_hosts, str):
         raise ConfigError("allowed_hosts must be a list of names, such as ['mcp.example.com']")
-    view = HostView(host)
-    view.check_open()
-    offer = Offer(view, allowed_tools, disallowed_tools)
+    fleet = host._fleet
+    fleet.check_open()
+    offer = Offer(fleet, policy_for(fleet, allowed_tools, disallowed_tools))
     async with hidden_nursery() as nursery:
-        finder = Search(view, offer, ranker) if search else None
-        dispatcher = Dispatcher(view, offer, finder, nursery)
+        finder = Search(offer, ranker) if search else None
+        dispatcher = Dispatcher(offer, finder, nursery)
         app = App(dispatcher, token, allowed_hosts)
         try:
             if not search:
                 await nursery.start(dispatcher.changes.follow_tools)
             await nursery.start(dispatcher.changes.follow_servers)
-            nursery.start_soon(dispatcher.learn_tools)
+            nursery.start_soon(offer.learn_tools)
             nursery.start_soon(app.attend_slow_requests)
             if search and ranker:
-                nursery.start_soon(view.embed_in_background, ranker)
+                nursery.start_soon(fleet.embed_in_background, ranker)
             yield Gateway(host, dispatcher, app)
         finally:
             dispatcher.close()

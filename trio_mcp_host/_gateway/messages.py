@@ -9,13 +9,29 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeAlias
 
 from .._json import JsonObject
-from .._jsonrpc.codes import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR
+from .._jsonrpc.codes import (
+    HEADER_MISMATCH,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    PARSE_ERROR,
+    RESOURCE_NOT_FOUND,
+    UNSUPPORTED_VERSION,
+)
 
 Send: TypeAlias = Callable[[JsonObject], Awaitable[None]]
 RequestId: TypeAlias = int | str
 
 MAX_REQUEST_SIZE = 4 * 1024 * 1024
-
+# From a server, these are about its connection to us. A client would take them to be about its own.
+CONNECTION_ERRORS = (
+    PARSE_ERROR,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    RESOURCE_NOT_FOUND,
+    HEADER_MISMATCH,
+    UNSUPPORTED_VERSION,
+)
 
 _JSON_TYPES: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
 

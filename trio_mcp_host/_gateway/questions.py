@@ -11,34 +11,30 @@ import json
 import math
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import attrs
 import trio
 
-from .._concurrency import preload
-from .._errors import CallError, HostError
-from .._facade.host import Host
-from .._failure import Failure
-from .._json import JsonObject, dump
+from .._calls.caller import Allow, Call, Deny
+from .._errors import HostError
+from .._json import JsonObject
 from .._jsonrpc.codes import INVALID_PARAMS
+from .._jsonrpc.peer import OnProgress
 from .._protocol.questions import is_answer
-from .._tools.info import ToolInfo
 from .clients import Client, Request
 from .messages import ProtocolError, field
 
-if TYPE_CHECKING:
-    import mcp_types
-
-# Makes the call, given the keyword arguments that `Host.call_tool` takes for one caller.
-Work: TypeAlias = Callable[[dict[str, Any]], Awaitable[JsonObject]]
-Ask: TypeAlias = Callable[[str, JsonObject], Awaitable[object]]
+# Puts a question to a client, given its method and its params, and returns the answer.
+Ask: TypeAlias = Callable[[str, JsonObject], Awaitable[Any]]
+# Answers a request, given the ways to reach its client meanwhile.
+Work: TypeAlias = Callable[[Ask, OnProgress], Awaitable[JsonObject]]
 
 ANSWER_PATIENCE = 600.0
 MAX_HELD_CALLS = 1024
 
-_ELICITATION = "elicitation/create"
-_SAMPLING = "sampling/createMessage"
+_METHODS = {"elicitation": "elicitation/create", "sampling": "sampling/createMessage"}
 
 
 def answerable(capabilities: JsonObject) -> JsonObject:
@@ -50,73 +46,60 @@ def answerable(capabilities: JsonObject) -> JsonObject:
     return kept
 
 
-async def call_tool(
-    host: Host, tool: ToolInfo, arguments: JsonObject, caller: dict[str, Any]
-) -> "mcp_types.CallToolResult":
-    """If the tool needs a person, ask first: few clients would know to, and none in a search."""
-    if tool.needs_a_person:
-        await preload("mcp_types")
-        import mcp_types
-
-        what = f"Tool {tool.tool!r} on server {tool.server!r}"
-        question = mcp_types.ElicitRequestFormParams(
-            message=f"{what} needs your consent to run with {json.dumps(arguments)}",
-            requested_schema={"type": "object", "properties": {}},
-        )
-        try:
-            if (await caller["on_elicitation"](tool.server, dump(question)))["action"] != "accept":
-                raise HostError("It was not given")
-        except HostError as error:
-            failure = Failure(kind="blocked", cause=f"it needs a person's consent. {error}")
-            message = f"{what} did not run, as {failure}"
-            raise CallError(message, may_have_run=False, failure=failure) from None
-    return await host.call_tool(tool.name, arguments, **caller)
-
-
 @attrs.frozen
-class _Callback:
-    """Equal for all of one client's calls, so that a question traced to any of them is its."""
+class Relay:
+    """Answers one kind of question by passing it on to a client."""
 
-    client: object
+    capability: JsonObject | None  # What the client can answer of that kind.
     _method: str
-    _request: Request = attrs.field(eq=False)
-    _ask: Ask = attrs.field(eq=False)
+    _is_modern: bool
+    _ask: Ask
 
-    @property
-    def capability(self) -> JsonObject | None:
-        return self._request.capabilities.get(self._method.partition("/")[0])
+    @classmethod
+    def all_for(cls, request: Request, ask: Ask) -> dict[str, "Relay"]:
+        return {
+            kind: cls(request.capabilities.get(kind), method, request.is_modern, ask)
+            for kind, method in _METHODS.items()
+        }
 
-    async def __call__(self, server: str, question: JsonObject) -> object:
-        params = dict(question)
-        params.pop("task", None)
+    async def __call__(self, server: str, params: JsonObject) -> JsonObject:
+        params = {key: value for key, value in params.items() if key != "task"}
         modes = self.capability
         if modes is None or (modes and params.get("mode", "form") not in modes):
             raise HostError(f"The client that made this call cannot answer {self._method}")
-        if params.get("mode") == "url" and not self._request.is_modern:
+        if params.get("mode") == "url" and not self._is_modern:
             params.setdefault("elicitationId", secrets.token_urlsafe(12))
         with trio.move_on_after(ANSWER_PATIENCE):
-            answer = await self._ask(self._method, params)
-            if problem := _problem_with(self._method, answer):
-                raise HostError(problem)
+            answer: JsonObject = await self._ask(self._method, params)
+            if not is_answer(self._method, answer):
+                raise HostError(_not_an_answer(self._method))
             return answer
         raise HostError(f"The client did not answer within {ANSWER_PATIENCE:g} s")
 
 
-def _problem_with(method: str, answer: object) -> str | None:
-    name = "CreateMessageResult" if method == _SAMPLING else "ElicitResult"
-    return None if is_answer(method, answer) else f"The client's answer is not a valid {name}"
-
-
-def _for_caller(request: Request, asked: object, ask: Ask, on_progress: object) -> dict[str, Any]:
-    return {
-        "meta": request.meta_for_server or None,
-        "on_progress": on_progress if request.wants_progress else None,
-        "on_elicitation": _Callback(asked, _ELICITATION, request, ask),
-        "on_sampling": _Callback(asked, _SAMPLING, request, ask),
+async def ask_for_consent(elicit: Relay, call: Call) -> Allow | Deny:
+    """Few clients would know to ask a person by themselves, and none does behind a search."""
+    tool = call.tool
+    what = f"Tool {tool.tool or call.name!r}{f' on server {tool.server!r}' if tool.server else ''}"
+    question = {
+        "mode": "form",
+        "message": f"{what} needs your consent to run with {json.dumps(call.arguments)}",
+        "requestedSchema": {"type": "object", "properties": {}},
     }
+    try:
+        if (await elicit(tool.server, question))["action"] == "accept":
+            return Allow()
+        why = "It was not given"
+    except HostError as error:
+        why = str(error)
+    return Deny(f"{what} did not run, as it needs a person's consent. {why}")
 
 
-class Questions:
+def _not_an_answer(method: str) -> str:
+    return f"The client's answer is not a valid result of {method}"
+
+
+class HeldCalls:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._held: dict[str, _HeldCall] = {}  # Those that wait for their client to come again.
@@ -129,11 +112,7 @@ class Questions:
             held = _HeldCall(request)
             self._nursery.start_soon(self._run, request.client, held, work)
         else:
-
-            async def ask(method: str, params: JsonObject) -> object:
-                return await request.client.ask(request.send, method, params)
-
-            return await work(_for_caller(request, request.client, ask, request.report_progress))
+            return await work(partial(request.client.ask, request.send), request.report_progress)
         try:
             if (result := await held.next_outcome(request)) is not None:
                 return result
@@ -194,12 +173,13 @@ class _HeldCall:
     def is_repeated_by(self, request: Request) -> bool:
         first, again = self._first.params, request.params
         same = (first.get(key) == again.get(key) for key in ("name", "uri", "arguments"))
-        return request.method == self._first.method and all(same)
+        return (request.owner, request.method) == (self._first.owner, self._first.method) and all(
+            same
+        )
 
     async def run(self, work: Work) -> None:
         try:
-            caller = _for_caller(self._first, self._first.client, self._ask, self._report_progress)
-            self._outcome = await work(caller)
+            self._outcome = await work(self._ask, self._report_progress)
         except Exception as error:
             self._outcome = error
         self._changed.unpark_all()
@@ -220,8 +200,8 @@ class _HeldCall:
         """A question that has no answer here stays open, and is asked again."""
         answered = answers.keys() & self.questions.keys()
         for key in answered:
-            if problem := _problem_with(self.questions[key].request["method"], answers[key]):
-                raise ProtocolError(INVALID_PARAMS, problem)
+            if not is_answer(method := self.questions[key].request["method"], answers[key]):
+                raise ProtocolError(INVALID_PARAMS, _not_an_answer(method))
         for key in answered:
             question = self.questions.pop(key)
             question.answer = answers[key]

@@ -1,23 +1,21 @@
-"""All the servers of one host. `Host` is its public face, and `HostView` the agent's."""
+"""All the servers of one host. `Host` is its public face."""
 
 import collections
 import contextlib
 import difflib
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any
 
 import trio
 
-from .._concurrency import context_key, hidden_nursery
+from .._concurrency import hidden_nursery
 from .._config.options import HostOptions
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
-from .._errors import CallError, ClosedError, HostError, UnknownNameError
+from .._errors import ClosedError, HostError, UnknownNameError
 from .._protocol.callbacks import answerers_for
-from .._protocol.origin import Origin
-from .._tools.info import ToolInfo
-from .._tools.names import could_belong_to
-from .calls import wait_for_tools
+from .._protocol.origin import Answerer
 from .shared import Shared
 from .startup import Startup, start_up
 from .supervisor import Supervisor
@@ -69,16 +67,28 @@ class Fleet:
         self.startup = Startup(duration=0, waits=())
         self.is_closed = False
         self._nursery = nursery
-        self._parent = parent
+        self.parent = parent
         self._children: set[Fleet] = set()
+        # A child's own callbacks also answer what its calls draw from the parent's servers.
+        self.answerers: Mapping[str, Answerer] = {}
         if parent:
+            self.answerers = parent.answerers_with(shared.options)
             parent._children.add(self)
 
-    def lineage(self) -> Iterator["Fleet"]:
-        fleet: Fleet | None = self
-        while fleet:
-            yield fleet
-            fleet = fleet._parent
+    def answerers_with(self, options: HostOptions) -> Mapping[str, Answerer]:
+        """Who answers a server's questions for a child or a query that has these options."""
+        ours = self.shared.options
+        elicit = None if options.on_elicitation == ours.on_elicitation else options.on_elicitation
+        sample = None if options.on_sampling == ours.on_sampling else options.on_sampling
+        return {**self.answerers, **answerers_for(elicit, sample)}
+
+    def all_options(self) -> list[HostOptions]:
+        """This host's options, its parent's, and so on."""
+        return [self.shared.options, *(self.parent.all_options() if self.parent else ())]
+
+    def denied_tools(self) -> frozenset[str]:
+        """A host's `disallowed_tools` hold for all of its agents and its gateway's clients."""
+        return frozenset(rule for options in self.all_options() for rule in options._denied_tools())
 
     def start(self, config: ServerConfig) -> Supervisor:
         self.check_open()
@@ -119,8 +129,8 @@ class Fleet:
     def leave(self) -> None:
         """The block is ending. The nursery sees to our own servers, but not to a child's."""
         self.is_closed = True
-        if self._parent:
-            self._parent._children.discard(self)
+        if self.parent:
+            self.parent._children.discard(self)
         for child in self._children:
             child._retire_all("its parent host was stopped")
 
@@ -137,7 +147,9 @@ class Fleet:
 
     def server(self, name: str) -> Supervisor:
         if (server := self.servers.get(name)) is None:
-            raise UnknownNameError(f"there is no server named {name!r}{_hint(name, self.servers)}")
+            raise UnknownNameError(
+                f"there is no server named {name!r}{did_you_mean(name, self.servers)}"
+            )
         if self.is_closed and name not in self.own:  # Our own say for themselves that they are.
             self.check_open()
         return server
@@ -149,38 +161,28 @@ class Fleet:
             raise HostError(f"server {name!r} is the parent host's, so only that can change it")
         return server
 
-    def identify(self, caller: Origin, server: Supervisor) -> Origin:
-        """Fill in what this host and `server` know of a call that is made from this task."""
-        caller.idle = server.idle_timeout
-        # The application knows a user by a child host, or else by context variables.
-        if self._parent:
-            caller.share = self
-            own = answerers_for(self.shared.on_elicitation, self.shared.on_sampling)
-            caller.answerers = {**own, **caller.answerers}
-        elif server.config.is_remote:  # Only there do users wait for their turn.
-            caller.share = context_key(caller.context)
-        caller.user = (self, caller.user or context_key(caller.context))
-        return caller
+    async def wait_settled(self, names: Iterable[str], limit: float) -> None:
+        """Connect these servers, and wait until none is `pending`, or for `limit` seconds."""
+        servers = [self.server(name) for name in names]
+        for server in servers:
+            server.want()
+        for server in servers:
+            await server.load_modules()
+        with trio.move_on_after(limit):
+            for server in servers:
+                await server.wait_settled()
 
-    def possible_owners(self, tool_name: str) -> list[Supervisor]:
-        return [s for name, s in self.servers.items() if could_belong_to(tool_name, name)]
-
-    async def find_tool(self, name: str, owners: Sequence[Supervisor], since: float) -> ToolInfo:
-        """Wait for those of `owners` that may yet list `name`. If one cannot, say why."""
-        await trio.lowlevel.checkpoint()
-        failure = None
-        for server in sorted(owners, key=lambda server: -len(server.config.name)):
-            if not self.catalogue.find(name):
-                try:
-                    await wait_for_tools(server, f"Tool {name!r}", since)
-                except CallError as error:
-                    failure = error
-        if tool := self.catalogue.find(name):
-            return tool
-        known = [tool.name for server in owners for tool in server.status.tools]
-        raise failure or UnknownNameError(f"there is no tool named {name!r}{_hint(name, known)}")
+    async def embed_in_background(self, ranker: object) -> None:
+        """Run until cancelled, so that an `EmbeddingRanker` has its vectors before a search."""
+        # By name, since `aio` and `sync` hand over a proxy.
+        if embed := getattr(ranker, "_embed_in_background", None):
+            shared = self.shared
+            folder = shared.cache_folder.path if shared.settings.discovery_cache else None
+            with shared.tool_changes.watch() as changes:
+                await embed(lambda: self.catalogue.tools, changes, folder)
 
 
-def _hint(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:100], list(known)[:_MAX_SUGGESTED_FROM], 1)
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    candidates = list(itertools.islice(known, _MAX_SUGGESTED_FROM))
+    close = difflib.get_close_matches(name[:100], candidates, 1)
     return f"; did you mean {close[0]!r}?" if close else ""

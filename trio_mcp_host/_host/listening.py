@@ -11,7 +11,7 @@ from .._concurrency import hidden_nursery
 from .._jsonrpc.failures import Fault
 from .._protocol.session import Session
 from .._protocol.subscriptions import ServerSubscription
-from .calls import request
+from .requests import request
 from .supervisor import Supervisor
 
 Change: TypeAlias = tuple[str, str | None]  # A notification's method, and its URI if it has one.
@@ -61,7 +61,7 @@ class ChangeQueue(trio.abc.ReceiveChannel[Change]):
 @contextlib.asynccontextmanager
 async def listen(
     server: Supervisor, uris: Sequence[str], patience: float
-) -> AsyncIterator[trio.abc.ReceiveChannel[Change]]:
+) -> AsyncIterator[ChangeQueue]:
     changes = ChangeQueue()
     subscription = ServerSubscription(("resources", "prompts"), uris, changes.put)
 

@@ -1,10 +1,7 @@
 """What all the servers of one host have in common, and what a child takes from its parent."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -61,8 +58,6 @@ class Shared:
         elif self.token_dir and parent._uses_token_dir(os.path.realpath(self.token_dir)):
             self.token_dir = None
         self.credentials = Credentials(self.token_dir, settings, options.ssl_context, self.guard)
-        self.on_elicitation: Callable[..., Any] | None = self._own_callback("on_elicitation")
-        self.on_sampling: Callable[..., Any] | None = self._own_callback("on_sampling")
 
     def _uses_token_dir(self, path: str) -> bool:
         """Whether the tokens at `path` are this host's, an ancestor's or the command line's."""
@@ -71,15 +66,6 @@ class Shared:
         if self.parent:
             return self.parent._uses_token_dir(path)
         return os.path.realpath(_default_token_dir()) == path
-
-    def _own_callback(self, option: str) -> Any:
-        """A child's own callback also answers what its calls draw from the parent's servers."""
-        if not self.parent:
-            return None
-        if (callback := getattr(self.options, option)) == getattr(self.parent.options, option):
-            return getattr(self.parent, option)
-        # Calls with equal callbacks count as one user's. Two children may share a function.
-        return partial(callback)
 
     def cache_for(self, config: ServerConfig) -> Cache:
         account = str(self.token_dir) if self.token_dir and self.options.token_dir else ""

@@ -6,7 +6,7 @@ the server `s__x`. So each rule is first read as a pattern for one server's tool
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal, TypeAlias, get_args
 
 import attrs
@@ -43,9 +43,16 @@ class Denials(Clause):
     def hides_all_of(self, server: str) -> bool:
         return self.judge(whole_server(server)) is Verdict.HIDE
 
-    def misspelt(self, tools: View, servers: Collection[str]) -> list[str]:
-        """The rules that seem meant for these tools, yet match none."""
-        return sorted(rule for rule in self.rules if _is_misspelt(rule, tools, servers))
+
+@attrs.frozen
+class Reserved(Clause):
+    """Hides a tool that the host calls for its own purposes, such as the permission prompt tool."""
+
+    name: str
+
+    def judge(self, tool: ToolInfo) -> Verdict:
+        names = tool.name, *(prefix + tool.tool for prefix in _prefixes(tool.server))
+        return Verdict.HIDE if self.name in names else Verdict.ALLOW
 
 
 @attrs.frozen(cache_hash=True)
@@ -86,6 +93,18 @@ class Allowances(Clause):
     def check(self, servers: Collection[str]) -> None:
         for problem in self.problems(servers).values():
             raise ConfigError(f"allowed_tools: {problem}")
+
+
+def doubts(policy: Policy, tools: View, servers: Collection[str]) -> Iterator[str]:
+    """A warning for each rule in `policy` that does not do what it seems meant to."""
+    for clause in policy.clauses:
+        if isinstance(clause, Allowances):
+            for problem in clause.problems(servers).values():
+                yield f"allowed_tools: {problem}. Until then it allows nothing"
+        elif isinstance(clause, Denials):
+            for rule in sorted(clause.rules):
+                if _is_misspelt(rule, tools, servers):
+                    yield f"disallowed_tools: {rule!r} matches no tool, so it denies nothing"
 
 
 def _readings(rule: str, server: str) -> list[str]:

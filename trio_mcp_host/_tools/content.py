@@ -4,7 +4,7 @@ import base64
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._json import JsonObject
@@ -44,9 +44,8 @@ def of_result(result: JsonObject) -> list[Block]:
     return blocks or [text_block("(The tool returned nothing.)")]
 
 
-def of_resource(result: JsonObject) -> list[Block]:
-    blocks = _worth_sending(map(_of_contents, result["contents"]))
-    return blocks or [text_block("(The resource is empty.)")]
+def text_of(blocks: Iterable[Mapping[str, Any]]) -> str:
+    return "\n".join(block["text"] for block in blocks if block.get("type") == "text")
 
 
 def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:

@@ -81,3 +81,13 @@ class View(Mapping[str, ToolInfo]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+    async def without(self, unwanted: Callable[[ToolInfo], bool], key: Hashable) -> "View":
+        """The other tools. Tests that have the same `key` must give the same answers."""
+
+        def lookup(name: str) -> ToolInfo | None:
+            tool = self._lookup(name)
+            return None if tool is None or unwanted(tool) else tool
+
+        lists = {server: await its.without(unwanted, key) for server, its in self.by_server.items()}
+        return View(lists, lookup)

@@ -17,9 +17,9 @@ from ..._tools.content import text_block
 from ...models import Model, ModelReply, ModelRequest
 from ...models._prices import find_listing
 from ...models._protocol import OnEvent
-from .. import builtins
 from ..conversation import Conversation, has_fixed_tools, name_of_model
 from ..tracing import traced_reply
+from ..transcript.calls import CALL_TOOL
 from ..transcript.render import render, revised, without_oldest_images
 
 logger = logging.getLogger("trio_mcp_host")
@@ -97,7 +97,7 @@ class Asker:
 
     def _fix_tools(self) -> None:
         if not self._transcript.fixed_tools:
-            self._transcript.add("revision", reason="form", call_tool=builtins.CALL_DEFINITION)
+            self._transcript.add("revision", reason="form", call_tool=CALL_TOOL)
 
     def _drops_blocks(self) -> bool:
         adaptive = _is_adaptive(self._conversation.options.thinking)
@@ -151,7 +151,7 @@ class Asker:
         replace = {}
         for entry in revised(transcript.entries):
             if entry["uuid"] in results and "found" not in entry:
-                fate = await self._conversation.toolbox.set_aside(entry["content"])
+                fate = await self._conversation.outputs.set_aside(entry["content"])
                 text = f"The model's API refused the request that had this result. {fate}"
                 replace[entry["uuid"]] = [text_block(text)]
         if not replace:

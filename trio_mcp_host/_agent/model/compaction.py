@@ -10,14 +10,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..._calls.hooks import text_of
 from ..._errors import ModelError
-from ..._tools.content import Block, text_block
+from ..._tools.content import Block, text_block, text_of
 from ...models import ModelRequest
 from ...models._prices import context_window
-from .. import builtins
 from ..conversation import Conversation, name_of_model
 from ..messages import Emit, SystemMessage
+from ..transcript.calls import CALL_TOOL
 from ..transcript.entries import Entry, name_of, new_entry, new_id
 from ..transcript.render import render, revised, without_thinking
 from .asking import Asker
@@ -237,7 +236,7 @@ class Compactor:
     async def _within(self, entry: Entry, share: int) -> Entry:
         if estimate(entry["content"]) <= max(share, 64):
             return entry
-        fate = await self._conversation.toolbox.set_aside(entry["content"])
+        fate = await self._conversation.outputs.set_aside(entry["content"])
         start = _clip(text_of(entry["content"]), share)
         text = f"This was too long to keep here. {fate}\nIn short:\n{start}"
         return entry | {"content": [text_block(text)]}
@@ -298,7 +297,7 @@ def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
         names += entry.get("found", ())
         for block in entry["content"] if entry["type"] == "reply" else ():
             if block.get("type") == "tool_use":
-                wrapped = block["name"] == builtins.CALL
+                wrapped = block["name"] == CALL_TOOL["name"]
                 names.append(str(block["input"].get("name")) if wrapped else block["name"])
     kept: list[str] = []
     for name in dict.fromkeys(reversed(names)):

@@ -10,10 +10,12 @@ from typing import Any
 import trio
 
 from ..._errors import ConfigError, SessionStoreError
+from ..._json import as_json
 from ..options import AgentOptions
-from ..transcript.entries import Entry, Transcript, copied, new_id
+from ..transcript.entries import Entry, Transcript, new_id
 from ..transcript.render import render
-from .sessions import Project, SessionKey, check_id, follow_parents, overtaken
+from .claims import Claims
+from .sessions import Project, SessionKey, check_id
 
 # How long a store may take over a prompt's last entries, after an interrupt and a cancellation.
 INTERRUPT_GRACE = 1.0
@@ -33,6 +35,8 @@ class Journal:
         self._entries: list[Entry] = []  # These two wait to be stored.
         self._outputs: dict[str, str] = {}
         self.transcript = Transcript(history, self._entries.append if project else None)
+        self._last_stored = self.transcript.last_uuid
+        self._claims = Claims(session_id)
 
     async def flush(self, *, verify: bool = False) -> None:
         """Store what is new, for one task at a time. What fails or is cancelled goes with the next.
@@ -41,18 +45,18 @@ class Journal:
         """
         if not (project := self._project) or not (self._entries or verify):
             return
-        batch = copied(self._entries)  # First, so that it names no output that comes later.
+        batch = as_json(self._entries)  # First, so that it names no output that comes later.
         for path, text in list(self._outputs.items()):
             await _store_output(project, self.session_id, path, text)
             del self._outputs[path]
-        key = project.key(self.session_id)
         if batch:
-            await project.call("append", key, batch)
+            if not project.checks_parent:
+                await self._claims.stake(project, after=self._last_stored)
+            await project.call("append", project.key(self.session_id), batch)
             del self._entries[: len(batch)]
+            self._last_stored = batch[-1]["uuid"]
         if verify and not project.checks_parent:
-            history = follow_parents(self.session_id, await project.call("load", key) or [])
-            if all(entry["uuid"] != self.transcript.last_uuid for entry in history):
-                raise overtaken(self.session_id)
+            await self._claims.verify(project, self._last_stored)
 
     # A large result's file goes with its host, so the store has the text too.
 
@@ -179,7 +183,7 @@ async def _fork(project: Project, source: str, history: list[Entry], target: str
         if (text := await _load_output(project, source, path)) is not None:
             await _store_output(project, target, path, text)
     history = list(map(renamed, history))
-    await project.call("append", project.key(target), copied(history))
+    await project.call("append", project.key(target), as_json(history))
     return history
 
 

@@ -211,6 +211,8 @@ def follow_parents(session_id: str, stored: list[Any]) -> list[Entry]:
     history: list[Entry] = []
     seen: set[str | None] = {None}
     for number, entry in enumerate(stored, 1):
+        if isinstance(entry, Mapping) and entry.get("type") == "claim":
+            continue  # From a store that files a key's `subpath` with the conversation itself.
         version = entry.get("version") if isinstance(entry, Mapping) else None
         if type(version) is int and version > FORMAT:
             raise SessionStoreError(

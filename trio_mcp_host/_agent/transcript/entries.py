@@ -6,23 +6,26 @@ entry. `render.py` makes a request of them, and docs/conversations.md describes 
 """
 
 import datetime
-import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
+
+from ..._tools.content import text_block
+from .turns import Turns
 
 Entry: TypeAlias = dict[str, Any]
 # A tool as the model was given it: its `definition`, and unless it is built in, its `server` and
 # its own name there (`tool`).
 Offer: TypeAlias = Mapping[str, Any]
 
-FORMAT = 1
+FORMAT = 2  # Format 1 lacked `begun` and a few fields. Its entries are read as they are.
 
 _OPENING = {"cwd": str, "search": bool, "note": str, "servers": dict, "tools": list}
 _REQUIRED: dict[str, dict[str, type]] = {
     "opening": _OPENING,
     "prompt": {"content": list},
     "reply": {"content": list},
+    "begun": {"tool_use_id": str},
     "result": {"tool_use_id": str, "content": list},
     "called": {"tools": list},
     "saved": {"path": str},
@@ -44,6 +47,7 @@ class Transcript:
         self, history: Iterable[Entry] = (), on_entry: Callable[[Entry], None] | None = None
     ) -> None:
         self.last_uuid: str | None = None
+        self.turns = Turns()  # Of the last prompt.
         self._on_entry = on_entry
         self._clear()
         for entry in history:
@@ -69,6 +73,9 @@ class Transcript:
 
     def _append(self, entry: Entry) -> None:
         self.last_uuid = entry["uuid"]
+        if entry["type"] == "prompt":
+            self.turns = Turns()
+        self.turns.take(entry)
         if entry["type"] == "compaction":
             self._clear()
         for each in (entry, *entry.get("kept", ())):
@@ -101,13 +108,13 @@ class Transcript:
                 return self.entries[index:]
         return self.entries
 
-    def open_calls(self) -> list[str]:
-        """The ids of the last reply's calls that have no result."""
-        later = self.since_reply()
-        if len(later) == len(self.entries):
-            return []
-        answered = {entry["tool_use_id"] for entry in later if entry["type"] == "result"}
-        return [id for id in call_ids(self.entries[-len(later) - 1]) if id not in answered]
+    def close_open_calls(self, cause: str) -> None:
+        """Give a result to each call that has none, since no request may leave one out."""
+        if turn := self.turns.last:
+            for call in turn.open_calls:
+                fate = "it may have run" if call.id in turn.begun else "it did not run"
+                content = [text_block(f"{cause}; {fate}.")]
+                self.add("result", tool_use_id=call.id, content=content, is_error=True)
 
 
 def new_entry(type: str, parent: str | None, **fields: Any) -> Entry:
@@ -125,7 +132,7 @@ def check_entry(entry: Any) -> None:
     """Raise `ValueError` if what a store gave back is not an entry."""
     if not isinstance(entry, dict):
         raise ValueError("it is not a JSON object")
-    if entry.get("version") != FORMAT or str(entry.get("type")) not in _REQUIRED:
+    if entry.get("version") not in (1, FORMAT) or str(entry.get("type")) not in _REQUIRED:
         raise ValueError("its version or its type is unknown")
     required: dict[str, Any] = {"uuid": str, "parent": str | None, "timestamp": str}
     for field, kind in (required | _REQUIRED[entry["type"]]).items():
@@ -147,12 +154,3 @@ def call_ids(reply: Entry) -> list[str]:
 
 def new_id() -> str:
     return str(uuid.uuid4())
-
-
-def copied(value: Any) -> Any:
-    """A copy as JSON can hold it, of a value that whoever gave it to us may go on to change."""
-    if isinstance(value, Mapping):
-        return {key: copied(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [copied(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

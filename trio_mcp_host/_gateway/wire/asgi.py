@@ -145,7 +145,8 @@ class App:
             raise _refusal(400, "The MCP-Protocol-Version header is not that of the session")
         if is_modern:
             self._check_headers(message, headers)
-        client = dispatcher.new_client() if is_modern or opens_session else self._session(headers)
+        is_new = is_modern or opens_session
+        client = dispatcher.new_client(is_passing=is_modern) if is_new else self._session(headers)
         if opens_session:
             self._make_room()
         request = dispatcher.accept(client, message)

@@ -1,4 +1,4 @@
-"""The calls in a model's reply, made valid whatever the model did, and what comes of them."""
+"""The calls in a model's reply, made valid whatever the model did."""
 
 import json
 import uuid
@@ -7,13 +7,20 @@ from typing import Any
 
 import attrs
 
-from .._errors import HostError
-from .._tools.content import Block
-from .._tools.info import ToolInfo
-from ..models import ModelReply
-from . import builtins
+from ..._calls.local import define
+from ..._tools.content import Block
+from ...models import ModelReply
 
 MAX_DEPTH = 64
+
+# For a model whose `tools` cannot grow. A call to it is unwrapped as soon as it is read.
+CALL_TOOL = define(
+    "CallTool",
+    "Call a tool whose definition was given in a message, and is not among your own tools.",
+    ["name", "arguments"],
+    name=("string", "The tool's full name"),
+    arguments=("object", "Its arguments, as its input_schema describes them"),
+)
 
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _DECLINED = ("thinking", "redacted_thinking", "connector_text", "tool_use")
@@ -26,36 +33,35 @@ class ToolUse:
     input: dict[str, Any] | None  # `None` if it was cut off or malformed.
 
 
-@attrs.frozen
-class Outcome:
-    blocks: list[Block]
-    is_error: bool = False
-    structured: Any = None
-    found: Sequence[ToolInfo] = ()  # By a search.
+def read_reply(reply: ModelReply, used_ids: Container[str]) -> tuple[list[Block], list[str]]:
+    """The reply's blocks, and the ids of the calls whose arguments were cut off or malformed.
 
-
-class Refusal(HostError):
-    """Its text is the call's error result."""
-
-    kind = "refused"  # The `error.type` of the call's span.
-
-
-def read_reply(reply: ModelReply, used_ids: Container[str]) -> tuple[list[Block], list[ToolUse]]:
-    """The reply's blocks and its calls. Only what no API would take back is changed."""
+    Only what no API would take back is changed.
+    """
     blocks: list[Block] = []
-    calls: dict[str, ToolUse] = {}
+    is_malformed: dict[str, bool] = {}
     for given in _after_fallback(reply.content):
         block = dict(given)
         if block.get("type") == "tool_use":
             id, name = str(block.get("id") or ""), str(block.get("name") or "")
-            if not id or id in used_ids or id in calls:
+            if not id or id in used_ids or id in is_malformed:
                 id = f"toolu_{uuid.uuid4().hex}"
             cut_off = reply.stop_reason in _CUT_OFF and given is reply.content[-1]
             arguments = None if cut_off else _arguments(block.get("input"))
             block |= {"id": id, "name": name, "input": arguments or {}}
-            calls[id] = _unwrap(ToolUse(id, name, arguments))
+            is_malformed[id] = arguments is None
         blocks.append(block)
-    return blocks, list(calls.values())
+    return blocks, [id for id, malformed in is_malformed.items() if malformed]
+
+
+def calls_in(entry: Mapping[str, Any]) -> list[ToolUse]:
+    """The calls of a `reply` entry."""
+    malformed = entry.get("malformed", ())
+    return [
+        _unwrap(ToolUse(b["id"], b["name"], None if b["id"] in malformed else b["input"]))
+        for b in entry["content"]
+        if b.get("type") == "tool_use"
+    ]
 
 
 def _after_fallback(blocks: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -66,7 +72,7 @@ def _after_fallback(blocks: Sequence[Mapping[str, Any]]) -> list[Mapping[str, An
 
 def _unwrap(call: ToolUse) -> ToolUse:
     """A call through `CallTool` is a call to the tool that it names, for rules and hooks too."""
-    if call.name != builtins.CALL or call.input is None:
+    if call.name != CALL_TOOL["name"] or call.input is None:
         return call
     arguments = call.input.get("arguments") or {}
     if isinstance(arguments, str):

@@ -1,0 +1,68 @@
+"""Entries as the messages that a query yields. Each is a copy, which the application may change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._json import as_json
+from .._tools.content import text_of
+from .messages import (
+    AssistantMessage,
+    ContentBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    UserMessage,
+)
+from .transcript.calls import calls_in
+from .transcript.entries import Entry, new_id
+from .transcript.turns import Turn
+
+
+def of_reply(reply: Entry, session_id: str) -> AssistantMessage:
+    calls = iter(calls_in(reply))
+    content: list[ContentBlock] = []
+    for block in reply["content"]:
+        match block.get("type"):
+            case "text" if str(block.get("text") or "").strip():
+                content.append(TextBlock(block["text"]))
+            case "thinking":
+                content.append(ThinkingBlock(block.get("thinking", ""), block.get("signature", "")))
+            case "tool_use":
+                call = next(calls)
+                content.append(ToolUseBlock(call.id, call.name, as_json(call.input or {})))
+    return AssistantMessage(
+        content=content,
+        model=reply["model"],
+        usage=as_json(reply["usage"]),
+        message_id=reply.get("id"),
+        stop_reason=reply.get("stop_reason"),
+        session_id=session_id,
+        uuid=reply["uuid"],
+    )
+
+
+def of_results(turn: Turn, structured: Mapping[str, Any]) -> UserMessage:
+    """`structured` has the `structuredContent` of each call that gave any."""
+    results = [_of_result(turn.results[call.id], structured.get(call.id)) for call in turn.calls]
+    details = [detail for _, detail in results]
+    return UserMessage(
+        [block for block, _ in results],
+        new_id(),
+        tool_use_result=details[0] if len(details) == 1 else details,
+    )
+
+
+def _of_result(result: Mapping[str, Any], structured: object) -> tuple[ToolResultBlock, object]:
+    """A result's block and its `tool_use_result`."""
+    id, content, is_error = (
+        result["tool_use_id"],
+        as_json(result["content"]),
+        result.get("is_error"),
+    )
+    if is_error and all(block["type"] == "text" for block in content):
+        return ToolResultBlock(id, text_of(content), is_error=True), f"Error: {text_of(content)}"
+    detail = (
+        content if structured is None else {"content": content, "structuredContent": structured}
+    )
+    return ToolResultBlock(id, content, is_error), detail

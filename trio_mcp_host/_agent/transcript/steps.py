@@ -1,0 +1,96 @@
+"""What a prompt does next. It follows from the transcript, so the loop keeps no state of its own.
+
+Each step appends entries, and `next_step` is then asked again.
+"""
+
+from typing import TypeAlias
+
+import attrs
+
+from .calls import ToolUse
+from .entries import Transcript
+from .turns import Turn
+
+MAX_FRUITLESS_TURNS = 5
+MAX_FAULTY_ANSWERS = 5
+
+TOO_LONG = "model_context_window_exceeded"
+
+
+@attrs.frozen
+class AskModel:
+    pass
+
+
+@attrs.frozen
+class RunCalls:
+    calls: list[ToolUse]
+
+
+@attrs.frozen
+class Compact:
+    """The model ran out of room in the middle of its reply."""
+
+
+@attrs.frozen
+class CheckAnswer:
+    """The model has finished. `output_format` or a `Stop` hook may yet send it back."""
+
+    turn: Turn
+
+
+@attrs.frozen
+class Finish:
+    reason: str  # The result's `terminal_reason`.
+    error: str | None = None
+    text: str = attrs.field(default="", kw_only=True)
+    status: int | None = attrs.field(default=None, kw_only=True)  # Of the model's API.
+    kind: str | None = attrs.field(default=None, kw_only=True)  # Of the model's error.
+
+
+Step: TypeAlias = AskModel | RunCalls | Compact | CheckAnswer | Finish
+
+
+def next_step(
+    transcript: Transcript, *, max_turns: int | None = None, stop_reason: str | None = None
+) -> Step:
+    """`stop_reason` is that of a hook which has ended the prompt."""
+    turns = transcript.turns
+    if (turn := turns.last) is None:
+        return AskModel()
+    if step := _failure_in(turn) or _unfinished_part_of(turn):
+        return step
+    if turn.answer is None and len(turns.faults) >= MAX_FAULTY_ANSWERS:
+        error = f"No answer fitted output_format in {MAX_FAULTY_ANSWERS} attempts"
+        return Finish("structured_output_retry_exhausted", f"{error}: {turns.faults[-1]}")
+    if stop_reason is not None:
+        return Finish("hook_stopped", text=stop_reason)
+    if max_turns is not None and turns.count >= max_turns:
+        return Finish("max_turns", f"Reached the limit of {max_turns} turns (max_turns).")
+    if turns.fruitless >= MAX_FRUITLESS_TURNS:
+        error = f"The model's replies were cut off or malformed {turns.fruitless} times in a row."
+        return Finish("model_error", error)
+    return AskModel()
+
+
+def _failure_in(turn: Turn) -> Finish | None:
+    if turn.stop_reason == "refusal":
+        details = turn.reply.get("stop_details", {})
+        why = ": ".join(str(details[k]) for k in ("category", "explanation") if details.get(k))
+        error = f"The model refused to go on{f' ({why})' if why else ''}."
+        return Finish("refusal", error, kind="refusal")
+    if turn.stop_reason == "max_tokens" and not (turn.text or turn.calls):
+        error = "The model used up max_tokens before it answered; raise that, or lower effort."
+        return Finish("model_error", error)
+    return None
+
+
+def _unfinished_part_of(turn: Turn) -> Step | None:
+    if turn.stop_reason == TOO_LONG:
+        return None if turn.was_compacted else Compact()
+    if calls := turn.open_calls:
+        return RunCalls(calls)
+    has_finished = turn.answer is not None or not (turn.calls or turn.stop_reason == "pause_turn")
+    if has_finished and not (turn.was_reminded or turn.was_objected_to):
+        return CheckAnswer(turn)
+    return None

@@ -1,0 +1,79 @@
+"""How far one prompt has come, as its entries tell it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .calls import ToolUse, calls_in
+
+
+@attrs.define
+class Turn:
+    """One reply of the model, and what has followed it."""
+
+    reply: Mapping[str, Any]
+    calls: list[ToolUse]
+    begun: set[str] = attrs.field(factory=set)  # The ids of the calls that may have run.
+    results: dict[str, Mapping[str, Any]] = attrs.field(factory=dict)  # Entries, by the call's id.
+    answer: str | None = None  # JSON that fits `output_format`.
+    was_reminded: bool = False  # To give its answer in that format.
+    was_objected_to: bool = False  # By a `Stop` hook.
+    was_compacted: bool = False
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.reply.get("stop_reason")
+
+    @property
+    def text(self) -> str:
+        texts = (str(b.get("text") or "") for b in self.reply["content"] if b.get("type") == "text")
+        return "\n".join(text for text in texts if text.strip())
+
+    @property
+    def open_calls(self) -> list[ToolUse]:
+        return [call for call in self.calls if call.id not in self.results]
+
+
+@attrs.define
+class Turns:
+    """The turns since a prompt. A compaction drops entries, but changes none of these counts."""
+
+    count: int = 0
+    last: Turn | None = None
+    fruitless: int = 0  # Replies in a row in which the model made no call that could be read.
+    objections: int = 0  # By `Stop` hooks, with no call in between.
+    was_ever_objected_to: bool = False
+    faults: list[str] = attrs.field(factory=list)  # Of each answer that did not fit its format.
+
+    def take(self, entry: Mapping[str, Any]) -> None:
+        if entry["type"] == "reply":
+            self._take_reply(entry)
+        elif turn := self.last:
+            self._take_sequel(turn, entry)
+
+    def _take_reply(self, reply: Mapping[str, Any]) -> None:
+        if self.last and self.last.calls and not self.last.was_objected_to:
+            self.objections = 0
+        turn = self.last = Turn(reply, calls_in(reply))
+        if reply["version"] == 1:  # That format did not record which calls had begun.
+            turn.begun.update(call.id for call in turn.calls)
+        self.count += 1
+        self.fruitless = 0 if any(c.input is not None for c in turn.calls) else self.fruitless + 1
+
+    def _take_sequel(self, turn: Turn, entry: Mapping[str, Any]) -> None:
+        if "fault" in entry:
+            self.faults.append(entry["fault"])
+        match entry["type"]:
+            case "begun":
+                turn.begun.add(entry["tool_use_id"])
+            case "result":
+                turn.results[entry["tool_use_id"]] = entry
+                turn.answer = entry.get("answer", turn.answer)
+            case "notice" if "fault" in entry:
+                turn.was_reminded = True
+            case "notice" if entry.get("objection"):
+                turn.was_objected_to = self.was_ever_objected_to = True
+                self.objections, self.fruitless = self.objections + 1, 0
+            case "compaction":
+                turn.was_compacted = True

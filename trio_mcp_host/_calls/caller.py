@@ -1,0 +1,104 @@
+"""Who is calling, and what they are calling."""
+
+import contextlib
+import contextvars
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+
+import attrs
+
+from .._concurrency import context_key
+from .._errors import CallError
+from .._failure import Failure
+from .._host.fleet import Fleet
+from .._host.supervisor import Supervisor
+from .._json import JsonObject
+from .._jsonrpc.peer import OnProgress
+from .._policy.policy import Policy
+from .._protocol.origin import Answerer
+from .._tools.info import ToolInfo
+from .hooks import Hooks
+
+
+@attrs.frozen
+class Call:
+    """One call, as far as it has come along the path. A step that changes it makes a new one."""
+
+    name: str  # A server's tool goes by its issued name.
+    # What the policy judges: a server's tool, a local tool, or for a local tool that reads from a
+    # server, `whole_server`.
+    tool: ToolInfo
+    server: Supervisor | None
+    arguments: JsonObject = attrs.field(repr=False)  # Nobody else holds this object.
+    id: str
+    waited: float = 0.0  # How much of the deadline has gone on waiting for the server's tools.
+
+
+@attrs.frozen
+class Allow:
+    arguments: JsonObject | None = None  # To run with, in place of the call's own.
+
+
+@attrs.frozen
+class Deny:
+    message: str
+    interrupt: bool = False  # Whether the caller's other work should end too.
+
+
+class Denied(CallError):
+    """A rule, a hook or a person kept `call` from running."""
+
+    def __init__(self, call: Call, message: str, *, interrupt: bool = False) -> None:
+        failure = Failure(kind="blocked", cause=message)
+        super().__init__(message, server=call.tool.server, may_have_run=False, failure=failure)
+        self.call = call
+        self.interrupt = interrupt
+
+
+@attrs.frozen
+class Approver:
+    """Decides the calls that the policy leaves open: the `PermissionRequest` hooks, then `ask`."""
+
+    ask: Callable[[Call], Awaitable[Allow | Deny]] | None
+    # Held while a question is open. With a lock, a person gets one question at a time.
+    turn: contextlib.AbstractAsyncContextManager[object] = attrs.field(
+        factory=contextlib.nullcontext
+    )
+
+
+@attrs.frozen
+class User:
+    """Whom a request is made for."""
+
+    identity: object  # A server's question goes to a caller only if no other identity could own it.
+    share: Hashable  # Requests with the same share take one turn at a server's connections.
+
+
+@attrs.frozen(kw_only=True)
+class Caller:
+    """A conversation, a client of the gateway, or the application itself."""
+
+    hooks: Hooks
+    policy: Policy = attrs.field(factory=Policy)
+    user: User | None = None  # `None` where the entry point cannot say; see `guess_user`.
+    approver: Approver | None = None
+    answerers: Mapping[str, Answerer] = attrs.field(factory=dict)  # For a server's questions.
+    # Awaited once a call is permitted, and before it runs. If this raises, the call does not run.
+    on_start: Callable[[Call], Awaitable[None]] | None = None
+    on_progress: OnProgress | None = None
+    meta: JsonObject | None = attrs.field(default=None, repr=False)  # Sent as `_meta`.
+
+    @property
+    def has_someone_to_ask(self) -> bool:
+        approver = self.approver
+        return bool(approver and (approver.ask or self.hooks.matching("PermissionRequest")))
+
+
+def guess_user(fleet: Fleet, answerers: Mapping[str, Answerer]) -> User:
+    """The user of a call from the current task, where the application has not named one.
+
+    An application tells its users apart by child hosts, by callbacks or by context variables.
+    Calls count as one user's only if they are on the same host, and bring equal callbacks or,
+    having none, equal context variables.
+    """
+    context = context_key(contextvars.copy_context())
+    return User((fleet, answerers or context), share=fleet if fleet.parent else context)

@@ -1,0 +1,84 @@
+"""Whether a call may run: what its verdict means, given what the hooks said, and who is asked."""
+
+import logging
+from typing import Any
+
+import attrs
+
+from .._hooks import HookEvent
+from .._policy.policy import Verdict
+from .caller import Allow, Call, Caller, Denied, Deny
+from .hook_outputs import Answer
+from .hooks import Hooks, names_for_hooks
+
+logger = logging.getLogger("trio_mcp_host")
+
+
+async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> Answer:
+    """Call the hooks for one of the four events of a call."""
+    if call.tool.server:
+        fields["mcp_server"] = {"name": call.tool.server}
+    fields |= {"tool_name": call.name, "tool_input": call.arguments, "tool_use_id": call.id}
+    return await hooks.fire(event, names_for_hooks(call.name, call.tool), **fields)
+
+
+def needs_approval(call: Call, verdict: Verdict, hooks_said: Answer) -> bool:
+    """Raises `Denied` if no approval could help.
+
+    A `PreToolUse` hook may ask where a rule allows, and allow where none does. It lifts no denial.
+    """
+    if hooks_said.decision == "deny":
+        raise Denied(call, f"A PreToolUse hook blocked {call.name}{_because(hooks_said)}")
+    if verdict is Verdict.HIDE:
+        raise Denied(call, f"Permission to use {call.name} is denied.")
+    if verdict is Verdict.DENY:
+        raise Denied(call, f"{call.name} is not read-only, and this is plan mode.")
+    if verdict is Verdict.CONFIRM or hooks_said.decision == "ask":
+        return True
+    return verdict is Verdict.ASK and hooks_said.decision != "allow"
+
+
+async def approved(caller: Caller, call: Call, hooks_said: Answer) -> Call:
+    """The call as it was approved. Raises `Denied` if it was not, or if nobody can be asked."""
+    answer = None
+    if caller.approver:
+        answer = await _ask_hooks(caller.hooks, call)
+        if answer is None and caller.approver.ask:
+            answer = await caller.approver.ask(call)
+    if isinstance(answer, Allow):
+        return with_arguments(call, answer.arguments)
+    if isinstance(answer, Deny):
+        raise Denied(call, answer.message, interrupt=answer.interrupt)
+    if hooks_said.decision == "ask":
+        message = f"A hook wants {call.name} confirmed, and there is nobody to ask"
+        raise Denied(call, f"{message}{_because(hooks_said)}")
+    if call.tool.needs_a_person:
+        logger.warning("%s was denied: it needs a person, so pass can_use_tool", call.name)
+    else:
+        rule = call.tool.name
+        logger.warning("%s was denied; to allow it, add %r to allowed_tools", call.name, rule)
+    raise Denied(call, f"Permission to use {call.name} has not been granted.")
+
+
+def with_arguments(call: Call, arguments: dict[str, Any] | None) -> Call:
+    """The call with the arguments that a hook or a person put in place of its own, if any."""
+    if arguments is None:
+        return call
+    if call.tool.server and not call.tool.tool:
+        # The rules and the hooks that have been consulted are those of this server.
+        if arguments.get("server", call.tool.server) != call.tool.server:
+            raise Denied(call, f"{call.name} did not run: its server cannot be changed.")
+        arguments = arguments | {"server": call.tool.server}
+    return attrs.evolve(call, arguments=arguments)
+
+
+async def _ask_hooks(hooks: Hooks, call: Call) -> Allow | Deny | None:
+    said = await fire(hooks, "PermissionRequest", call, permission_suggestions=[])
+    if said.decision == "deny" or hooks.stop_reason is not None:
+        message = f"A hook refused permission to use {call.name}{_because(said)}"
+        return Deny(message, said.interrupt)
+    return Allow(said.arguments) if said.decision else None
+
+
+def _because(said: Answer) -> str:
+    return f": {said.reason}" if said.reason else "."

@@ -1,0 +1,49 @@
+"""A call's span. A server's tool has one for both conventions: the request adds its attributes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _telemetry as telemetry
+from .._json import JsonObject
+from .._tools import content
+from .caller import Call, Denied
+
+
+class CallSpan(telemetry.Operation):
+    def __init__(self, call: Call, meta: Mapping[str, Any] | None) -> None:
+        is_remote = bool(call.tool.server and call.tool.tool)
+        name = call.tool.tool if is_remote else call.name
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": name,
+            "gen_ai.tool.type": "extension" if is_remote else "function",
+            "gen_ai.tool.call.id": call.id or None,
+            "mcp.method.name": "tools/call" if is_remote else None,
+            "trio_mcp_host.server.name": call.tool.server or None,
+        }
+        super().__init__(
+            f"{'tools/call' if is_remote else 'execute_tool'} {name}",
+            attributes,
+            metric="gen_ai.execute_tool.duration",
+            is_client=is_remote,
+            parent=telemetry.remote_context(meta),
+        )
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Denied):
+            self.attributes["error.type"] = "refused"
+            self.note_arguments(error.call)
+        super().__exit__(kind, error, traceback)
+
+    # Both are recorded as the hooks left them, since a hook may have redacted them.
+
+    def note_arguments(self, call: Call) -> None:
+        if telemetry.wants_content():
+            self.attributes["gen_ai.tool.call.arguments"] = telemetry.as_content(call.arguments)
+
+    def note_result(self, result: JsonObject) -> None:
+        if result["isError"]:
+            self.attributes["error.type"] = "tool_error"
+        elif telemetry.wants_content():
+            blocks = content.of_result(result)
+            self.attributes["gen_ai.tool.call.result"] = telemetry.as_content(blocks)

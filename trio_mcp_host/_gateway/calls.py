@@ -1,0 +1,103 @@
+"""A client's calls, and its reads of resources and prompts. Each takes the host's one path."""
+
+from functools import partial
+
+import attrs
+
+from .._calls import local
+from .._calls.caller import Approver, User
+from .._calls.hooks import Hooks
+from .._calls.toolset import Toolset
+from .._errors import CallError, HostError
+from .._json import JsonObject
+from .._jsonrpc.peer import OnProgress
+from .._protocol import methods
+from .._tools.content import text_of
+from .clients import Request
+from .messages import CONNECTION_ERRORS, field
+from .offer import Offer, find_tool, served_result
+from .questions import Ask, Relay, ask_for_consent
+from .search import Search
+
+
+@attrs.frozen
+class Calls:
+    _offer: Offer
+    _search: Search | None
+
+    def toolset_for(self, request: Request, ask: Ask, on_progress: OnProgress) -> Toolset:
+        """The host as the request's client sees it. `ask` puts a question to that client."""
+        fleet, relays = self._offer.toolset.fleet, Relay.all_for(request, ask)
+        caller = attrs.evolve(
+            self._offer.toolset.caller,
+            hooks=Hooks(fleet.shared.hooks, fleet.shared.settings.cwd),
+            user=User(request.client, request.share),
+            approver=Approver(partial(ask_for_consent, relays["elicitation"])),
+            answerers=relays,
+            on_progress=on_progress if request.wants_progress else None,
+            meta=request.meta_for_server or None,
+        )
+        searching = self._search.local_tools(request) if self._search else []
+        return Toolset(fleet, caller, [local.READ_RESOURCE, local.GET_PROMPT, *searching])
+
+    async def call_tool(self, request: Request, toolset: Toolset) -> JsonObject:
+        name = field(request.params, "name", str)
+        arguments = field(request.params, "arguments", dict, {})
+        try:
+            if self._search:
+                return await self._search.call(toolset, request, name, arguments)
+            call = await find_tool(toolset, name, arguments)
+            result = await toolset.run(call)
+            return await served_result(result, "content", call.tool.server, request.revision)
+        except CallError as error:
+            if error.code is not None and error.code not in CONNECTION_ERRORS:
+                raise
+            # The client's model can read this, and go on.
+            return local.text_result(str(error), is_error=True)
+
+    async def read_resource(self, request: Request, toolset: Toolset) -> JsonObject:
+        server, uri = self._offer.find_resource(field(request.params, "uri", str))
+        result = await toolset.call(local.READ_RESOURCE.name, {"server": server, "uri": uri})
+        read = _original(result) or {"contents": [_as_contents(b, uri) for b in result["content"]]}
+        return await served_result(read, "contents", server, request.revision)
+
+    async def get_prompt(self, request: Request, toolset: Toolset) -> JsonObject:
+        server, name = self._offer.find_prompt(field(request.params, "name", str))
+        arguments = field(request.params, "arguments", dict, {})
+        asked = {"server": server, "name": name, "arguments": arguments}
+        result = await toolset.call(local.GET_PROMPT.name, asked)
+        messages = [{"role": "user", "content": block} for block in result["content"]]
+        prompt = _original(result) or {"messages": messages}
+        return await served_result(prompt, "messages", server, request.revision)
+
+    async def complete(self, request: Request, toolset: Toolset) -> JsonObject:
+        ref, argument = field(request.params, "ref", dict), field(request.params, "argument", dict)
+        if ref.get("type") == "ref/prompt":
+            server, name = self._offer.find_prompt(field(ref, "name", str))
+            params: JsonObject = {"ref": {"type": "ref/prompt", "name": name}}
+        else:
+            server, uri = self._offer.find_resource(field(ref, "uri", str))
+            params = {"ref": {"type": "ref/resource", "uri": uri}}
+        name, value = field(argument, "name", str), field(argument, "value", str, "")
+        params["argument"] = {"name": name, "value": value}
+        if chosen := field(field(request.params, "context", dict, {}), "arguments", dict, {}):
+            params["context"] = {"arguments": chosen}
+        target = toolset.fleet.server(server)
+        return {"completion": await toolset.request(target, "Completion", methods.complete, params)}
+
+
+def _original(result: JsonObject) -> JsonObject | None:
+    """What the server gave for a read, unless a hook has rewritten it."""
+    if result["isError"]:
+        raise HostError(text_of(result["content"]))
+    return result.get(local.DETAIL)
+
+
+def _as_contents(block: JsonObject, uri: str) -> JsonObject:
+    """A block that a hook wrote, as a part of the resource that it stands for."""
+    if block["type"] == "text":
+        return {"uri": uri, "text": block["text"].removeprefix(f"[Resource {uri}]\n")}
+    if "data" in block:
+        return {"uri": uri, "mimeType": block["mimeType"], "blob": block["data"]}
+    contents: JsonObject = block.get("resource") or {"uri": uri, "text": block["uri"]}
+    return contents

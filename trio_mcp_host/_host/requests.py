@@ -1,0 +1,143 @@
+"""Sending one request to a server: within a deadline, with one outcome, and never twice."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+import attrs
+import trio
+
+from .._errors import CallError, CallTimeoutError
+from .._failure import Failure
+from .._jsonrpc.failures import AuthNeeded, ConnectionLost, Fault, Silence
+from .._jsonrpc.peer import Delivery
+from .._protocol.session import Session
+from .._tools.catalogue import Catalogue
+from .supervisor import Supervisor
+
+T = TypeVar("T")
+
+MAX_DATA_SHOWN = 2000
+
+_CONNECTING = "the server was still connecting"
+
+
+async def request(
+    server: Supervisor,
+    what: str,
+    action: Callable[[Session], Awaitable[T]],
+    waited: float = 0.0,
+    *,
+    is_call: bool = True,
+) -> T:
+    """Run `action` once the server is there, all within the call's deadline."""
+    if not server.session:
+        await server.load_modules()
+    session = None
+    deadline = trio.current_time() + server.call_timeout - waited
+    server.begin_request()
+    try:
+        with Delivery() as delivery, trio.move_on_at(deadline):
+            for tries_left in (1, 0):
+                session = server.session
+                session = session or await _wait_for_session(server, what)
+                try:
+                    result = await action(session)
+                except Fault as fault:
+                    # Only what a dying connection certainly did not deliver goes to the next one.
+                    undelivered = isinstance(fault, ConnectionLost) and not fault.may_have_run
+                    if not (undelivered and tries_left) or isinstance(fault, AuthNeeded):
+                        raise await _error(server, what, fault, session) from None
+                else:
+                    server.note_answer()
+                    return result
+    finally:
+        server.end_request(is_call=is_call)
+    if delivery.may_have_run:
+        raise _timeout(server, what, "it may have run", may_have_run=True)
+    raise _timeout(server, what, "it had not been sent" if session else _CONNECTING)
+
+
+async def wait_for_tools(server: Supervisor, what: str, waited: float) -> float:
+    """Wait until the server is there and its list is up to date, and return how long that took.
+
+    The wait is part of a call's deadline, of which `waited` has gone already.
+    """
+    await server.load_modules()
+    began = trio.current_time()
+    with trio.move_on_at(began + server.call_timeout - waited):
+        (await _wait_for_session(server, what)).expire_tools()
+        await server.wait_refreshed(needed=True)
+        return trio.current_time() - began
+    raise _timeout(server, what, _CONNECTING)
+
+
+async def wait_until_listed(
+    catalogue: Catalogue, name: str, owners: Iterable[Supervisor], waited: float
+) -> float:
+    """Wait for those of `owners` that may yet list `name`, and return `waited` with that added.
+
+    If none has the tool and one of them could not be asked, raise the `CallError` that says why.
+    """
+    failure = None
+    for server in sorted(owners, key=lambda server: -len(server.config.name)):
+        if not catalogue.find(name):
+            began = trio.current_time()
+            try:
+                waited += await wait_for_tools(server, f"Tool {name[:200]!r}", waited)
+            except CallError as error:
+                failure, waited = error, waited + trio.current_time() - began
+    if failure and not catalogue.find(name):
+        raise failure
+    return waited
+
+
+async def next_session(server: Supervisor, what: str) -> Session:
+    """For a long-running task, which is followed on the next connection if this one drops."""
+    return await _wait_for_session(server, what, has_begun=True)
+
+
+def _timeout(
+    server: Supervisor, what: str, fate: str, *, may_have_run: bool = False
+) -> CallTimeoutError:
+    name, cause = server.config.name, f"timed out after {server.call_timeout:g} s"
+    return CallTimeoutError(
+        f"{what} on server {name!r} {cause}; {fate}",
+        server=name,
+        may_have_run=may_have_run,
+        failure=Failure(kind="timeout", cause=f"it {cause}"),
+    )
+
+
+async def _wait_for_session(server: Supervisor, what: str, *, has_begun: bool = False) -> Session:
+    status = await server.wait_settled()
+    if session := server.session:
+        return session
+    state = "is closed" if server.is_retired else f"has the status {status.status}"
+    cause = f": {_without_output(status.failure)}" if status.failure else ""
+    fate = "was left running as a task" if has_begun else "did not run"
+    message = f"{what} {fate}, as server {status.name!r} {state}{cause}"
+    failure = status.failure or Failure(kind="closed", cause=f"it {state}")
+    raise CallError(message, server=status.name, may_have_run=has_begun, failure=failure)
+
+
+async def _error(server: Supervisor, what: str, fault: Fault, session: Session) -> CallError:
+    if isinstance(fault, AuthNeeded):
+        server.note_challenge(fault)
+        await server.wait_settled()  # So that the caller finds `needs-auth` already there.
+    failure = server.explain(fault, session if isinstance(fault, ConnectionLost) else None)
+    fate = "" if failure.code else " and may have run" if fault.may_have_run else " and did not run"
+    message = f"{what} on server {server.config.name!r} failed{fate}: {_without_output(failure)}"
+    if failure.data is not None:  # It often names the argument that a model has to correct.
+        message += f" (data: {json.dumps(failure.data, ensure_ascii=False)[:MAX_DATA_SHOWN]})"
+    return (CallTimeoutError if isinstance(fault, Silence) else CallError)(
+        message,
+        server=server.config.name,
+        may_have_run=fault.may_have_run,
+        failure=failure,
+    )
+
+
+def _without_output(failure: Failure) -> str:
+    """An error's text reaches models and clients, and a server's output may quote any user."""
+    return str(attrs.evolve(failure, stderr="", stdout=""))
