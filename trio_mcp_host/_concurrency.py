@@ -146,13 +146,17 @@ def _is_cancellation(error: BaseException) -> bool:
     return all(isinstance(leaf, trio.Cancelled) for leaf in _leaves(error))
 
 
+def is_clock_mocked() -> bool:
+    return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
+
+
 async def off_loop(work: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
     """Run blocking work in a thread.
 
     A `MockClock` takes a wait for a thread for idleness and jumps to the next deadline, so under
     one the work runs in place and takes no time.
     """
-    if hasattr(trio.lowlevel.current_clock(), "autojump_threshold"):
+    if is_clock_mocked():
         await trio.lowlevel.checkpoint()
         return work()
     return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon_on_cancel)

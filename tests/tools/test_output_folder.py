@@ -102,31 +102,46 @@ async def test_a_deleted_folder_is_made_again_and_an_archive_refills_it(folder):
 
 
 SAVE_AND_WAIT = """
-import trio
-from trio_mcp_host._tools.output_folder import OutputFolder
+import os, signal, sys, trio
+from trio_mcp_host import open_host
+from trio_mcp_host._transports import platform
 
 async def main():
-    folder = OutputFolder(None)
-    print(await folder.save("t", "private", {}), flush=True)
-    await trio.sleep_forever()
+    async with open_host() as host:
+        path = await host._fleet.shared.outputs.save("t", "private", {})
+        if "no shell" in sys.argv:
+            assert "-I" in host._fleet.shared.guard._process.args
+        if "fork" in sys.argv and not os.fork():  # It lasts until the test closes its stdin.
+            os.read(0, 1), os._exit(0)
+        os.write(1, os.fsencode(path))
+        await trio.sleep_forever()
 
+if "no shell" in sys.argv:
+    platform.GUARD_COMMANDS[0][0] = "/no/sh"
 trio.run(main)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-async def test_a_killed_host_leaves_no_file(tmp_path, number):
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    command = [sys.executable, "-c", SAVE_AND_WAIT]
-    host = await trio.lowlevel.open_process(command, stdout=subprocess.PIPE, env=env)
-    async with host.stdout:
+@pytest.mark.parametrize(
+    ("number", "setting"),
+    [(signal.SIGTERM, ""), *((signal.SIGKILL, s) for s in ("", "no shell", "fork"))],
+)
+async def test_a_killed_host_leaves_no_file(tmp_path, number, setting):
+    (odd := tmp_path / "a b\n$HOME \\0101%s\u00e97*").mkdir()
+    (odd / "bystander").touch()
+    env = os.environ | {"TMPDIR": str(odd)}
+    command = [sys.executable, "-c", SAVE_AND_WAIT, setting]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    host = await trio.lowlevel.open_process(command, env=env, **pipes)
+    async with host.stdin, host.stdout:
         try:
-            path = trio.Path((await host.stdout.receive_some()).decode().strip())
+            path = trio.Path(os.fsdecode(await host.stdout.receive_some()))
             assert await path.read_text() == "private"
         finally:
             host.send_signal(number)
             await host.wait()
-    with trio.fail_after(30):
-        while await path.parent.exists():  # noqa: ASYNC110  # Nothing announces it.
-            await trio.sleep(0.01)
+        with trio.fail_after(30):
+            while await path.parent.exists():  # noqa: ASYNC110  # Nothing announces it.
+                await trio.sleep(0.01)
+    assert os.listdir(odd) == ["bystander"]

@@ -114,6 +114,53 @@ async def test_a_fork_of_the_host_does_not_hide_its_end(ending):
             os.kill(copy, signal.SIGKILL)
 
 
+FORK_DURING_SPAWN = """
+import os, subprocess, threading, time, warnings
+from tests.support.stdio_server import entry
+from trio_mcp_host.sync import HostOptions, open_host
+
+warnings.simplefilter("ignore", DeprecationWarning)  # It has threads.
+is_spawning, fork_exec = threading.Event(), subprocess._fork_exec
+
+def slowly(*arguments):
+    is_spawning.set()
+    time.sleep(0.25)
+    return fork_exec(*arguments)
+
+subprocess._fork_exec = slowly
+with open_host(HostOptions(mcp_servers={"s": entry()}, startup_wait=0)) as host:
+    assert is_spawning.wait(60)
+    until_parent_exits, held = os.pipe()
+    if not os.fork():
+        os.close(held), os.read(until_parent_exits, 1), os._exit(0)
+    print("status", host.wait_ready("s").status)
+"""
+
+
+async def test_a_fork_in_the_middle_of_a_spawn_does_not_hold_it_up():
+    async with python_process(FORK_DURING_SPAWN) as (process, heard):
+        await process.wait()
+    assert heard.lines == ["status connected"]
+
+
+async def test_a_fork_that_stops_its_copy_of_the_host_leaves_the_parents_alone():
+    then = """
+import warnings; warnings.simplefilter("ignore", DeprecationWarning)  # It has threads.
+ours = [*platform._children]
+[server] = [process for process in ours if "trio-mcp-host-guard" not in process.args]
+if not (copy := os.fork()):
+    guard = next(o for o in __import__("gc").get_objects() if isinstance(o, platform.Guard))
+    guard.release(server)
+    next(guard.aclose().__await__(), None), os._exit(0)
+os.waitpid(copy, 0)
+await trio.sleep(0.25)
+print("codes", [process.returncode for process in ours])
+"""
+    async with python_process(host_that(then, close_grace=0.01, term_grace=0.01)) as (_, heard):
+        await heard.wait("left")
+    assert heard.starting("codes") == ["codes [None, None]"]
+
+
 @pytest.mark.parametrize(
     ("script", "advice"),
     [

@@ -41,7 +41,9 @@ class Shared:
         self.outputs: OutputFolder = (
             parent.outputs
             if parent and options.output_dir in (None, parent.options.output_dir)
-            else OutputFolder(folder(options.output_dir) if options.output_dir else None)
+            else OutputFolder(
+                folder(options.output_dir) if options.output_dir else None, self.guard.watch_folder
+            )
         )
         self.cache_folder: CacheFolder = (
             parent.cache_folder
@@ -89,10 +91,10 @@ class Shared:
     async def aclose(self) -> None:
         self.status_changes.close()
         self.tool_changes.close()
-        if not self.parent:
-            await self.guard.aclose()
         if not (self.parent and self.outputs is self.parent.outputs):
             await self.outputs.aclose()
+        if not self.parent:
+            await self.guard.aclose()
 
 
 def _default_token_dir() -> Path:

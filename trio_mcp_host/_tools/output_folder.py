@@ -3,20 +3,16 @@
 import collections
 import contextlib
 import errno
-import logging
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeAlias
 
 import trio
 
 from .._concurrency import off_loop
-
-logger = logging.getLogger("trio_mcp_host")
 
 Files: TypeAlias = dict[str, int]  # The size of each, by path, the oldest first.
 
@@ -25,24 +21,21 @@ MAX_OPEN = 256 * 2**20  # Bytes, of each that has not.
 RELEASE_WAIT = 0.03
 CLOSE_WAIT = 1.0
 
-# SIGTERM and SIGKILL run no `finally`, so a small process waits for our end of its pipe to close.
-_JANITOR = """
-import signal, sys
-for name in ("SIGHUP", "SIGINT", "SIGTERM"):
-    if hasattr(signal, name):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-sys.stdin.read()
-import shutil
-shutil.rmtree(sys.argv[1], ignore_errors=True)
-"""
-
 
 class OutputFolder:
-    """A folder that the user named keeps everything. A temporary one is capped, and then goes."""
+    """A folder that the user named keeps everything. A temporary one is capped, and then goes.
 
-    def __init__(self, keep_in: Path | None) -> None:
+    `watch` is given each temporary folder while it is still empty, to delete it after a kill.
+    """
+
+    def __init__(
+        self, keep_in: Path | None, watch: Callable[[Path], Awaitable[None]] | None = None
+    ) -> None:
         self._keep_in = keep_in
-        self._temporary: _TemporaryFolder | None = None
+        self._watch = watch
+        self._temporary: Path | None = None
+        self._watched: Path | None = None
+        self._owner = os.getpid()  # A fork must not delete its parent's files.
         self._finished: collections.deque[tuple[str, int]] = collections.deque()
         self._closed = False
         self._lock = trio.Lock()
@@ -52,7 +45,11 @@ class OutputFolder:
         async with self._lock:
             if self._closed:
                 raise OSError("the host has closed")
-            return await off_loop(lambda: self._save(name, text.encode(errors="replace"), owned))
+            folder = await off_loop(self._make_folder)
+            if self._watch and self._temporary != self._watched:
+                await self._watch(folder)
+                self._watched = folder
+            return await off_loop(lambda: self._save(folder, name, text, owned))
 
     async def release(self, owned: Files) -> None:
         """A conversation has ended. Its files stay for a while, for the application to read."""
@@ -68,21 +65,30 @@ class OutputFolder:
         self._closed = True
         with trio.move_on_after(CLOSE_WAIT, shield=True):
             async with self._lock:
-                if self._temporary:
-                    await off_loop(self._temporary.remove)
+                if (folder := self._temporary) and self._owner == os.getpid():
+                    await off_loop(lambda: shutil.rmtree(folder, ignore_errors=True))
 
     # The rest runs in threads.
 
-    def _save(self, name: str, data: bytes, owned: Files) -> str:
+    def _make_folder(self) -> Path:
         if self._keep_in:
             self._keep_in.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return _write(self._keep_in, name, data)
+            return self._keep_in
+        # If something has cleaned up, anyone could take the old name, so the folder gets a new one.
+        if not (self._temporary and self._temporary.is_dir()):
+            self._temporary = Path(tempfile.mkdtemp(prefix="trio-mcp-host-")).absolute()
+        return self._temporary
+
+    def _save(self, folder: Path, name: str, text: str, owned: Files) -> str:
+        data = text.encode(errors="replace")
+        if self._keep_in:
+            return _write(folder, name, data)
         self._trim_finished()
         while sum(owned.values()) + len(data) > MAX_OPEN and _delete_oldest(owned):
             pass
         while True:
             try:
-                path = _write(self._temporary_path(), name, data)
+                path = _write(folder, name, data)
             except OSError as error:
                 # Another conversation that is still open never pays for this one.
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -91,14 +97,6 @@ class OutputFolder:
             else:
                 owned[path] = len(data)
                 return path
-
-    def _temporary_path(self) -> Path:
-        if self._temporary and not self._temporary.path.is_dir():
-            # Something has cleaned up. Anyone could take the old name now, so it gets a new one.
-            self._temporary.remove()
-            self._temporary = None
-        self._temporary = self._temporary or _TemporaryFolder()
-        return self._temporary.path
 
     def _trim_finished(self) -> None:
         while sum(size for _, size in self._finished.copy()) > MAX_FINISHED:
@@ -111,33 +109,6 @@ class OutputFolder:
             return False
         _delete(path)
         return True
-
-
-class _TemporaryFolder:
-    """A private folder that does not outlive this process, however that ends."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="trio-mcp-host-"))
-        self._janitor: subprocess.Popen[bytes] | None = None
-        if not sys.executable or hasattr(sys, "frozen"):
-            return
-        try:
-            self._janitor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _JANITOR, self.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=self.path.anchor,
-                start_new_session=True,
-            )
-        except OSError as error:
-            logger.warning("saved results will be left behind if the host is killed: %s", error)
-
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
-        if janitor := self._janitor:
-            with janitor:  # This closes its pipe and waits for it.
-                janitor.kill()
 
 
 def _write(folder: Path, name: str, data: bytes) -> str:

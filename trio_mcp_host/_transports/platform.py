@@ -1,6 +1,7 @@
 """All that differs between operating systems: pipes, process groups and the guard.
 
-A `Guard` kills the servers if the host dies without the chance to.
+A `Guard` clears up if the host dies without the chance to: it kills the servers, and deletes the
+temporary folder of saved results.
 """
 
 import contextlib
@@ -9,12 +10,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import trio
 
+from .._concurrency import FORK_WAIT, is_clock_mocked
 from .._net.pacing import Pacer
 
 logger = logging.getLogger("trio_mcp_host")
@@ -23,6 +28,8 @@ READ_SIZE = 65536
 # A killed process is gone in a millisecond, unless it is huge or the machine is overloaded. Then
 # it is better to be late than to leave a zombie.
 REAP_TIMEOUT = 0.5
+TELL_TIMEOUT = 1.0
+SPAWN_TIME = 0.1
 _PIPES: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
 
@@ -39,73 +46,153 @@ def close_pipe(pipe: trio.abc.AsyncResource) -> None:
     pipe.close()  # type: ignore[attr-defined]  # Trio's pipes have it on every platform.
 
 
+# PR_SET_PDEATHSIG is no use: it fires when the spawning *thread* ends, and Trio spawns from worker
+# threads. So the guard holds a pipe from us, learns from it what to clear up, and does that at end
+# of file. It is `sh` because that takes a tenth of Python's memory and time, and outlives a
+# `killall python`. It is sent nothing but numbers: a path goes as its bytes, in octal escapes.
+_IN_SHELL = """
+trap '' HUP INT TERM
+groups=' ' folder=
+while read -r verb value; do
+    case $verb in
+        add) groups="$groups$value ";;
+        drop) groups="${groups%% $value *} ${groups#* $value }";;
+        folder) folder=$(printf %b "$value");;
+    esac
+done
+for group in $groups; do kill -s KILL -- "-$group"; done
+case ${folder##*/} in trio-mcp-host-*) PATH="/usr/bin:/bin:$PATH" rm -rf -- "$folder";; esac
+"""
+_IN_PYTHON = r"""
+import contextlib, os, shutil, signal, sys
+for name in {"SIGHUP", "SIGINT", "SIGTERM"} & {*dir(signal)}:
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+groups, folder = set(), ""
+for verb, value in map(str.split, sys.stdin):
+    if verb == "folder":
+        folder = os.fsdecode(bytes(int(code, 8) for code in value.split("\\")[1:]))
+    else:
+        (groups.add if verb == "add" else groups.discard)(int(value))
+for group in groups:
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+if os.path.basename(folder).startswith("trio-mcp-host-"):
+    shutil.rmtree(folder, ignore_errors=True)
+"""
+GUARD_COMMANDS = [] if sys.platform == "win32" else [["/bin/sh", "-c", _IN_SHELL]]
+if sys.executable and not hasattr(sys, "frozen"):  # For Windows, and an image that has no shell.
+    GUARD_COMMANDS.append([sys.executable, "-I", "-S", "-c", _IN_PYTHON])
+_GUARD_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT")
+
+# The processes that this one started. A fork has none: they are not its to signal or write to.
+_children: weakref.WeakSet[trio.Process] = weakref.WeakSet()
+_spawns: dict[threading.Event, int] = {}  # Those under way, and the thread of each one's loop.
+
+
+@contextlib.contextmanager
+def _spawning() -> Iterator[None]:
+    _spawns[done := threading.Event()] = threading.get_ident()
+    try:
+        yield
+    finally:
+        _spawns.pop(done, None)
+        done.set()
+
+
+class _GuardProcess:
+    """The part of a `Guard` that is the same on every platform. It starts when first needed."""
+
+    def __init__(self) -> None:
+        self._process: trio.Process | None = None
+        self._groups: set[int] = set()
+        self._folder: Path | None = None
+        self._starting = trio.Lock()
+        self._restarts = Pacer()
+
+    async def watch_folder(self, folder: Path) -> None:
+        """Have `folder` deleted if the host is killed. It takes the place of any earlier one."""
+        if not is_clock_mocked():  # That clock would jump while the process starts.
+            self._folder = folder
+            with _spawning():
+                await self._start()
+            async with self._starting:
+                await self._tell_folder()
+
+    async def keep_alive(self) -> None:
+        """Replace the guard if something kills it. Each server's task runs this."""
+        while self._process and self._process in _children:
+            await self._process.wait()
+            await self._start()
+
+    async def _start(self) -> None:
+        async with self._starting:
+            if old := self._process:
+                if old not in _children or old.returncode is None:
+                    return
+                await reap(old)
+                await self._restarts.wait()
+            self._process = await _open_guard()
+            for group in self._groups:
+                self._tell("add", group)
+            await self._tell_folder()
+
+    def _tell(self, verb: str, group: int) -> None:
+        if self._process and self._process.stdin:
+            write_nowait(self._process.stdin, f"{verb} {group}\n".encode())
+
+    async def _tell_folder(self) -> None:
+        if self._folder and self._process and self._process.stdin:
+            escaped = "".join(f"\\0{byte:o}" for byte in os.fsencode(self._folder))
+            with trio.move_on_after(TELL_TIMEOUT), contextlib.suppress(trio.BrokenResourceError):
+                await self._process.stdin.send_all(f"folder {escaped}\n".encode())
+
+    async def aclose(self) -> None:
+        process, self._process = self._process, None
+        if process and process in _children:
+            process.kill()
+            await reap(process)
+
+
+async def _open_guard() -> trio.Process | None:
+    cause: str | None = "there is no interpreter for it"
+    for command in GUARD_COMMANDS:
+        try:
+            process = await trio.lowlevel.open_process(
+                [*command, "trio-mcp-host-guard"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in _GUARD_VARIABLES if name in os.environ},
+                cwd=os.sep,
+                start_new_session=True,
+            )
+        except OSError as error:
+            cause = error.strerror
+        else:
+            _children.add(process)
+            return process
+    logger.warning(
+        "no guard could be started (%s): saved results and servers may outlive a killed host", cause
+    )
+    return None
+
+
 if sys.platform != "win32":
-    # PR_SET_PDEATHSIG is no use: it fires when the spawning *thread* ends, and Trio spawns from
-    # worker threads. So the guard holds a pipe from us, learns each process group from it, and
-    # kills those still listed at end of file. It is `sh` because that takes a tenth of Python's
-    # memory and time, and outlives a `killall python`. It is sent nothing but numbers.
-    _IN_SHELL = """
-    trap '' HUP INT TERM
-    groups=' '
-    while read -r verb group; do
-        case $verb in
-            add) groups="$groups$group ";;
-            drop) groups="${groups%% $group *} ${groups#* $group }";;
-        esac
-    done
-    for group in $groups; do kill -s KILL -- "-$group"; done
-    """
-    _IN_PYTHON = """if True:
-    import contextlib, os, signal, sys
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    groups = set()
-    for verb, group in map(str.split, sys.stdin):
-        (groups.add if verb == "add" else groups.discard)(int(group))
-    for group in groups:
-        with contextlib.suppress(OSError):
-            os.killpg(group, signal.SIGKILL)
-    """
-    GUARD_COMMANDS = [["/bin/sh", "-c", _IN_SHELL]]
-    if sys.executable and not hasattr(sys, "frozen"):  # For an image that has no shell.
-        GUARD_COMMANDS.append([sys.executable, "-I", "-S", "-c", _IN_PYTHON])
 
-    class Guard:
-        def __init__(self) -> None:
-            self._process: trio.Process | None = None
-            self._groups: set[int] = set()
-            self._starting = trio.Lock()
-            self._restarts = Pacer()
-
+    class Guard(_GuardProcess):
         async def spawn(
             self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
         ) -> trio.Process:
             """Start a server in a process group of its own. The caller must `release` it."""
-            await self._start()
-            process = await trio.lowlevel.open_process(
-                command, env=env, cwd=cwd, start_new_session=True, **_PIPES
-            )
-            _children.add(process)
+            with _spawning():
+                await self._start()
+                process = await trio.lowlevel.open_process(
+                    command, env=env, cwd=cwd, start_new_session=True, **_PIPES
+                )
+                _children.add(process)
             self._groups.add(process.pid)
             self._tell("add", process.pid)
             return process
-
-        async def keep_alive(self) -> None:
-            """Replace the guard if something kills it. Each server's task runs this."""
-            while self._process:
-                await self._process.wait()
-                await self._start()
-
-        async def _start(self) -> None:
-            async with self._starting:
-                if old := self._process:
-                    if old.returncode is None:
-                        return
-                    await reap(old)
-                    await self._restarts.wait()
-                self._process = await _open_guard()
-                for group in self._groups:
-                    self._tell("add", group)
 
         def terminate(self, process: trio.Process) -> None:
             _signal_group(process, signal.SIGTERM)
@@ -116,38 +203,15 @@ if sys.platform != "win32":
             self._groups.remove(process.pid)
             self._tell("drop", process.pid)
 
-        def _tell(self, verb: str, group: int) -> None:
-            if self._process and self._process.stdin:
-                write_nowait(self._process.stdin, f"{verb} {group}\n".encode())
+    def _wait_for_spawns() -> None:
+        """A fork would inherit a spawn's pipes, and `Popen` would then wait for the fork to exit.
 
-        async def aclose(self) -> None:
-            if process := self._process:
-                self._process = None
-                process.kill()
-                await reap(process)
-
-    async def _open_guard() -> trio.Process | None:
-        for command in GUARD_COMMANDS:
-            try:
-                process = await trio.lowlevel.open_process(
-                    [*command, "trio-mcp-host-guard"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env={name: os.environ[name] for name in _TO_RUN_PYTHON if name in os.environ},
-                    cwd="/",
-                    start_new_session=True,
-                )
-            except OSError as error:
-                cause = error.strerror
-            else:
-                _children.add(process)
-                return process
-        logger.warning("no guard could be started (%s): servers may outlive a killed host", cause)
-        return None
-
-    _TO_RUN_PYTHON = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-    _children: weakref.WeakSet[trio.Process] = weakref.WeakSet()
+        A spawn cannot finish while its own loop is here, but its worker thread's part can.
+        """
+        began = time.monotonic()
+        for done, thread in list(_spawns.items()):
+            limit = SPAWN_TIME if thread == threading.get_ident() else FORK_WAIT
+            done.wait(began + limit - time.monotonic())
 
     def _let_go_after_fork() -> None:
         """A copy of the host would hold our pipes open, and so hide our exit from their readers."""
@@ -156,8 +220,9 @@ if sys.platform != "win32":
                 with open(os.devnull, "wb") as nothing:  # Its number stays valid, to close later.
                     os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
         _children.clear()
+        _spawns.clear()
 
-    os.register_at_fork(after_in_child=_let_go_after_fork)
+    os.register_at_fork(before=_wait_for_spawns, after_in_child=_let_go_after_fork)
 
     async def _reap_orphans(group: int) -> None:
         """As PID 1 of a container, we inherit a dead server's children. They have been killed."""
@@ -174,7 +239,8 @@ if sys.platform != "win32":
     def _signal_group(process: trio.Process, number: int) -> None:
         # macOS answers EPERM for a group of zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
+            if process in _children:
+                os.killpg(process.pid, number)
 
     # Trio's streams take a trip through the scheduler before each read and write, and those
     # trips are most of what a small call costs.
@@ -202,10 +268,11 @@ else:
     import win32con  # type: ignore[import-untyped]
     import win32job  # type: ignore[import-untyped]
 
-    class Guard:
+    class Guard(_GuardProcess):
         """Each server gets a job object, which Windows empties when its last handle closes."""
 
         def __init__(self) -> None:
+            super().__init__()
             self._jobs: dict[int, pywintypes.HANDLEType] = {}
 
         async def spawn(
@@ -231,18 +298,12 @@ else:
                 win32job.AssignProcessToJobObject(job, handle)
             return process
 
-        async def keep_alive(self) -> None:
-            await trio.lowlevel.checkpoint()
-
         def terminate(self, process: trio.Process) -> None:
             win32job.TerminateJobObject(self._jobs[process.pid], 1)
 
         def release(self, process: trio.Process) -> None:
             self._jobs.pop(process.pid).Close()
             process.kill()
-
-        async def aclose(self) -> None:
-            await trio.lowlevel.checkpoint()
 
     async def _reap_orphans(group: int) -> None:
         await trio.lowlevel.checkpoint()

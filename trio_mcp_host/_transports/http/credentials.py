@@ -11,7 +11,7 @@ has happened if the object had nothing to tell users apart by. See `_is_first_us
 import contextlib
 import contextvars
 from collections.abc import AsyncGenerator, Hashable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import httpx2
 
@@ -32,13 +32,21 @@ _ONE_ACCOUNT_CLASSES = ("UserAuth", "BrowserAuth", "ClientCredentialsAuth")
 _ONLY_ACCOUNT = ()
 
 
-class _WatchedRequest(httpx2.Request):
+class _ShownRequest(httpx2.Request):
+    """What an `auth` object is shown. Until it asks for the body, it cannot pick a user by that."""
+
     body_was_read = False
 
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("content", "read", "aread"):
-            self.body_was_read = True
-        return super().__getattribute__(name)
+    @property
+    def content(self) -> bytes:
+        self.body_was_read = True
+        return super().content
+
+    def read(self) -> bytes:
+        return self.content
+
+    async def aread(self) -> bytes:
+        return self.content
 
 
 class Authenticator:
@@ -61,18 +69,18 @@ class Authenticator:
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         if self._auth is None:
             return await self._send_as(_ONLY_ACCOUNT, request)
-        watched = _copy_request(request, _WatchedRequest)
+        shown_request = _copy_request(request, _ShownRequest)
         used: list[Hashable] = []
         try:
-            return await self._run_flow(self._auth, watched, used)
+            return await self._run_flow(self._auth, shown_request, used)
         except AuthNeeded:
             used = used or [object()]  # It has nothing for this caller.
             raise
         finally:
             if used:
-                self._note_user(used[-1], watched)
+                self._note_user(used[-1], shown_request)
 
-    def _note_user(self, credential: Hashable, request: _WatchedRequest) -> None:
+    def _note_user(self, credential: Hashable, request: _ShownRequest) -> None:
         if credential == self._first_credential:
             self._reuses_credentials = True
         elif self._is_first_user(request):
@@ -80,7 +88,7 @@ class Authenticator:
         else:
             self.has_many_users = True
 
-    def _is_first_user(self, request: _WatchedRequest) -> bool:
+    def _is_first_user(self, request: _ShownRequest) -> bool:
         """Whether the auth object had no way to know this request for another user's.
 
         It would know by a context variable, or by the body. But one that signs the body has to
@@ -94,7 +102,7 @@ class Authenticator:
         return context_key(contextvars.copy_context()) == context_key(self._first_context)
 
     async def _run_flow(
-        self, auth: httpx2.Auth, request: _WatchedRequest, used: list[Hashable]
+        self, auth: httpx2.Auth, request: _ShownRequest, used: list[Hashable]
     ) -> httpx2.Response:
         request.extensions[_SERVER_URL] = self._server_url
         on_send = request.extensions.get(ON_SEND)
