@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="pydantic.BaseModel")
 
-_BLOCKS: dict[str, type[pydantic.BaseModel]] = {}  # By their `type`. Empty until `load`.
+_BLOCKS: dict[str, type[mcp_types.ContentBlock]] = {}  # By their `type`. Empty until `load`.
 
 
 async def load() -> None:
@@ -42,9 +42,10 @@ async def load() -> None:
 
 async def call_result(result: JsonObject) -> mcp_types.CallToolResult:
     blocks = result["content"]
-    if len(blocks) == 1:  # Given a dict, pydantic would try it as each kind of block in turn.
-        block = _build(_BLOCKS[blocks[0]["type"]], blocks[0])
-        return _build(mcp_types.CallToolResult, result | {"content": [block]})
+    if len(blocks) == 1:  # Built apart, or pydantic would try it as each kind of block in turn.
+        built = _build(mcp_types.CallToolResult, result | {"content": ()})
+        built.content.append(_build(_BLOCKS[blocks[0]["type"]], blocks[0]))
+        return built
     return await _build_in_batches(mcp_types.CallToolResult, result, "content")
 
 
@@ -95,7 +96,8 @@ class Notifications(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
 
 
 def _build(model: type[Model], fields: dict[str, Any]) -> Model:
-    return model.model_validate(fields, by_name=False)
+    built: Model = model.__pydantic_validator__.validate_python(fields, by_name=False)
+    return built
 
 
 async def _build_in_batches(model: type[Model], result: JsonObject, key: str) -> Model:

@@ -28,12 +28,15 @@ class IdleWatch:
     def __init__(self, give_up: Callable[[int, Silence], None]) -> None:
         self._give_up = give_up
         self._timers: dict[int, _Timer] = {}
+        self._now = trio.lowlevel.current_clock().current_time
         self._next_look = math.inf
         self._watcher = trio.lowlevel.ParkingLot()
 
     def watch(self, request: int, limit: float) -> None:
-        timer = self._timers[request] = _Timer(limit, math.inf)
-        self._set(timer, limit)
+        due = self._now() + limit
+        self._timers[request] = _Timer(limit, due)
+        if due < self._next_look:
+            self._watcher.unpark()
 
     def heard_from(self, request: int) -> None:
         if timer := self._timers.get(request):
@@ -44,7 +47,7 @@ class IdleWatch:
 
     def _set(self, timer: _Timer, left: float) -> None:
         timer.left = left
-        timer.due = math.inf if timer.pauses else trio.current_time() + left
+        timer.due = math.inf if timer.pauses else self._now() + left
         if timer.due < self._next_look:
             self._watcher.unpark()
 
@@ -56,7 +59,7 @@ class IdleWatch:
         for timer in timers:
             timer.pauses += 1
             if timer.pauses == 1:
-                self._set(timer, timer.due - trio.current_time())
+                self._set(timer, timer.due - self._now())
         try:
             yield
         finally:
@@ -66,7 +69,7 @@ class IdleWatch:
 
     async def run(self) -> None:
         while True:
-            now = trio.current_time()
+            now = self._now()
             for request, timer in list(self._timers.items()):
                 if timer.due - now < _INSTANT:
                     del self._timers[request]

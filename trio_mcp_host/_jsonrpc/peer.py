@@ -27,7 +27,7 @@ from .idle import IdleWatch
 from .strays import LogLines, LongLines, RepliesWithoutId
 from .tracing import traced_request
 from .transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Transport
-from .wire import BARE, Quoted, Unreadable, decode
+from .wire import BARE, Quoted, Unreadable, decode, decode_plain
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -91,7 +91,16 @@ class _Request:
     outcome: JsonObject | Fault | None = None
     has_begun: bool = False
     skipped: str = ""  # A log line that quoted a reply with its id, and may have been the reply.
-    has_news: trio.Event = attrs.field(factory=trio.Event)  # Its outcome, or progress.
+    waiter: trio.lowlevel.Task | None = None  # The task that waits for its outcome, or progress.
+
+    def wake(self) -> None:
+        if task := self.waiter:
+            self.waiter = None
+            trio.lowlevel.reschedule(task)
+
+    def stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self.waiter = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
 
 class Peer:
@@ -151,10 +160,9 @@ class Peer:
             while request.outcome is None or request.progress:
                 if request.on_progress and request.progress:
                     await request.on_progress(*request.progress.popleft())
-                elif request.has_news.is_set():
-                    request.has_news = trio.Event()
                 else:
-                    await request.has_news.wait()
+                    request.waiter = trio.lowlevel.current_task()
+                    await trio.lowlevel.wait_task_rescheduled(request.stop_waiting)
         finally:
             self._end(request)
         if isinstance(request.outcome, Fault):
@@ -166,12 +174,16 @@ class Peer:
             request.progress = collections.deque(maxlen=MAX_PROGRESS_BACKLOG)
         if request.idle != math.inf:
             self.idle.watch(request.id, request.idle)
+        message: JsonObject = {"jsonrpc": "2.0", "id": request.id, "method": request.method}
         if request.on_progress or request.idle != math.inf:
-            params = dict(params or {})
-            params["_meta"] = {**params.get("_meta", {}), "progressToken": request.id}
-        members = {"id": request.id, "method": request.method}
+            meta = {"progressToken": request.id}
+            if params and "_meta" in params:
+                meta = params["_meta"] | meta
+            message["params"] = {**(params or {}), "_meta": meta}
+        elif params is not None:
+            message["params"] = params
         try:
-            self._send(members, params, request.headers, awaited=request.id)
+            self.transport.send(message, request.headers, request.id)
         except (ValueError, TypeError) as error:
             cause = f"the request is not JSON: {error}"
             self.settle(request.id, Fault(cause, kind="bad-request", may_have_run=False))
@@ -208,17 +220,14 @@ class Peer:
         self._send({"id": request, **body}, None, {})
 
     def _send(
-        self,
-        members: JsonObject,
-        params: Mapping[str, Any] | None,
-        headers: Mapping[str, str],
-        awaited: int | None = None,
+        self, members: JsonObject, params: Mapping[str, Any] | None, headers: Mapping[str, str]
     ) -> None:
+        """Send a message whose reply, if it has one, nobody waits for."""
         if self.lost is None:
             message = {"jsonrpc": "2.0", **members}
             if params is not None:
                 message["params"] = params
-            self.transport.send(message, headers, awaited)
+            self.transport.send(message, headers, None)
 
     # How a request ends
 
@@ -254,7 +263,7 @@ class Peer:
                 outcome = outcome.for_request(may_have_run=True)
                 outcome.had_begun = True
             pending.outcome = outcome
-            pending.has_news.set()
+            pending.wake()
             if not isinstance(outcome, Fault) or outcome.may_have_run:
                 self._listener.on_ended(request, pending.method, pending.owner, abandoned=False)
 
@@ -302,6 +311,9 @@ class Peer:
         """
         if isinstance(data, Overflow):
             self._receive_overflow(data, reply_to)
+            return True
+        if message := decode_plain(data):
+            self.route(message, reply_to)
             return True
         understood = False
         found = decode(data)
@@ -359,12 +371,14 @@ class Peer:
         if request.progress is not None and isinstance(done, int | float):
             total = total if isinstance(total, int | float) else None
             request.progress.append((done, total, text if isinstance(text, str) else None))
-            request.has_news.set()
+            request.wake()
 
     def _receive_reply(self, message: JsonObject, reply_to: int | None) -> None:
-        number = self._issued(message.get("id"))
-        if reply_to and number not in self._pending:
-            number = reply_to
+        number: int | None = message.get("id")
+        if type(number) is not int or number not in self._pending:
+            number = self._issued(number)
+            if reply_to and number not in self._pending:
+                number = reply_to
         outcome = _outcome(message)
         if number is not None:
             self._without_id.note_reply(number)

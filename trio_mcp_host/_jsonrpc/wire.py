@@ -26,6 +26,7 @@ MAX_DEPTH = 128  # Checked here once, so that nothing downstream can run out of 
 # These two keep one line from holding the event loop.
 MAX_OBJECTS = 1024
 MAX_FALSE_STARTS = 16
+MAX_PLAIN = 4096  # What the short cut refuses is parsed twice, so it takes only small messages.
 _NOT_JSON = "is not valid JSON"
 
 
@@ -100,6 +101,20 @@ class Unreadable:
 
 def encode(message: JsonObject) -> bytes:
     return _ENCODER.encode(message).encode()
+
+
+def decode_plain(data: bytes) -> JsonObject | None:
+    """A short cut for a small, proper message with nothing around it. `decode` agrees with it."""
+    if len(data) > MAX_PLAIN or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+        return None
+    text = data.decode(errors="replace")
+    if "\\u" in text and _SURROGATE_ESCAPE.search(text):
+        return None
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except ValueError:
+        return None
+    return value if end == len(text) and type(value) is dict and "jsonrpc" in value else None
 
 
 def decode(data: bytes) -> list[JsonObject | Quoted | Unreadable]:

@@ -24,6 +24,7 @@ class Departed:
 
     def __init__(self, duration: float) -> None:
         self._duration = duration
+        self._now = trio.lowlevel.current_clock().current_time
         self._senders = collections.OrderedDict[int, tuple[float, Sender]]()  # By request id.
         self._incomplete_until = -math.inf
         self._forgetter = trio.lowlevel.ParkingLot()
@@ -32,7 +33,7 @@ class Departed:
         if len(self._senders) >= MAX_REMEMBERED:
             _, (expiry, _) = self._senders.popitem(last=False)
             self._incomplete_until = max(self._incomplete_until, expiry)
-        self._senders[request] = trio.current_time() + self._duration, sender
+        self._senders[request] = self._now() + self._duration, sender
         self._forgetter.unpark()
 
     def add_or_renew(self, request: int, sender: Sender) -> None:
@@ -45,14 +46,14 @@ class Departed:
 
     def add_unknown(self) -> None:
         """Note only that some request has ended, which costs next to nothing."""
-        self._incomplete_until = trio.current_time() + self._duration
+        self._incomplete_until = self._now() + self._duration
 
     def pop(self, request: int) -> Sender | None:
         return self._senders.pop(request, (0, None))[1]
 
     def senders(self) -> list[Sender] | None:
         """`None` if some are not remembered, so that a question could be anybody's."""
-        now = trio.current_time()
+        now = self._now()
         if now < self._incomplete_until:
             return None
         return [sender for expiry, sender in self._senders.values() if now < expiry]
