@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 from trio_mcp_host._jsonrpc.failures import ErrorReply, Fault
 from trio_mcp_host._jsonrpc.framing import Event, EventParser, Lines, Messages, Overflow
 from trio_mcp_host._jsonrpc.peer import Peer
-from trio_mcp_host._jsonrpc.wire import EDGE, MAX_DEPTH, Quoted, Unreadable, decode, encode
+from trio_mcp_host._jsonrpc.wire import (
+    EDGE,
+    MAX_DEPTH,
+    Quoted,
+    Unreadable,
+    decode,
+    decode_plain,
+    encode,
+)
 
 CUTS = st.lists(st.integers(0, 2000), max_size=12) | st.just(range(2000))
 
@@ -277,3 +285,20 @@ def test_each_call_gets_its_own_outcome(steps, cuts):
 
     trio.run(main)
     assert asked == [number for kind, number in steps if kind == "request"]
+
+
+@given(
+    soup(b"", b" ", b"got ", b"["),
+    st.sampled_from([b'"jsonrpc":"2.0",', b' "jsonrpc" :null,', b""]),
+    st.sampled_from(
+        [b"{}", b"NaN", b'"\\ud83d"', b'"\\u00e9\xff"', b"oops"]
+        + [b"[" * depth + b"]" * depth for depth in (MAX_DEPTH - 1, MAX_DEPTH)]
+    ),
+    st.sampled_from([b"", b"\r", b'{"jsonrpc":"2.0","id":2,"result":{}}']),
+)
+def test_the_short_cut_agrees_with_the_decoder(before, version, result, after):
+    line = b'{%s"id":1,"result":%s}' % (version, result)
+    for data in (line, before + line, line + after):
+        if plain := decode_plain(data):
+            assert decode(data) == [plain]
+    assert decode_plain(line) or not (version and result == b"{}")

@@ -92,9 +92,11 @@ def blocks_in(*ways):
     bent(
         *blocks_in(
             lambda block: {"content": [block], "isError": False, **META},
+            lambda block: {"content": [block], "resultType": "complete"},
             lambda block: {"content": [block, BLOCKS[0]], "structuredContent": [block, 1]},
         ),
         {"toolResult": 1},
+        {"content": [{"type": "text", "text": "t"}], "structuredContent": {}, "isError": True},
     )
 )
 def test_any_call_result_is_mended(result):
@@ -105,6 +107,8 @@ def test_any_call_result_is_mended(result):
     assert built.structured_content == result.get("structuredContent")
     assert all(map(repair.is_block, mended["content"]))
     assert content.of_result(mended)
+    if "content" in result:  # A field that we do not know keeps it from taking the short cut.
+        assert trio.run(repair.call_result, result | {"new": 1}) == mended | {"new": 1}
 
 
 @thorough

@@ -184,7 +184,7 @@ class Peer:
             message["params"] = params
         try:
             self.transport.send(message, request.headers, request.id)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             cause = f"the request is not JSON: {error}"
             self.settle(request.id, Fault(cause, kind="bad-request", may_have_run=False))
 
@@ -193,7 +193,7 @@ class Peer:
         if self._pending.pop(request.id, None):  # It was cancelled, or `on_progress` raised.
             may_have_run = self._abandon(request)
         else:
-            may_have_run = getattr(request.outcome, "may_have_run", True)
+            may_have_run = not isinstance(request.outcome, Fault) or request.outcome.may_have_run
         if may_have_run and request.method not in HANDSHAKES and (delivery := _delivery.get()):
             delivery.may_have_run = True
 

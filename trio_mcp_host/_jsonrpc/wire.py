@@ -35,7 +35,8 @@ def _finite(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+# A value that contains itself raises `RecursionError`, so there is no need to look for one.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 # Servers leave control characters unescaped, and write NaN, which nothing downstream would take.
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")

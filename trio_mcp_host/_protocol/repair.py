@@ -30,6 +30,8 @@ _TOOL_FIELDS = {
     "_meta": dict,
 }
 _CALL_FIELDS = ("resultType", "isError", "_meta")
+_USUAL_CALL_FIELDS = {"resultType", "isError", "content", "structuredContent"}
+_TRUE = (True, "true")
 
 
 def dig(value: object, *path: str) -> Any:
@@ -81,7 +83,17 @@ def tool(entry: object) -> JsonObject:
 
 async def call_result(result: JsonObject) -> JsonObject:
     """It always has `content` and `isError`."""
-    blocks = as_list(result.get("content"))
+    blocks = result.get("content")
+    if type(blocks) is list and len(blocks) == 1 and result.keys() <= _USUAL_CALL_FIELDS:
+        # A short cut for nearly every call. The rest of this function agrees with it.
+        fields: JsonObject = {
+            "content": [block(blocks[0])],
+            "isError": result.get("isError") in _TRUE,
+        }
+        if (structured := result.get("structuredContent")) is not None:
+            fields["structuredContent"] = structured
+        return fields
+    blocks = as_list(blocks)
     fields = _other_fields(result, "is_error", "structuredContent")
     if (structured := result.get("structuredContent")) is not None:
         fields["structuredContent"] = structured
@@ -93,8 +105,8 @@ async def call_result(result: JsonObject) -> JsonObject:
         blocks = as_list(value) if rest else []
         if not all(isinstance(b, dict) and ("type" in b or "text" in b) for b in blocks):
             blocks = [_as_text(value)]
-    fields["isError"] = result.get("isError", result.get("is_error")) in (True, "true")
-    fields["content"] = [block(blocks[0])] if len(blocks) == 1 else await _mend_all(block, blocks)
+    fields["isError"] = result.get("isError", result.get("is_error")) in _TRUE
+    fields["content"] = await _mend_all(block, blocks)
     return fields
 
 
@@ -136,8 +148,7 @@ def _other_fields(value: JsonObject, *left_out: str) -> JsonObject:
     """A copy without `left_out`, the envelope's fields, or a `_meta` that is not an object."""
     fields = value.copy()
     for key in ("resultType", BARE, *left_out):
-        if key in fields:
-            del fields[key]
+        fields.pop(key, None)
     if "_meta" in fields and not isinstance(fields["_meta"], dict):
         del fields["_meta"]
     return fields
@@ -161,15 +172,14 @@ def block(value: object) -> JsonObject:
     """A valid content block: as it was, or without its annotations, or as text that shows it."""
     if not isinstance(value, dict):
         return _as_text(value)
-    if "text" in value and value.get("type", "text") == "text":
-        if len(value) == 1 + ("type" in value):  # Plain text, which nearly every block is.
-            return _as_text(value["text"])
-        if "type" in value:
-            value = value | _as_text(value["text"])
+    if value.get("type") == "text" and "text" in value:
+        if len(value) == 2 and type(value["text"]) is str:  # As nearly every block is.
+            return value
+        value = value | _as_text(value["text"])
     elif value.get("type") in ("image", "audio") and not value.get("mimeType"):
         value = value | {"mimeType": value.get("mime_type") or "application/octet-stream"}
-    if "type" not in value:
-        return _as_text(value)
+    elif "type" not in value:
+        return _as_text(value["text"] if value.keys() == {"text"} else value)
     bare = {key: inner for key, inner in value.items() if key not in ("annotations", "_meta")}
     for candidate in (value, bare):
         with contextlib.suppress(ValueError):
