@@ -115,6 +115,6 @@ async def test_an_idle_connection_lets_go_of_the_user(autojump_clock):
         login.reset(token)
         await host.list_resources("s")  # A server in process keeps each message's context.
         server.received.clear()
-        await trio.sleep(ASKS_AFTER_REPLY + 1)
+        await trio.sleep(2 * ASKS_AFTER_REPLY + 1)
         gc.collect()
         assert held() is None

@@ -34,7 +34,8 @@ class Departed:
             _, (expiry, _) = self._senders.popitem(last=False)
             self._incomplete_until = max(self._incomplete_until, expiry)
         self._senders[request] = self._now() + self._duration, sender
-        self._forgetter.unpark()
+        if self._forgetter:
+            self._forgetter.unpark()
 
     def add_or_renew(self, request: int, sender: Sender) -> None:
         """A sender's requests in a row take one place, so one busy user cannot fill the memory."""
@@ -60,12 +61,16 @@ class Departed:
 
     async def forget_expired(self) -> None:
         """Run until cancelled, so that an idle connection keeps none of a user's objects alive."""
-        while True:
-            while not self._senders:
-                await self._forgetter.park()
-            request = next(iter(self._senders))
-            await trio.sleep_until(self._senders[request][0])
-            self._senders.pop(request, None)
+        try:
+            while True:
+                while not self._senders:
+                    await self._forgetter.park()
+                await trio.sleep(self._duration)  # In batches: a timer for each would cost more.
+                now = self._now()
+                for request in [key for key, (expiry, _) in self._senders.items() if expiry <= now]:
+                    del self._senders[request]
+        finally:
+            self._senders.clear()
 
 
 def _same_values(one: Sender, other: Sender) -> bool:

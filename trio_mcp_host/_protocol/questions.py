@@ -166,7 +166,8 @@ class ServerQuestions:
             del self._open[request]
             self._peer.answer(request, outcome)
             if question.is_certain:
-                self._waited_for_answer.update(filter(self._peer.awaits, question.traced_to))
+                waited = self._waited_for_answer.union(question.traced_to)
+                self._waited_for_answer = set(filter(self._peer.awaits, waited))
 
     def withdraw(self, request: object) -> None:
         """The server has cancelled its question, and expects no answer."""
@@ -222,9 +223,10 @@ def _common_context(present: list[Origin], absent: list[Sender], hosts: Context)
     }
     if not (others or disputed):
         return first.task.context.copy()
+    contexts = [other.task.context for other in others]
     for variable, value in first.task.context.items():
-        held = (other.task.context.get(variable, disputed) for other in others)
-        if variable not in disputed and all(_is_same(value, theirs) for theirs in held):
+        agree = (variable in theirs and _is_same(value, theirs[variable]) for theirs in contexts)
+        if variable not in disputed and all(agree):
             hosts.run(variable.set, value)
     return hosts
 
