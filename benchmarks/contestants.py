@@ -25,6 +25,7 @@ OURS = "trio-mcp-host"
 AIO = f"{OURS}.aio"
 AGAINST = " (against)"  # Ends the name of a contestant that runs the code of `--against`.
 LONGEST_RUN = 1800
+PROCESSORS = sorted(os.sched_getaffinity(0))
 
 _copies = {}  # The folder that holds the package, by the ending of a contestant's name.
 
@@ -73,11 +74,10 @@ def keep_apart(client, *servers):
     A server on its client's processor has often replied before the client waits. That changes the
     client's cost by a quarter, and the kernel's choice changes from one minute to the next.
     """
-    processors = sorted(os.sched_getaffinity(0))
     for pid in (client, *servers, *children(client)):
         for thread in Path(f"/proc/{pid}/task").glob("*"):
             with contextlib.suppress(ProcessLookupError):  # The thread has ended.
-                os.sched_setaffinity(int(thread.name), {processors[0 if pid == client else -1]})
+                os.sched_setaffinity(int(thread.name), {PROCESSORS[0 if pid == client else -1]})
 
 
 def resident(pid):

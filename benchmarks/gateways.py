@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -20,6 +21,7 @@ from benchmarks.contestants import (
     WORKERS,
     env_of,
     in_turn,
+    keep_apart,
     resident,
     running,
 )
@@ -138,6 +140,9 @@ async def cpu_for_calls(gateways, clients, calls, batches):
             echoes = [await stack.enter_async_context(session(port)) for _ in range(clients)]
             await repeat(echoes[0], 0, 500)  # Node compiles what it runs often.
             started[gateway] = process, echoes
+        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))  # For later groups.
+        for process, _ in started.values():
+            keep_apart(process.pid, os.getpid())
         return (await in_turn(gateways, batches, batch))["cpu"]
 
 
