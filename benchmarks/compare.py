@@ -104,7 +104,7 @@ def versus(measure, unit, figures, target=None, ours=OURS, **goals):
 async def agents(rounds):
     await in_turn([OURS, SDK], 1, two_short_queries)  # Warms the disk cache.
     short = await in_turn(with_against(OURS, SDK), rounds * 2, two_short_queries)
-    long = await in_turn(with_against(OURS, AIO, SDK), rounds, one_long_query)
+    long = await in_turn(with_against(OURS, AIO, SDK), rounds * 2, one_long_query)
     return [
         versus("`query()` to `init`", "ms", short["first"], 0.2),
         versus("the same, for a second query", "ms", short["second"], 0.2),
@@ -191,7 +191,7 @@ async def scale(rounds):
 async def gateways(rounds):
     contestants = with_against(OURS, "mcp-proxy", "supergateway", "fastmcp")
     one = await cpu_for_calls(contestants, 1, 20, rounds * BATCHES)
-    many = await cpu_for_calls(contestants, 100, 200, rounds * 4)
+    many = await cpu_for_calls(contestants, 100, 100, rounds * 8)
     return [
         versus("the gateway's CPU for a call", "µs", one, 1.0),
         versus("the same, 100 clients at once", "µs", many, 1.0),

@@ -72,9 +72,8 @@ def home_with(gateway, servers):
 
 
 def cpu_seconds(pid):
-    """Of the process's own threads, and not of its servers."""
-    stats = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
+    """Of the process's own threads, those that have ended too, and not of its servers."""
+    return time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid gives on Linux.
 
 
 def resident_with_children(pid):

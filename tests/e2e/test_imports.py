@@ -84,7 +84,7 @@ async def test_a_query_on_a_carried_model_knows_its_cost_without_the_price_list(
         imports = "from trio_mcp_host import AgentOptions, query"
         modules = await trio.to_thread.run_sync(imported_by, imports, body)
     assert "hello" in str(api.requests[-1]["messages"][-1])
-    assert not {"genai_prices", "mcp", "click", "rich"} & modules
+    assert not {"genai_prices", "pydantic", "pydantic_core", "mcp", "mcp_types", "rich"} & modules
 
 
 def test_a_stdio_host_loads_neither_the_agent_nor_http():
