@@ -478,6 +478,25 @@ async def test_conversations_that_format_1_stored_go_on_with_the_same_requests(a
         assert "\\tneedle" in str(model.requests[1].messages[-1])
 
 
+async def test_a_conversation_that_format_2_stored_goes_on_with_the_same_request(autojump_clock):
+    """It has each field that is new in format 2, and its process was killed during a call."""
+    stored = STORED.with_name("sessions-v2")
+    store = SqliteSessionStore(shutil.copy(stored / "sessions.sqlite3", "."))
+    entries = [json.loads(entry) for [entry] in sql(store, "SELECT entry FROM entries")]
+    assert {"malformed", "answer", "fault", "objection"} <= {key for e in entries for key in e}
+    sql(store, "UPDATE entries SET project_key = ?", re.sub(r"[^A-Za-z0-9]", "-", os.getcwd()))
+    form = {"type": "json_schema", "schema": {"type": "object", "required": ["n"]}}
+    model = await talk(store, tool_call("StructuredOutput", n=5), resume=ID, output_format=form)
+    [request] = model.requests
+    assert as_sent(request, len(request.messages)) == json.loads(
+        (stored / "bodies.json").read_text()
+    )
+    assert re.findall("it may have run|it did not run", str(request.messages[-1])) == [
+        "it may have run",
+        "it did not run",
+    ]
+
+
 @pytest.mark.parametrize(
     ("directory", "key"),
     [

@@ -10,9 +10,9 @@ import pytest
 import trio
 import trio.testing
 
-from tests.calls.entry_points import ALL, GATEWAYS, WITH_RULES, Outcome, enter
+from tests.calls.entry_points import ALL, GATEWAYS, WITH_RULES, Outcome, by_client, enter
 from tests.support.agents import converse
-from tests.support.played_server import PlayedServer, text
+from tests.support.played_server import MODERN, PlayedServer, text
 from trio_mcp_host import (
     AgentClient,
     AgentOptions,
@@ -21,6 +21,7 @@ from trio_mcp_host import (
     HostOptions,
     PermissionResultAllow,
     UnknownNameError,
+    open_gateway,
     open_host,
 )
 from trio_mcp_host._config import sources
@@ -443,3 +444,23 @@ async def test_the_gateway_passes_on_fields_that_it_does_not_know(autojump_clock
         read = await entry.client.result("resources/read", uri="mcp://db/db://a")
     assert (called["content"], called["receipt"]) == ([block], {"id": 7})
     assert (read["contents"][0]["etag"], read["age"]) == (1, 2)
+
+
+async def test_a_saved_result_and_a_held_call_are_their_own_clients(autojump_clock):
+    bank, asked = Bank(**CONFIRMED), {"name": "call_tool", "arguments": {"name": "db__pay"}}
+    bank.handlers["tools/call"] = lambda _: text("line\n" * 1000)
+    async with (
+        hosting(bank, max_output_tokens=100) as host,
+        open_gateway(host, search=True) as gateway,
+        by_client(gateway, MODERN, Person(), search=True) as ann,
+        by_client(gateway, MODERN, Person(), search=True) as eve,
+    ):
+        path = (await ann.call("db__balance")).text.split("saved whole in ")[1].split("\n")[0]
+        assert (await eve.call("ReadToolOutput", path=path)).is_error
+        assert not (await ann.call("ReadToolOutput", path=path)).is_error
+        held = await ann.client.result("tools/call", **asked)
+        answers = dict.fromkeys(held["inputRequests"], {"action": "accept"})
+        again = asked | {"requestState": held["requestState"], "inputResponses": answers}
+        assert "error" in await eve.client.reply("tools/call", **again)
+        assert len(bank.paid) == 1
+        assert "content" in await ann.client.result("tools/call", **again)

@@ -1,6 +1,7 @@
 """`trio-mcp-host serve` as a process, with real servers behind it."""
 
 import contextlib
+import functools
 import json
 import signal
 import subprocess
@@ -220,3 +221,29 @@ async def test_each_way_of_saving_is_followed(tmp_path):
         await until_served("linked")
         target.write_text(text("behind"))
         await until_served("behind")
+
+
+async def test_it_loads_neither_pydantic_nor_the_agent(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    configure(s=entry() | {"env": {"PYTHONPROFILEIMPORTTIME": ""}})
+    report = bytearray()
+
+    async def collect(stream):
+        async for chunk in stream:
+            report.extend(chunk)
+
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    async with trio.open_nursery() as nursery:
+        process = await nursery.start(functools.partial(trio.run_process, SERVE, **pipes))
+        client = PlayedClient(trio.StapledStream(process.stdin, process.stdout), LEGACY, {})
+        nursery.start_soon(collect, process.stderr)
+        nursery.start_soon(client.read)
+        await client.result("initialize", protocolVersion=LEGACY)
+        assert "s__echo" in await client.tool_names()
+        assert await client.text("s__echo", text="hello") == "hello"
+        await process.stdin.aclose()
+    await process.stdout.aclose()
+    await process.stderr.aclose()
+    modules = {line.rpartition("|")[2].strip() for line in report.decode().splitlines()}
+    assert "trio_mcp_host._gateway.calls" in modules
+    assert not {"mcp_types", "pydantic", "pydantic_core", "trio_mcp_host._agent.loop"} & modules

@@ -16,6 +16,7 @@ import trio
 from tests.gateway.clients import envelope, serving
 from tests.support import package_server
 from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, text
+from tests.support.remote_server import RemoteServer
 from trio_mcp_host import ConfigError, HostError
 from trio_mcp_host._gateway import messages
 from trio_mcp_host._gateway.wire import asgi, listener
@@ -376,3 +377,25 @@ async def test_a_server_that_is_the_gateway_itself_is_disabled(caplog):
         await http.host.wait_ready("s")
         assert {tool.server for tool in http.host.tools.values()} == {"s"}
     assert "'me' is the gateway itself" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("era", [LEGACY, MODERN])
+async def test_one_clients_flood_of_slow_calls_leaves_room_for_another_client(era, nursery):
+    server = await RemoteServer(modern=True).start(nursery)
+
+    async def call(headers, tool, id):
+        params = {"name": f"s__{tool}", "arguments": {"text": tool}}
+        message = request("tools/call", id, **params)
+        return await post(
+            http, *modern("tools/call", **params) if era == MODERN else (message, headers)
+        )
+
+    async with listening({"s": server.entry()}, host_options={"max_connections": 18}) as http:
+        flooder, other = await session(http), await session(http)
+        async with trio.open_nursery() as calls:
+            for id in range(40):
+                calls.start_soon(call, flooder, "hang", id)
+            await server.until(lambda: len(server.calls) >= 16)
+            assert (await call(other, "echo", 1)).json()["result"]["content"][0]["text"] == "echo"
+            calls.cancel_scope.cancel()

@@ -336,7 +336,7 @@ def _among(policy: Policy, servers: frozenset[str]) -> Policy:
 
 def _reword(error: HostError, text: str) -> None:
     """The hook may have redacted the error, so none of the server's own words may stay."""
-    error.args = (text,)
+    error.args, error.__notes__ = (text,), []
     if isinstance(error, CallError):
         error.failure = attrs.evolve(error.failure, cause=text, data=None, stderr="", stdout="")
         error.data = None

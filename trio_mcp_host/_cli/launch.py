@@ -32,7 +32,7 @@ def launch(work: Callable[..., Awaitable[int]], sources: Sources, *arguments: ob
                 code = FAILED
             except* (HostError, OutputError) as group:
                 for error in _leaves(group):
-                    terminal.error(str(error))
+                    terminal.error("\n".join([str(error), *getattr(error, "__notes__", ())]))
                     code = MISTAKE if isinstance(error, ConfigError | UnknownNameError) else FAILED
         return code
 

@@ -118,7 +118,9 @@ async def _wait_for_session(server: Supervisor, what: str, *, has_begun: bool = 
     fate = "was left running as a task" if has_begun else "did not run"
     message = f"{what} {fate}, as server {status.name!r} {state}{cause}"
     failure = status.failure or Failure(kind="closed", cause=f"it {state}")
-    raise CallError(message, server=status.name, may_have_run=has_begun, failure=failure)
+    raise _noting_output(
+        CallError(message, server=status.name, may_have_run=has_begun, failure=failure)
+    )
 
 
 async def _error(server: Supervisor, what: str, fault: Fault, session: Session) -> CallError:
@@ -130,14 +132,22 @@ async def _error(server: Supervisor, what: str, fault: Fault, session: Session) 
     message = f"{what} on server {server.config.name!r} failed{fate}: {_without_output(failure)}"
     if failure.data is not None:  # It often names the argument that a model has to correct.
         message += f" (data: {json.dumps(failure.data, ensure_ascii=False)[:MAX_DATA_SHOWN]})"
-    return (CallTimeoutError if isinstance(fault, Silence) else CallError)(
+    error = (CallTimeoutError if isinstance(fault, Silence) else CallError)(
         message,
         server=server.config.name,
         may_have_run=fault.may_have_run,
         failure=failure,
     )
+    return _noting_output(error)
 
 
 def _without_output(failure: Failure) -> str:
     """An error's text reaches models and clients, and a server's output may quote any user."""
     return str(attrs.evolve(failure, stderr="", stdout=""))
+
+
+def _noting_output(error: CallError) -> CallError:
+    """A note shows in a traceback, for the operator, and is no part of the error's text."""
+    if output := error.failure.stderr or error.failure.stdout:
+        error.add_note(f"Its {'stderr' if error.failure.stderr else 'output'} ends:\n{output}")
+    return error
