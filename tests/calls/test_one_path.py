@@ -459,7 +459,7 @@ async def test_a_saved_result_and_a_held_call_are_their_own_clients(autojump_clo
         assert (await eve.call("ReadToolOutput", path=path)).is_error
         assert not (await ann.call("ReadToolOutput", path=path)).is_error
         held = await ann.client.result("tools/call", **asked)
-        answers = dict.fromkeys(held["inputRequests"], {"action": "accept"})
+        answers = {key: {"action": "accept"} for key in held["inputRequests"]}
         again = asked | {"requestState": held["requestState"], "inputResponses": answers}
         assert "error" in await eve.client.reply("tools/call", **again)
         assert len(bank.paid) == 1

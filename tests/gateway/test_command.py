@@ -89,7 +89,8 @@ async def test_the_official_python_client_on_stdio(mode):
 
 
 @pytest.mark.parametrize("wire", ["stdio", "http"])
-async def test_the_official_typescript_client(wire):
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+async def test_the_official_typescript_client(wire, revision):
     configure(e={"command": program("node"), "args": [npm_program("mcp-server-everything")]})
     script = [program("node"), Path(__file__).with_name("client.mjs"), TOOLS.resolve()]
     async with contextlib.AsyncExitStack() as stack:
@@ -97,9 +98,9 @@ async def test_the_official_typescript_client(wire):
         if wire == "http":
             client = await stack.enter_async_context(gateway("--http", "0"))
             target = (await stderr_until(client, "/mcp")).split()[-1:]
-        done = await trio.run_process([*script, *target], capture_stdout=True)
+        done = await trio.run_process([*script, revision, *target], capture_stdout=True)
     seen = {"echo": "Echo: hi", "progress": True, "asked": True, "read": True, "prompt": True}
-    assert json.loads(done.stdout) == {LEGACY: seen, MODERN: seen}
+    assert json.loads(done.stdout) == seen | {"revision": revision}
 
 
 @pytest.mark.parametrize("ending", ["leaves", signal.SIGTERM, signal.SIGKILL])

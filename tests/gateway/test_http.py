@@ -399,3 +399,40 @@ async def test_one_clients_flood_of_slow_calls_leaves_room_for_another_client(er
             await server.until(lambda: len(server.calls) >= 16)
             assert (await call(other, "echo", 1)).json()["result"]["content"][0]["text"] == "echo"
             calls.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+async def test_a_2026_client_is_asked_unless_a_namesakes_call_is_in_flight(overlaps):
+    server = PlayedServer(tools=[{"name": "wait"}, {"name": "ask"}])
+    began, release = trio.Event(), trio.Event()
+
+    async def work(params):
+        if params["name"] == "wait":
+            began.set()
+            await release.wait()
+            return text("done")
+        schema = {"type": "object", "properties": {}}
+        return text(
+            str(await server.ask("elicitation/create", message="?", requestedSchema=schema))
+        )
+
+    async def refuse(name, question):
+        raise HostError("Whose?")
+
+    async def call(tool):
+        message, headers = modern("tools/call", name=f"s__{tool}")
+        message["params"]["_meta"] = envelope({"elicitation": {}})
+        return (await post(http, message, headers)).json()["result"]
+
+    server.handlers["tools/call"] = work
+    async with listening({"s": server}, host_options={"on_elicitation": refuse}) as http:
+        async with trio.open_nursery() as nursery:
+            if overlaps:
+                nursery.start_soon(call, "wait")
+                await began.wait()
+            else:
+                release.set()
+                await call("wait")
+            result = await call("ask")
+            release.set()
+    assert ("inputRequests" in result, "Whose?" in str(result)) == (not overlaps, overlaps)

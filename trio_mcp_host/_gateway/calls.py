@@ -1,6 +1,8 @@
 """A client's calls, and its reads of resources and prompts. Each takes the host's one path."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeAlias
 
 import attrs
 
@@ -13,25 +15,34 @@ from .._json import JsonObject
 from .._jsonrpc.peer import OnProgress
 from .._protocol import methods
 from .._tools.content import text_of
-from .clients import Request
+from .clients import Request, Users
 from .messages import CONNECTION_ERRORS, field
 from .offer import Offer, find_tool, served_result
 from .questions import Ask, Relay, ask_for_consent
 from .search import Search
+
+Handler: TypeAlias = Callable[[Request, Toolset], Awaitable[JsonObject]]
 
 
 @attrs.frozen
 class Calls:
     _offer: Offer
     _search: Search | None
+    _users: Users = attrs.field(factory=Users, init=False)
 
-    def toolset_for(self, request: Request, ask: Ask, on_progress: OnProgress) -> Toolset:
-        """The host as the request's client sees it. `ask` puts a question to that client."""
+    async def answer(
+        self, handler: Handler, request: Request, ask: Ask, on_progress: OnProgress
+    ) -> JsonObject:
+        """`handler` is one of the methods below. `ask` puts a question to the request's client."""
+        with self._users.of(request) as user:
+            return await handler(request, self._toolset(request, user, ask, on_progress))
+
+    def _toolset(self, request: Request, user: User, ask: Ask, on_progress: OnProgress) -> Toolset:
         fleet, relays = self._offer.toolset.fleet, Relay.all_for(request, ask)
         caller = attrs.evolve(
             self._offer.toolset.caller,
             hooks=Hooks(fleet.shared.hooks, fleet.shared.settings.cwd),
-            user=User(request.client, request.share),
+            user=user,
             approver=Approver(partial(ask_for_consent, relays["elicitation"])),
             answerers=relays,
             on_progress=on_progress if request.wants_progress else None,

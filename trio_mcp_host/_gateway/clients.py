@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import attrs
 import trio
 
+from .._calls.caller import User
 from .._errors import HostError
 from .._json import JsonObject
 from .._protocol.envelope import MODERN, PREFIX
@@ -15,6 +16,7 @@ from .changes import Changes, Subscription
 from .messages import RequestId, Send, id_of, notification
 
 WITHDRAWAL_PATIENCE = 0.05
+MAX_RESTING_USERS = 1024
 
 
 def revision_in(message: JsonObject) -> object:
@@ -101,17 +103,8 @@ class Request:
     def owner(self) -> Hashable:
         """Whom a saved result or a held call belongs to. A passing client has only its name."""
         if self.client.is_passing:
-            return str(dig(self.meta, f"{PREFIX}clientInfo", "name"))
+            return str(dig(self.meta, f"{PREFIX}clientInfo", "name"))[:256]
         return self.client
-
-    @property
-    def share(self) -> Hashable:
-        """Whose turn at a server's connections this request takes.
-
-        Passing clients with one name cannot be told apart. So that a flood from one of them leaves
-        room for the others, each tool that they call has a share of its own.
-        """
-        return (self.owner, str(self.params.get("name"))) if self.client.is_passing else self.client
 
     @property
     def wants_progress(self) -> bool:
@@ -131,3 +124,27 @@ class Request:
             fields = {"progressToken": token, "progress": progress, "total": total}
             params = {k: v for k, v in (fields | {"message": message}).items() if v is not None}
             await self.send(notification("notifications/progress", params))
+
+
+class Users:
+    """Decides which user a request is made for. A client with a connection or a session is one.
+
+    Passing clients with one name may be one program or several. Their requests count as one user's
+    for as long as each ends before the next begins, and as different users' if they overlap.
+    """
+
+    def __init__(self) -> None:
+        self._resting: dict[Hashable, object] = {}  # By owner, the least recently used first.
+
+    @contextlib.contextmanager
+    def of(self, request: Request) -> Iterator[User]:
+        if not request.client.is_passing:
+            yield User(request.client, share=request.client)
+            return
+        identity = self._resting.pop(request.owner, None) or object()
+        # Each tool has a share of its own, so that one client's flood leaves room for a namesake.
+        yield User(identity, share=(request.owner, str(request.params.get("name"))))
+        # This is skipped after a cancellation, since the server may still be at work on that call.
+        self._resting[request.owner] = identity
+        if len(self._resting) > MAX_RESTING_USERS:
+            del self._resting[next(iter(self._resting))]

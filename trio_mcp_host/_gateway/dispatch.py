@@ -6,7 +6,6 @@ from functools import partial
 
 import trio
 
-from .._calls.toolset import Toolset
 from .._errors import CallError, ClosedError, HostError, UnknownNameError
 from .._json import JsonObject
 from .._jsonrpc.codes import (
@@ -17,15 +16,14 @@ from .._jsonrpc.codes import (
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
 )
-from .._jsonrpc.peer import OnProgress
 from .._protocol.envelope import CLIENT_INFO, LEGACY, MODERN, PREFIX
 from . import messages
-from .calls import Calls
+from .calls import Calls, Handler
 from .changes import LISTS, Changes, Subscription
 from .clients import Client, Request, revision_in
 from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
 from .offer import Offer
-from .questions import Ask, HeldCalls, answerable
+from .questions import HeldCalls, answerable
 from .search import TOOLS, Search
 
 logger = logging.getLogger("trio_mcp_host")
@@ -221,13 +219,8 @@ class Dispatcher:
 
     # Requests that go to one server
 
-    async def _pass_on(
-        self, answer: Callable[[Request, Toolset], Awaitable[JsonObject]], request: Request
-    ) -> JsonObject:
-        def work(ask: Ask, on_progress: OnProgress) -> Awaitable[JsonObject]:
-            return answer(request, self._calls.toolset_for(request, ask, on_progress))
-
-        return await self._held_calls.call(request, work)
+    async def _pass_on(self, handler: Handler, request: Request) -> JsonObject:
+        return await self._held_calls.call(request, partial(self._calls.answer, handler, request))
 
     async def _complete(self, request: Request) -> JsonObject:
         # The protocol gives this request no way to ask for input, so it is never held.
