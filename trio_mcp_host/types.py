@@ -25,8 +25,8 @@ from ._agent.api import (
     UserMessage,
 )
 from ._agent.approval import CanUseTool
+from ._agent.cost import ModelUsage
 from ._agent.messages import ContentBlock
-from ._agent.model.cost import ModelUsage
 from ._agent.options import Effort
 from ._agent.stores.sessions import (
     SDKSessionInfo,

@@ -23,10 +23,11 @@ from ..models import Model
 from ..models._choose import choose_model
 from . import approval, builtins
 from . import options as agent_options
+from .cost import Ledger
 from .messages import SystemMessage
-from .model.cost import Ledger
 from .options import AgentOptions
-from .stores.journal import Journal, Writer, open_journal
+from .resuming import open_journal
+from .stores.journal import Journal, Writer
 from .toolbox import Toolbox
 from .transcript.calls import CALL_TOOL
 from .transcript.render import definition_text

@@ -17,11 +17,11 @@ from .._tools.content import Block, text_block, text_of
 from ..models import ModelReply
 from . import reports
 from .conversation import Conversation, name_of_model
+from .cost import OverBudget
 from .dispatch import Dispatch
 from .messages import Emit, ResultMessage, StreamEvent, SystemMessage
 from .model.asking import REFUSED, Asker
 from .model.compaction import Compactor, read_command
-from .model.cost import OverBudget
 from .stores.journal import Writer
 from .tracing import traced_prompt
 from .transcript.calls import read_reply

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import TypedDict
 
-from ..._errors import ConfigError
-from ...models import Model, ModelReply, Price
-from ...models._client import Client
-from ...models._prices import carried_listing, cost_at, find_listing, is_amount
-from ...models._tokens import Tokens
+from .._errors import ConfigError
+from ..models import Model, ModelReply, Price
+from ..models._client import Client
+from ..models._prices import carried_listing, cost_at, find_listing, is_amount
+from ..models._tokens import Tokens
 
 
 class ModelUsage(TypedDict):

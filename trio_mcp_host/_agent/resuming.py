@@ -1,0 +1,67 @@
+"""Which stored conversation the options ask for: a new one, an old one, or a copy of that."""
+
+from pathlib import Path
+
+from .._errors import ConfigError, SessionStoreError
+from .options import AgentOptions
+from .stores.journal import Journal, fork
+from .stores.sessions import Project, check_id
+from .transcript.entries import Entry, new_id
+from .transcript.render import render
+
+
+async def open_journal(options: AgentOptions, cwd: Path) -> Journal:
+    _check(options)
+    session_id = options.session_id or new_id()
+    check_id(session_id)
+    if options.session_store is None:
+        return Journal(None, session_id)
+    project = Project(options.session_store, cwd, options.load_timeout_ms)
+    if options.session_id and await project.call("load", project.key(session_id)):
+        raise SessionStoreError(f"conversation {session_id} exists already; pass it as resume")
+    if options.resume:
+        source, history = options.resume, await project.history(options.resume)
+    elif options.continue_conversation and (latest := await _latest(project)):
+        source, history = latest
+    else:
+        return Journal(project, session_id)
+    journal = _resumed(project, source, history)
+    if options.fork_session:
+        return Journal(project, session_id, await fork(project, source, history, session_id))
+    return journal
+
+
+def _check(options: AgentOptions) -> None:
+    wanted = [name for name in ("resume", "continue_conversation") if getattr(options, name)]
+    if options.resume == "":
+        raise ConfigError("resume is empty; it must be a conversation's id")
+    if wanted and options.session_store is None:
+        raise ConfigError(
+            f"{wanted[0]} needs a session_store, such as SqliteSessionStore(): "
+            "without one, no conversation is stored"
+        )
+    if wanted and options.session_id and not options.fork_session:
+        raise ConfigError(
+            f"session_id names a new conversation; with {wanted[0]}, set fork_session"
+        )
+    timeout = options.load_timeout_ms
+    if type(timeout) not in (int, float) or not timeout > 0:
+        raise ConfigError(f"load_timeout_ms is {timeout!r}; it must be a positive number")
+
+
+async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
+    for session in await project.newest_first():
+        history = await project.history(session["session_id"])
+        if history[0]["cwd"] == project.directory:  # Two directories can have the same key.
+            return session["session_id"], history
+    return None
+
+
+def _resumed(project: Project, session_id: str, history: list[Entry]) -> Journal:
+    try:
+        journal = Journal(project, session_id, history)
+        render(journal.transcript.entries)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise SessionStoreError(f"conversation {session_id} is damaged ({problem})") from None
+    return journal
