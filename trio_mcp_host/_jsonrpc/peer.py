@@ -313,7 +313,14 @@ class Peer:
             self._receive_overflow(data, reply_to)
             return True
         if message := decode_plain(data):
-            self.route(message, reply_to)
+            number: Any = message.get("id")
+            result: Any = message.get("result")
+            is_result = type(result) is dict and len(message) == 3 and type(number) is int
+            if is_result and number in self._pending:  # A short cut, to where `route` would lead.
+                self._without_id.note_reply(number)
+                self.settle(number, result)
+            else:
+                self.route(message, reply_to)
             return True
         understood = False
         found = decode(data)
@@ -374,11 +381,9 @@ class Peer:
             request.wake()
 
     def _receive_reply(self, message: JsonObject, reply_to: int | None) -> None:
-        number: int | None = message.get("id")
-        if type(number) is not int or number not in self._pending:
-            number = self._issued(number)
-            if reply_to and number not in self._pending:
-                number = reply_to
+        number = self._issued(message.get("id"))
+        if reply_to and number not in self._pending:
+            number = reply_to
         outcome = _outcome(message)
         if number is not None:
             self._without_id.note_reply(number)

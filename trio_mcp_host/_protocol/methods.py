@@ -19,21 +19,23 @@ from .tasks import Task
 
 T = TypeVar("T")
 
+_CALLS_AS_TASKS = ("tasks", "requests", "tools", "call")
+
 
 async def call_tool(
     session: Session, tool: str, arguments: JsonObject, origin: Origin
 ) -> JsonObject:
     """The result always has `content`, a list of valid blocks, and a boolean `isError`."""
     params = {"name": tool, "arguments": arguments}
-    if tool in session.task_only_tools and session.agreement.offers(
-        "tasks", "requests", "tools", "call"
-    ):
-        result = await Task(session, origin).begin(params)
+    if tool in session.task_only_tools and session.agreement.offers(*_CALLS_AS_TASKS):
+        result = finished(await Task(session, origin).begin(params))
     else:
         result = await session.request("tools/call", params, origin)
         if result.get("resultType") == "task":
             result = await Task(session, origin).follow(result)
-    return await repair.call_result(finished(result))
+        if "resultType" in result:
+            finished(result)
+    return await repair.call_result(result)
 
 
 async def read_resource(session: Session, uri: str, origin: Origin) -> JsonObject:

@@ -35,6 +35,9 @@ ASKS_AFTER_CANCEL = 30.0  # How long a server may still be at work on a request 
 ASKS_AFTER_REPLY = 5.0  # How long a tool that has returned may still ask.
 
 _TOO_MANY = f"The client is closing, or at its limit of {MAX_OPEN_QUESTIONS} open requests"
+_NEVER_ASK_LATE = frozenset(
+    "completion/complete prompts/list resources/list resources/templates/list skills/list".split()
+)
 _KINDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
 _ANSWERS = {"elicitation": shapes.ELICITATION_ANSWER, "sampling": shapes.SAMPLING_ANSWER}
 _WEB_URL = re.compile(r"https?://[^\x00-\x20\x7f/?#\\]+([/?#][^\x00-\x1f\x7f]*)?", re.IGNORECASE)
@@ -77,7 +80,7 @@ class ServerQuestions:
         self._open: dict[object, _OpenQuestion] = {}
         self._cancelled = Departed(ASKS_AFTER_CANCEL)
         self._answered = Departed(ASKS_AFTER_REPLY)
-        self._waited_for_answer: set[int] = set()  # Requests in flight, by id.
+        self._waited_for_answer: set[int] = set()  # Request ids, pruned as each is added.
         self._is_declared = any(map(link.answerer, _ANSWERS))
 
     async def answer(self, method: object, params: object, origin: Origin | None) -> JsonObject:
@@ -194,8 +197,7 @@ class ServerQuestions:
 
     def note_ended(self, request: int, method: str, origin: Origin, *, abandoned: bool) -> None:
         # A tool that waited for one answer waits for all, and a listing asks nothing afterwards.
-        is_done = request in self._waited_for_answer or method.endswith(("/list", "/complete"))
-        self._waited_for_answer.discard(request)
+        is_done = request in self._waited_for_answer or method in _NEVER_ASK_LATE
         if abandoned:
             self._cancelled.add(request, Sender(origin.user, origin.context))
         elif is_done:
