@@ -87,6 +87,19 @@ async def test_a_query_on_a_carried_model_knows_its_cost_without_the_price_list(
     assert not {"genai_prices", "pydantic", "pydantic_core", "mcp", "mcp_types", "rich"} & modules
 
 
+def test_a_query_on_the_default_model_reaches_init_without_http():
+    body = """
+    env = {"ANTHROPIC_API_KEY": "dummy", "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}
+    options = AgentOptions(mcp_servers=servers, env=env)
+    async with query(prompt="Go.", options=options) as messages:
+        assert (await anext(messages)).data["mcp_servers"][0]["status"] == "connected"
+        assert not {"httpx2", "jsonyx", "sqlite3"} & set(sys.modules)
+        assert not _lexicon._thesaurus.cache_info().currsize
+"""
+    imports = "from trio_mcp_host import AgentOptions, query\n"
+    imported_by(imports + "from trio_mcp_host._tools.search import _lexicon", body)
+
+
 def test_a_stdio_host_loads_neither_the_agent_nor_http():
     body = """
     async with open_host(HostOptions(mcp_servers=servers)) as host:

@@ -87,7 +87,7 @@ def kept_of_item(item):
 
 
 async def ours(recording, **options):
-    with mock.patch("trio_mcp_host.models._client.Pool", return_value=transport(recording)):
+    with mock.patch("trio_mcp_host._net.pool.Pool", return_value=transport(recording)):
         model = MODELS[recording.api]("m", env={}, max_retries=0, **options)
         try:
             reply = await model.reply(REQUEST)

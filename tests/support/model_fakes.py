@@ -100,7 +100,7 @@ class FakeNetwork(httpx2.AsyncBaseTransport):
     """Stands in for a client's pool. An answer is a response, an error, or a pause."""
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr("trio_mcp_host.models._client.Pool", lambda env: self)
+        monkeypatch.setattr("trio_mcp_host._net.pool.Pool", lambda env: self)
         monkeypatch.setattr("random.random", lambda: 0.0)
         self.requests = []
         self.times = []

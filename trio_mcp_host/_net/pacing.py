@@ -1,6 +1,5 @@
 """When to open a stream again."""
 
-import email.utils
 import math
 import time
 from collections.abc import Mapping
@@ -16,6 +15,8 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     try:
         seconds = float(value)
     except ValueError:
+        import email.utils  # Imported late: it is slow to load, and httpx2 has loaded it by now.
+
         try:
             seconds = email.utils.parsedate_to_datetime(value).timestamp() - time.time()
         except (ValueError, OverflowError):

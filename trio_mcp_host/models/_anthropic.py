@@ -51,7 +51,7 @@ class AnthropicModel(Client):
         if name in SHORT_NAMES:
             name = env.get(f"ANTHROPIC_DEFAULT_{name.upper()}_MODEL") or SHORT_NAMES[name]
         super().__init__(name, max_tokens=max_tokens, **options)
-        is_claude = self._endpoint.url.host == _HOST or bool(_CLAUDE.search(name))
+        is_claude = self._endpoint.host == _HOST or bool(_CLAUDE.search(name))
         self._native = is_claude if native_tool_search is None else native_tool_search
         self._cache = self._native or is_claude
         self.fixed_tools = is_claude and not self._native
@@ -98,7 +98,7 @@ class AnthropicModel(Client):
         }
 
     def _headers(self, request: ModelRequest) -> dict[str, str]:
-        given = self._endpoint.headers.get_list("anthropic-beta", split_commas=True)
+        given = self._endpoint.headers.get("anthropic-beta", "").replace(",", " ").split()
         betas = dict.fromkeys([*given, *betas_of(request, native=self._native)])
         return read_headers({"anthropic-beta": ",".join(betas)}) if betas else {}
 

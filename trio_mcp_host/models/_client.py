@@ -5,21 +5,21 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol, Self, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypedDict
 
 import trio
 
-from .._concurrency import require_trio
+from .._concurrency import preload, require_trio
 from .._errors import ConfigError, ModelError
-from .._net.pool import Pool
 from ._assembly import Assembly
 from ._endpoint import ApiEndpoint, read_headers
 from ._failures import Failure, stream_failure, well_formed
 from ._features import Features, Refusals
-from ._http import DONE, open_events
-from ._json import Json, encode, to_json
-from ._official import official_endpoint
+from ._json import DONE, Json, encode, to_json
 from ._protocol import ModelReply, ModelRequest, OnEvent
+
+if TYPE_CHECKING:
+    from .._net.pool import Pool
 
 logger = logging.getLogger("trio_mcp_host.models")
 
@@ -81,6 +81,8 @@ class Client(abc.ABC):
         if client is None:
             endpoint = self._read_endpoint(api_key, base_url, headers, env)
         else:
+            from ._official import official_endpoint  # The client has imported httpx2 already.
+
             replaced = {"api_key": api_key, "base_url": base_url}
             custom = read_headers(headers)
             endpoint = official_endpoint(client, self._PACKAGE, self._PATH, custom, **replaced)
@@ -104,7 +106,7 @@ class Client(abc.ABC):
         self._refusals = Refusals(self._REFUSAL_PATTERNS)
         self._max_retries = max_retries
         self._env = env
-        self._pool = Pool(env)
+        self._pool: Pool | None = None
         self._users = 0
 
     def __repr__(self) -> str:
@@ -121,8 +123,8 @@ class Client(abc.ABC):
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._users -= 1
-        if not self._users:
-            pool, self._pool = self._pool, Pool(self._env)
+        if not self._users and (pool := self._pool):
+            self._pool = None
             with trio.move_on_after(CLOSE_TIMEOUT, shield=True):
                 await pool.aclose()
 
@@ -198,6 +200,13 @@ class Client(abc.ABC):
     async def _attempt(
         self, content: bytes, headers: Mapping[str, str], on_event: OnEvent | None
     ) -> ModelReply:
+        if self._pool is None:  # httpx2 is slow to load, and a query does not need it for `init`.
+            await preload(f"{__package__}._http")
+            from .._net.pool import Pool
+
+            self._pool = self._pool or Pool(self._env)
+        from ._http import open_events
+
         dialect, assembly = self._dialect(), Assembly()
 
         async def take(events: list[Json]) -> None:

@@ -1,14 +1,18 @@
 """Where a model API is, and the credentials that go there and nowhere else."""
 
 import base64
+import contextlib
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import attrs
-import httpx2
 
 from .._errors import ConfigError
+
+if TYPE_CHECKING:
+    import httpx2
 
 # Local servers take any key, and masking a stand-in such as "x" would garble their messages.
 _SHORTEST_SECRET = 8
@@ -16,7 +20,7 @@ _CREDENTIAL_HEADERS = {"authorization", "x-api-key", "api-key"}
 _PUBLIC_HEADERS = {"anthropic-beta", "anthropic-version", "content-type", "user-agent"}
 _FRAMING_HEADERS = {"content-length", "transfer-encoding"}
 
-Post: TypeAlias = Callable[[bytes, Mapping[str, str]], Awaitable[httpx2.Response]]
+Post: TypeAlias = Callable[[bytes, Mapping[str, str]], Awaitable["httpx2.Response"]]
 
 
 def read_key(value: str | None, source: str) -> str | None:
@@ -30,13 +34,12 @@ def read_key(value: str | None, source: str) -> str | None:
     return key or None
 
 
-def read_url(value: str, source: str) -> httpx2.URL:
-    try:
-        url = httpx2.URL(value.strip())
-        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 65536:
+def read_url(value: str, source: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(value := value.strip())
+        if url.scheme in ("http", "https") and url.hostname and value.isprintable():
+            _ = url.port  # Raises if it is no port number.
             return url
-    except (httpx2.InvalidURL, ValueError):
-        pass
     # The value is left out: it may hold a password, or be a key in the wrong variable.
     raise ConfigError(f"{source} must be an http:// or https:// URL with a host name")
 
@@ -75,47 +78,51 @@ def has_credentials(headers: Mapping[str, str]) -> bool:
 class ApiEndpoint:
     """`post` is set if an official client does the sending."""
 
-    url: httpx2.URL
-    headers: httpx2.Headers
+    url: SplitResult
+    headers: Mapping[str, str]  # Names are in lower case.
     secrets: tuple[str, ...]
     post: Post | None = None
 
     @classmethod
     def at(
         cls,
-        base: httpx2.URL,
+        base: SplitResult,
         path: str,
         headers: Mapping[str, str],
         custom: Mapping[str, str],
         *keys: str | None,
     ) -> "ApiEndpoint":
         """`path` under `base`, which people also give with all of `path`, or with its "/v1"."""
-        prefix = base.raw_path.decode().partition("?")[0].rstrip("/").removesuffix(path)
+        prefix = base.path.rstrip("/").removesuffix(path)
         if path.startswith("/v1/"):
             prefix = prefix.removesuffix("/v1")
-        sent = httpx2.Headers(
-            {
-                "accept": "text/event-stream",
-                "accept-encoding": "identity",  # So that the cap on bytes read is one on memory.
-                "content-type": "application/json",
-                "user-agent": "trio-mcp-host",
-                **headers,
-                **custom,
-            }
-        )
-        secrets = [*filter(None, keys), base.password, *base.params.values()]
+        sent = {
+            "accept": "text/event-stream",
+            "accept-encoding": "identity",  # So that the cap on bytes read is one on memory.
+            "content-type": "application/json",
+            "user-agent": "trio-mcp-host",
+            **{name.lower(): value for name, value in headers.items()},
+            **custom,
+        }
+        user, password = unquote(base.username or ""), unquote(base.password or "")
+        secrets = [*filter(None, keys), password, *(value for _, value in parse_qsl(base.query))]
         # The last word, since a scheme such as "Bearer" may come first.
         secrets += [
             v.rpartition(" ")[2] for name, v in custom.items() if name not in _PUBLIC_HEADERS
         ]
-        if base.userinfo:
-            secrets.append(base64.b64encode(f"{base.username}:{base.password}".encode()).decode())
+        userinfo, _, address = base.netloc.rpartition("@")
+        if userinfo:
+            secrets.append(base64.b64encode(f"{user}:{password}".encode()).decode())
             sent["authorization"] = f"Basic {secrets[-1]}"
-        url = base.copy_with(path=prefix + path, userinfo=b"", fragment=None)
+        url = base._replace(netloc=address.lower(), path=prefix + path, fragment="")
         return cls(url, sent, tuple(s for s in secrets if len(s) >= _SHORTEST_SECRET))
 
     def __str__(self) -> str:
-        return str(self.url.copy_with(query=None))
+        return self.url._replace(query="").geturl()
+
+    @property
+    def host(self) -> str:
+        return self.url.hostname or ""
 
     def mask(self, text: str) -> str:
         """Gateways quote the key that they refuse."""

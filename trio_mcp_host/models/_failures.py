@@ -3,13 +3,13 @@
 import json
 import random
 import re
-from typing import Any
-
-import httpx2
+from typing import TYPE_CHECKING, Any
 
 from .._errors import ModelErrorKind
 from .._net.pacing import retry_after
-from .._net.pool import describe_failure
+
+if TYPE_CHECKING:
+    import httpx2
 
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 16.0
@@ -107,16 +107,7 @@ class well_formed:
             raise Failure(f"sent a malformed reply ({type(error).__name__}: {error})") from None
 
 
-def network_failure(error: httpx2.HTTPError, what: str) -> Failure:
-    reason = describe_failure(error)
-    failure = Failure(f"{what}: {reason}", "connection")
-    failure.transient = not (
-        isinstance(error, httpx2.LocalProtocolError) or "certificate" in reason
-    )
-    return failure
-
-
-def response_failure(response: httpx2.Response, body: str) -> Failure:
+def response_failure(response: "httpx2.Response", body: str) -> Failure:
     """The failure in a response that is not an event stream."""
     status = response.status_code
     if 300 <= status < 400:
@@ -184,7 +175,7 @@ def _words(body: str) -> str:
     return words
 
 
-def _retry_after(headers: httpx2.Headers) -> float | None:
+def _retry_after(headers: "httpx2.Headers") -> float | None:
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", milliseconds := headers.get("retry-after-ms", "")):
         return float(milliseconds) / 1000
     # A negative number is no reason to skip the backoff.

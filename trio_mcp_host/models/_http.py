@@ -11,9 +11,10 @@ import httpx2
 import trio
 
 from .._jsonrpc.framing import Event, EventParser, Overflow
+from .._net.pool import describe_failure
 from ._endpoint import ApiEndpoint
-from ._failures import Failure, network_failure, response_failure, stream_failure, well_formed
-from ._json import Json
+from ._failures import Failure, response_failure, stream_failure, well_formed
+from ._json import DONE, Json
 
 CONNECT_TIMEOUT = 15.0
 # A reasoning model, or a local one that reads a long prompt, sends nothing for minutes.
@@ -28,8 +29,6 @@ MAX_ERROR_BYTES = 64 * 1024
 EVENT_STREAM = "text/event-stream"
 
 EventStream: TypeAlias = AsyncIterator[Json]
-# Stands for the `[DONE]` that ends a stream of Chat Completions.
-DONE: Json = {}
 
 
 @asynccontextmanager
@@ -69,15 +68,17 @@ async def _post(
         if endpoint.post:
             return await endpoint.post(content, headers)
         # Straight to the transport: a client would add cookies and redirects, and we want neither.
-        request = httpx2.Request(
-            "POST",
-            endpoint.url,
-            headers={**endpoint.headers, **headers} if headers else endpoint.headers,
-            content=content,
-            extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
-        )
         try:
+            request = httpx2.Request(
+                "POST",
+                endpoint.url.geturl(),
+                headers={**endpoint.headers, **headers},
+                content=content,
+                extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
+            )
             response = await transport.handle_async_request(request)
+        except (httpx2.InvalidURL, UnicodeError):
+            raise Failure("has a host name that is not valid", "invalid_request") from None
         except httpx2.ConnectTimeout:
             reason = f"could not be reached within {CONNECT_TIMEOUT:g} s"
             raise Failure(reason, "connection") from None
@@ -86,6 +87,15 @@ async def _post(
         response.request = request
         return response
     raise _stalled()
+
+
+def network_failure(error: httpx2.HTTPError, what: str) -> Failure:
+    reason = describe_failure(error)
+    failure = Failure(f"{what}: {reason}", "connection")
+    failure.transient = not (
+        isinstance(error, httpx2.LocalProtocolError) or "certificate" in reason
+    )
+    return failure
 
 
 def _stalled() -> Failure:

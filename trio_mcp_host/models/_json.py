@@ -4,6 +4,8 @@ import json
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
+# Stands for the `[DONE]` that ends a stream of Chat Completions.
+DONE: Json = {}
 
 _strict = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=dict)
 

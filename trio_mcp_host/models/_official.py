@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import attrs
 import httpx2
@@ -18,8 +19,8 @@ import trio
 from .._concurrency import on_callers_loop
 from .._errors import ConfigError
 from ._endpoint import ApiEndpoint
-from ._failures import Failure, network_failure, response_failure, stream_failure
-from ._http import DRAIN_TIMEOUT, EVENT_STREAM
+from ._failures import Failure, response_failure, stream_failure
+from ._http import DRAIN_TIMEOUT, EVENT_STREAM, network_failure
 from ._json import to_json
 
 _SECRET_ATTRIBUTES = (
@@ -45,7 +46,7 @@ def official_endpoint(
     keys = [key for name in _SECRET_ATTRIBUTES if isinstance(key := getattr(client, name, 0), str)]
     # A request's betas replace the client's, so they have to be known.
     betas = {k: v for k, v in client.default_headers.items() if k.lower() == "anthropic-beta"}
-    endpoint = ApiEndpoint.at(httpx2.URL(str(client.base_url)), path, betas, headers, *keys)
+    endpoint = ApiEndpoint.at(urlsplit(str(client.base_url)), path, betas, headers, *keys)
     stream_class = sys.modules[package].AsyncStream[object]
 
     async def send(content: bytes, extra: Mapping[str, str]) -> Any:
@@ -66,7 +67,7 @@ def official_endpoint(
                 raise
             # A client that renews its token has just dropped the one that was refused.
             body = _Relay(await send(content, extra))
-        request = httpx2.Request("POST", endpoint.url)
+        request = httpx2.Request("POST", endpoint.url.geturl())
         return httpx2.Response(200, headers=body.headers, stream=body, request=request)
 
     return attrs.evolve(endpoint, post=post)

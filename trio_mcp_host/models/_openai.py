@@ -25,7 +25,7 @@ _OPENAI_NAME = re.compile(r"(^|[/.:])(gpt-\d|o\d)")
 def is_openai(env: Mapping[str, str]) -> bool:
     """Whether `env` leads to OpenAI's own service, or to one of its regions."""
     url = env.get("OPENAI_BASE_URL")
-    return not url or _is_own(read_url(url, "OPENAI_BASE_URL").host)
+    return not url or _is_own(read_url(url, "OPENAI_BASE_URL").hostname or "")
 
 
 def _is_own(host: str) -> bool:
@@ -57,7 +57,7 @@ class _OpenAIClient(Client):
         )
         custom = read_headers(headers, env, "OPENAI_CUSTOM_HEADERS")
         key = read_key(api_key, "api_key") or read_key(env.get("OPENAI_API_KEY"), "OPENAI_API_KEY")
-        if key is None and _is_own(base.host) and not has_credentials(custom):
+        if key is None and _is_own(base.hostname or "") and not has_credentials(custom):
             raise ConfigError(
                 "no key for the model: set OPENAI_API_KEY, "
                 "or OPENAI_BASE_URL for a server that needs none"
@@ -113,7 +113,7 @@ class OpenAIModel(_OpenAIClient):
                     len(request.tools),
                 )
         # OpenAI's reasoning models refuse the old name, and some other servers know no other.
-        may_be_old = self._max_tokens and not _is_own(self._endpoint.url.host)
+        may_be_old = self._max_tokens and not _is_own(self._endpoint.host)
         old_name = may_be_old and features.use("max_tokens")
         return {
             "model": self.name,
@@ -154,7 +154,7 @@ class OpenAIResponsesModel(_OpenAIClient):
     ) -> None:
         super().__init__(name, max_tokens=max_tokens, **options)
         if native_tool_search is None:
-            native_tool_search = _is_own(self._endpoint.url.host) or bool(_OPENAI_NAME.search(name))
+            native_tool_search = _is_own(self._endpoint.host) or bool(_OPENAI_NAME.search(name))
         self.fixed_tools = not native_tool_search
 
     def _body(self, request: ModelRequest, features: Features) -> Json:

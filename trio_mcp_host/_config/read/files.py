@@ -102,11 +102,11 @@ def _parse_toml(text: str, origin: str) -> FileObject:
 
 
 def parse_document(text: str, origin: str) -> FileObject:
+    if _ONLY_COMMENTS.fullmatch(text):
+        return FileObject([])
     import jsonyx  # Imported late: a host with no config file does not need it.
     from jsonyx import allow
 
-    if _ONLY_COMMENTS.fullmatch(text):
-        return FileObject([])
     # `from None` throughout: the parser's error quotes the line, which may hold a token.
     try:
         document = jsonyx.loads(

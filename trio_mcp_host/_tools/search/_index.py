@@ -151,7 +151,6 @@ class Index:
         self, server: str, tools: Sequence[ToolInfo], staged: dict[int, Entry]
     ) -> Iterator[int]:
         """Add hidden postings for `tools`, yielding the cost of each step in terms."""
-        _lexicon.load()
         yield from self._purge()
         for tool in tools:
             strengths = {sys.intern(t): value for t, value in _document.strengths(tool).items()}

@@ -49,12 +49,6 @@ def _stemmer(thread: int) -> Callable[[str], str]:
     return stem_word
 
 
-def load() -> None:
-    """Read the word lists now, so that the first search need not."""
-    _thesaurus()
-    _glossary()
-
-
 def related(*phrase: str) -> list[Sense]:
     """For each sense of a word or phrase, what can stand for it."""
     # Stemming all of the thesaurus would slow start-up, so only likely entries are stemmed.
