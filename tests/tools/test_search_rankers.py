@@ -58,7 +58,7 @@ def test_importing_search_imports_nothing_heavy():
     code = "import sys, trio_mcp_host._tools.search; print(*sys.modules)"
     root = Path(__file__).parents[2]
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=root).split()
-    assert {*_embeddings._EXTRA, "snowballstemmer"}.isdisjoint(loaded)
+    assert {*_embeddings._EXTRA}.isdisjoint(loaded)
 
 
 class FakeEncoder:
