@@ -4,14 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _telemetry as telemetry
-from ..models import (
-    AnthropicModel,
-    Model,
-    ModelReply,
-    ModelRequest,
-    OpenAIModel,
-    OpenAIResponsesModel,
-)
+from ..models import Model, ModelReply, ModelRequest
+from ..models._client import Client
 from ..models._protocol import OnEvent
 from .conversation import Conversation, name_of_model
 from .messages import ResultMessage
@@ -45,7 +39,7 @@ async def traced_reply(
     if not telemetry.is_on():
         return await model.reply(request, on_event)
     attributes = _attributes("chat", conversation, model)
-    if isinstance(model, AnthropicModel | OpenAIModel | OpenAIResponsesModel):
+    if isinstance(model, Client):
         attributes |= {"gen_ai.request.stream": True, **telemetry.address_of(model._url)}
     with telemetry.Operation(
         f"chat {name_of_model(model)}",
@@ -65,11 +59,8 @@ async def traced_reply(
 
 
 def _attributes(operation: str, conversation: Conversation, model: Model) -> dict[str, Any]:
-    provider = "custom"  # The API that is spoken counts, whichever service answers.
-    if isinstance(model, AnthropicModel):
-        provider = "anthropic"
-    elif isinstance(model, OpenAIModel | OpenAIResponsesModel):
-        provider = "openai"
+    # The API that is spoken counts, whichever service answers.
+    provider = model._PACKAGE if isinstance(model, Client) else "custom"
     return {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": provider,
