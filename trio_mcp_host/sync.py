@@ -27,7 +27,7 @@ Prompt: TypeAlias = str | Iterator[Mapping[str, Any]] | AsyncIterable[Mapping[st
 def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @functools.wraps(function)
     def cross(*arguments: P.args, **keywords: P.kwargs) -> T:
-        return block(call(BlockingCrossing(), function, *arguments, **keywords))
+        return block(call(BlockingCrossing(), function, arguments, keywords))
 
     return cross
 
@@ -176,7 +176,7 @@ class AgentClient(ClientProxy):
 
     def query(self, prompt: Prompt, session_id: str = "default") -> None:
         """Queue a prompt. It proceeds as its messages are received."""
-        block(call(BlockingCrossing(), _trio.AgentClient.query, self, prompt, session_id))
+        block(call(BlockingCrossing(), _trio.AgentClient.query, [self, prompt, session_id], {}))
 
     interrupt = _method(_trio.AgentClient.interrupt)
     set_model = _method(_trio.AgentClient.set_model)

@@ -362,7 +362,7 @@ async def test_nor_the_deadline_of_a_tool_that_blocks_it():
             timed_out.set()
 
     async with hosting(serving(handler), tool_timeout=0.05) as host:
-        await host._run(call_on_trio)
+        await crossing.AsyncioCrossing().run(call_on_trio)
     assert timed_out.is_set()
 
 
@@ -564,6 +564,29 @@ def test_a_server_of_the_mcp_package_does_not_hold_up_the_end_of_its_loop(caplog
     assert "write blocked" not in caplog.text
 
 
+async def echo_many():
+    async with hosting(FakeServer()) as host:
+        calls = [host.call_tool("mcp__s__echo", {"text": str(n)}) for n in range(20)]
+        return [int(result.content[0].text) for result in await asyncio.gather(*calls)]
+
+
+@pytest.mark.skipif(not hasattr(os, "eventfd"), reason="only Linux has eventfd")
+def test_a_loop_that_has_closed_leaves_no_descriptor():
+    asyncio.run(echo_many())
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(5):
+        asyncio.run(echo_many())
+    thread.at_once(gc.collect)
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_loop_is_woken_without_eventfd_too(monkeypatch):
+    thread.trio_thread()
+    monkeypatch.delattr(os, "eventfd", raising=False)
+    assert asyncio.run(echo_many()) == list(range(20))
+
+
 def test_a_callback_whose_loop_has_closed_fails_its_call():
     async def guard(*given):
         return {}
@@ -582,7 +605,7 @@ async def test_a_flood_of_notes_to_a_blocked_loop_is_capped(caplog, monkeypatch)
     monkeypatch.setattr(crossing, "OBSERVER_BACKLOG", 3)
     heard, way = [], crossing.AsyncioCrossing()
     way._enter()
-    observer = way.observer(heard.append, "stderr")
+    observer = crossing.Observer(heard.append, "stderr", way)
     thread.at_once(lambda: [observer(number) for number in range(10)])
     with caplog.at_level(logging.WARNING):
         await way.settle()

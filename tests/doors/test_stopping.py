@@ -173,3 +173,67 @@ async def test_a_forked_worker_opens_its_own_host():
         await process.wait()
     assert ["before a fork" in line for line in heard.lines[:7]] == [True] * 7
     assert (heard.lines[7:], process.returncode) == (["hi"] * 3, 0)
+
+
+FORKING_WITH_LOCKS_HELD = """
+    import asyncio, faulthandler, gc, os, threading, warnings
+    from trio_mcp_host import aio, sync
+    from trio_mcp_host._bridge import thread
+    from trio_mcp_host.testing import FakeServer
+
+    async def on_loop(arguments):
+        return "async"
+
+    tools = [sync.tool("a", "", {})(on_loop), sync.tool("p", "", {})(lambda _: "plain")]
+    options = lambda: sync.HostOptions(mcp_servers={"s": FakeServer(tools)})
+
+    def use_a_host():
+        with sync.open_host(options()) as host:
+            print(*(host.call_tool(f"mcp__s__{name}").content[0].text for name in "ap"), flush=True)
+
+    def fork():
+        '''While another thread is starting the Trio thread, and handing it a job.'''
+        held, release = threading.Event(), threading.Event()
+
+        def hold():
+            with thread._starting, thread.trio_thread().token._reentry_queue.lock:
+                held.set()
+                release.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+        child = os.fork()
+        release.set()
+        return child
+
+    async def forks(arguments):
+        if child := os.fork():
+            return str(os.waitpid(child, 0)[1])
+        try:
+            use_a_host()
+        finally:
+            os._exit(0)
+
+    warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
+    use_a_host()
+    with asyncio.Runner() as runner:
+        left_open = runner.run(aio.open_host(options()).__aenter__())
+        dropped = sync.open_host(options()).__enter__()
+        if child := fork():
+            os.waitpid(child, 0)
+        else:
+            faulthandler.dump_traceback_later(30, exit=True)
+            del dropped
+            gc.collect()
+            use_a_host()
+            os._exit(0)
+    tools.append(sync.tool("forks", "", {})(forks))
+    with sync.open_host(options()) as host:
+        host.call_tool("mcp__s__forks")
+"""
+
+
+async def test_a_child_needs_no_lock_or_thread_of_its_parents():
+    async with python_process(FORKING_WITH_LOCKS_HELD) as (process, heard):
+        await process.wait()
+    assert (heard.lines, process.returncode) == (["async plain"] * 3, 0)

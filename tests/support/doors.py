@@ -20,7 +20,7 @@ import trio.testing
 
 import trio_mcp_host
 from trio_mcp_host import aio, sync
-from trio_mcp_host._bridge import crossing, proxies, thread
+from trio_mcp_host._bridge import crossing, inbox, proxies, thread
 from trio_mcp_host._bridge.outcome import Outcome
 from trio_mcp_host._concurrency import hidden_nursery
 from trio_mcp_host.aio._forms import awaited
@@ -44,12 +44,12 @@ class Selector(selectors.DefaultSelector):
             self.is_parked = False
 
 
-class Caller(threading.Thread):
+class Caller(threading.Thread, Outcome):
     """Makes one blocking call. Cancelling it is Ctrl-C."""
 
     def __init__(self, function):
         super().__init__(target=contextvars.copy_context().run, args=[self._call, function])
-        self.outcome = Outcome()
+        Outcome.__init__(self)
         self.woken = threading.Event()
         self.woken.set()
         self._is_interrupted = False
@@ -57,22 +57,19 @@ class Caller(threading.Thread):
 
     def _call(self, function):
         try:
-            self.outcome.set_result(function())
+            self.set_result(function())
         except StopIteration:
-            self.outcome.set_error(StopAsyncIteration())
+            self.set_error(StopAsyncIteration())
         except BaseException as error:
-            self.outcome.set_error(error)
+            self.set_error(error)
 
-    def result(self):
-        return self.outcome.result()
-
-    def cancel(self):
+    def stop(self):
         self._is_interrupted = True
         self.woken.set()
 
     def wait_for(self, outcome):
         woken = threading.Event()
-        outcome.when_done(lambda _: woken.set())
+        outcome.when_done(woken.set)
         self.woken = woken
         if not self._is_interrupted:
             woken.wait()
@@ -89,6 +86,7 @@ class Outside(trio.abc.Instrument):
         self.door = door
         self._selector = Selector()
         self.loop = asyncio.SelectorEventLoop(self._selector)
+        inbox.waker(self.loop.create_future())  # Its descriptor lasts as long as the loop's own.
         self.ended = threading.Event()
         self._callers = set()
 
@@ -108,19 +106,20 @@ class Outside(trio.abc.Instrument):
     def _is_busy(self):
         # In this order, since work only ever moves from one of these to a later one or to Trio.
         calling = any(caller.woken.is_set() for caller in self._callers)
-        return calling or self.loop._ready or not self._selector.is_parked
+        woken = getattr(inbox.inboxes.get(id(self.loop)), "waiters", None)
+        return calling or woken or self.loop._ready or not self._selector.is_parked
 
     async def run(self, function):
         job = Caller(function) if self.door is sync else crossing.LoopJob(function, self.loop)
         if self.door is sync:
             self._callers.add(job)
         try:
-            await thread.wait_on_trio(job.outcome)
+            await thread.wait_on_trio(job)
         except trio.Cancelled:
-            job.cancel()
+            job.stop()
             with trio.CancelScope(shield=True):
-                await thread.wait_on_trio(job.outcome)
-            if job.outcome.is_cancelled or job.outcome.error:
+                await thread.wait_on_trio(job)
+            if job._error:
                 raise
             # It had finished already, so the cancellation is for the application's next wait.
         finally:

@@ -12,7 +12,7 @@ import attrs
 
 from .._concurrency import is_instance_of
 from .._marks import Holds, is_on_trio
-from .crossing import BlockingCrossing, Crossing, LoopJob
+from .crossing import BlockingCrossing, Crossing, LoopJob, Observer
 from .outcome import Outcome
 from .thread import wait_on_trio
 
@@ -31,7 +31,7 @@ def adopt(crossing: Crossing, value: Any, holds: Holds | None = None, name: str 
         case Holds.CALLBACK | Holds.AUTH if isinstance(value, Mapping):
             return {key: adopt(crossing, item, holds) for key, item in value.items()}
         case Holds.OBSERVER if callable(value):
-            return crossing.observer(value, name)
+            return Observer(value, name, crossing)
         case Holds.OBJECT if not (isinstance(value, str | None) or is_on_trio(type(value))):
             return _Object(value, crossing)
         case Holds.STREAM if isinstance(value, AsyncIterable):
@@ -119,21 +119,21 @@ class _Generator:
         item = self._item = Outcome()
         if not (job := self._job):
             job = self._job = self._crossing.start_on_loop(self._run)
-            job.outcome.when_done(lambda _: self._item.cancel())
-        elif job.outcome.is_done:
+            job.when_done(lambda: self._item.cancel())
+        elif job.is_done:
             item.cancel()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._crossing.loop.call_soon_threadsafe(self._steps.put_nowait, (value, item))
         try:
             await wait_on_trio(item)
         except BaseException:
-            job.cancel()
+            job.stop()
             raise
         return job.result() if item.is_cancelled else item.result()
 
     async def aclose(self) -> None:
         if self._job:
-            self._job.cancel()
+            self._job.stop()
 
     async def _run(self) -> None:
         iterator = self._make()

@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -26,6 +26,8 @@ import trio
 from .._concurrency import call_safely, callers_loop, hidden_nursery, logger
 from .._errors import ClosedError
 from .._marks import is_on_trio
+from .exits import as_failure
+from .inbox import soon, wake, waker
 from .outcome import Outcome
 from .thread import STOP_LIMIT, Place, TrioJob, in_trio_thread, trio_thread, wait_on_trio
 
@@ -34,55 +36,45 @@ T = TypeVar("T")
 CALLBACK_GRACE = 0.25  # For a cancelled callback to end. One that takes longer is left to it.
 OBSERVER_BACKLOG = 10_000
 
-_LOOP_CLOSED = "the event loop that this callback belongs to has closed"
 
-
-class LoopJob(Generic[T]):
+class LoopJob(Outcome[T]):
     """An async function that runs as an asyncio task: the counterpart of a `TrioJob`."""
 
     def __init__(
-        self, function: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop
+        self, function: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop
     ) -> None:
-        self.outcome: Outcome[T] = Outcome()
-        self.is_stopping = self._is_cancelled = False
+        super().__init__()
+        self.is_waited_for = self._is_stopping = False
         self._loop = loop
         try:
             loop.call_soon_threadsafe(self._start, function)  # It copies our context.
         except RuntimeError:
-            raise ClosedError(_LOOP_CLOSED) from None
+            raise ClosedError("the event loop that this callback belongs to has closed") from None
 
-    def cancel(self) -> None:
+    def stop(self) -> None:
         # As on Trio, a function that was called runs as far as its first wait: a hook that hears
         # of a cancellation is not lost because the loop was slow to start it.
-        if self._is_cancelled:
-            return  # A second `CancelledError` would cut its clean-up short.
-        self.is_stopping = self._is_cancelled = True
-        _soon(self._loop, lambda: self._loop.call_soon(self._task.cancel))
+        if not self._is_stopping:  # A second `CancelledError` would cut its clean-up short.
+            self.is_waited_for = self._is_stopping = True
+            soon(self._loop, lambda: self._loop.call_soon(self._task.cancel))
 
-    def result(self) -> T:
-        if self.outcome.is_cancelled:
-            raise ClosedError("a callback was stopped by its own event loop")
-        return self.outcome.result()
-
-    def _start(self, function: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        self._task = self._loop.create_task(function())
+    def _start(self, function: Callable[[], Awaitable[T]]) -> None:
+        self._task = self._loop.create_task(self._run(function))
         self._task.add_done_callback(self._end)
 
+    async def _run(self, function: Callable[[], Awaitable[T]]) -> T:
+        # asyncio lets these two out of its loop, which would stop every other task as well.
+        with as_failure((SystemExit, KeyboardInterrupt)):
+            return await function()
+
     def _end(self, task: asyncio.Task[T]) -> None:
-        # asyncio raises `KeyboardInterrupt` and `SystemExit` from its loop, so once is enough.
-        if task.cancelled() or not isinstance(error := task.exception(), Exception | None):
-            self.outcome.cancel()
-        elif error is None:
-            self.outcome.set_result(task.result())
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is None:
+            self.set_result(task.result())
+        elif isinstance(error, Exception):
+            self.set_error(error)
         else:
-            self.outcome.set_error(error)
-
-
-def _soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *given: object) -> None:
-    try:  # noqa: SIM105  # Every call ends here, and `suppress` is slow.
-        loop.call_soon_threadsafe(function, *given)
-    except RuntimeError:  # The loop has closed.
-        pass
+            self.set_error(ClosedError(f"a callback was stopped by {type(error).__name__}"))
 
 
 class Crossing(abc.ABC):
@@ -117,45 +109,37 @@ class Crossing(abc.ABC):
 
     # From the application to Trio
 
-    def start(
-        self,
-        function: Callable[[], Awaitable[T]],
-        place: Place | None = None,
-        *,
-        is_brief: bool = True,
-    ) -> TrioJob[T]:
+    def job(self, function: Callable[[], Awaitable[T]], place: Place | None = None) -> TrioJob[T]:
+        """A job, not yet started, that will call `function` in a copy of the caller's context."""
         self._enter()
         context = contextvars.copy_context()
         context.run(callers_loop.set, self.callback)
-        job = TrioJob(function, place or trio_thread())
-        job.start(context, is_brief=is_brief)
-        return job
+        return TrioJob(function, context, place or trio_thread())
 
-    async def finish(self, job: TrioJob[T], unclaimed: Callable[[T], object] | None = None) -> T:
-        """The job's result. If that comes too late for a cancelled caller, `unclaimed` gets it."""
+    async def run(self, function: Callable[[], Awaitable[T]], place: Place | None = None) -> T:
+        job = self.job(function, place)
         try:
-            await self.wait(job.outcome)
+            job.start()  # Ctrl-C often lands here, where this thread has let go of the GIL.
+            await self.wait(job)
         except BaseException as error:
-            if unclaimed:
-                job.outcome.when_done(functools.partial(_pass_result, unclaimed))
             await self.stop(job, error)
             raise
-        if job.outcome.is_cancelled:
-            raise ClosedError("the call was stopped, as what it belongs to has ended")
-        return job.outcome.result()
+        return job.result()
 
     async def stop(self, job: TrioJob[Any], cause: BaseException | None = None) -> None:
         """Cancel `job`, and wait for it and for the callbacks that it cancels."""
-        job.cancel()
-        if not isinstance(cause, GeneratorExit) or self._can_wait():
-            await self.linger(job.outcome, STOP_LIMIT)
+        job.stop()
+        if not job.place.is_inherited and (
+            not isinstance(cause, GeneratorExit) or self._can_wait()
+        ):
+            await self.linger(job, STOP_LIMIT)
             await self.settle()
 
     async def settle(self) -> None:
         deadline = time.monotonic() + CALLBACK_GRACE
         for job in list(self._callbacks):
-            if job.is_stopping and not self.loop.is_closed():
-                await self.linger(job.outcome, max(0, deadline - time.monotonic()))
+            if job.is_waited_for and not self.loop.is_closed():
+                await self.linger(job, max(0, deadline - time.monotonic()))
 
     # From Trio back to the application
 
@@ -163,19 +147,15 @@ class Crossing(abc.ABC):
         """What Trio awaits in place of the application's `function`."""
         return function if is_on_trio(function) else _Callback(function, self)
 
-    def observer(self, function: Callable[..., object], name: str) -> Callable[..., None]:
-        """What Trio calls in place of a plain function whose result nobody waits for."""
-        return _Observer(function, name, self)
-
-    def start_on_loop(self, function: Callable[[], Coroutine[Any, Any, T]]) -> LoopJob[T]:
+    def start_on_loop(self, function: Callable[[], Awaitable[T]]) -> LoopJob[T]:
         job = LoopJob(function, self.loop)
         self._callbacks.add(job)
-        job.outcome.when_done(lambda _: self._callbacks.discard(job))
+        job.when_done(lambda: self._callbacks.discard(job))
         return job
 
     def cancel_callbacks(self) -> None:
         for job in list(self._callbacks):
-            job.cancel()
+            job.stop()
 
     async def run_back(self, function: Callable[[], Any]) -> Any:
         """On Trio: have the application call `function`, and await what that returns."""
@@ -186,9 +166,9 @@ class Crossing(abc.ABC):
 
         job = self.start_on_loop(call)
         try:
-            await wait_on_trio(job.outcome)
+            await wait_on_trio(job)
         except BaseException:
-            job.cancel()
+            job.stop()
             raise
         return job.result()
 
@@ -196,15 +176,9 @@ class Crossing(abc.ABC):
         """An async function of ours, such as `on_event`, in a form that a callback can call."""
 
         async def cross(*arguments: Any) -> Any:
-            crossing = AsyncioCrossing()
-            return await crossing.finish(crossing.start(functools.partial(ours, *arguments), place))
+            return await AsyncioCrossing().run(functools.partial(ours, *arguments), place)
 
         return cross
-
-
-def _pass_result(take: Callable[[T], object], outcome: Outcome[T]) -> None:
-    if not outcome.is_cancelled and outcome.error is None:
-        take(outcome.result())
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
@@ -245,8 +219,11 @@ class _Callback:
 
 
 @attrs.define
-class _Observer:
-    """Passes notes to the loop in order. While that is blocked, a flood loses its oldest."""
+class Observer:
+    """What Trio calls in place of a plain function whose result nobody waits for.
+
+    It passes notes to the loop in order. While that is blocked, a flood loses its oldest.
+    """
 
     _function: Callable[..., object]
     _name: str
@@ -261,7 +238,7 @@ class _Observer:
         if not self._is_due:
             self._is_due = True
             with contextlib.suppress(ClosedError):
-                self._crossing.start_on_loop(self._deliver).is_stopping = True
+                self._crossing.start_on_loop(self._deliver).is_waited_for = True
 
     async def _deliver(self) -> None:
         self._is_due = False
@@ -269,7 +246,7 @@ class _Observer:
             logger.warning("the %s callback fell behind, and its oldest notes are lost", self._name)
         for _ in range(len(self._notes)):
             context, arguments = self._notes.popleft()
-            context.run(call_safely, self._name, self._function, *arguments)
+            context.run(call_safely, self._name, as_failure()(self._function), *arguments)
 
 
 class AsyncioCrossing(Crossing):
@@ -294,14 +271,13 @@ class AsyncioCrossing(Crossing):
         return _running_loop() is self._loop
 
     def wait(self, outcome: Outcome[Any]) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        outcome.when_done(lambda _: _soon(loop, _wake, waiter))
+        waiter = asyncio.get_running_loop().create_future()
+        outcome.when_done(waker(waiter))
         return waiter
 
     async def linger(self, outcome: Outcome[Any], limit: float) -> None:
         waiter = self.wait(outcome)
-        timer = waiter.get_loop().call_later(limit, _wake, waiter)
+        timer = waiter.get_loop().call_later(limit, wake, waiter)
         # One of AnyIO's cancel scopes, as in Starlette, would cancel us again at each wait.
         anyio = sys.modules.get("anyio._backends._asyncio")
         try:
@@ -314,7 +290,7 @@ class AsyncioCrossing(Crossing):
         for loop in list(_keepers):
             if loop.is_closed() and (ended := _keepers.pop(loop, None)):  # Not by `asyncio.run`.
                 for left in list(ended[1]):
-                    left.cancel()
+                    left.stop()
         if self.loop not in _keepers:
             jobs: dict[TrioJob[Any], Crossing] = {}
             keeper = _stop_with_loop(self.loop, jobs)
@@ -322,7 +298,7 @@ class AsyncioCrossing(Crossing):
             await keeper.__aenter__()
         jobs = _keepers[self.loop][1]
         jobs[job] = self
-        job.outcome.when_done(lambda _: jobs.pop(job))
+        job.when_done(lambda: jobs.pop(job))
 
 
 _keepers: dict[asyncio.AbstractEventLoop, tuple[object, dict[TrioJob[Any], Crossing]]] = {}
@@ -342,14 +318,9 @@ async def _stop_with_loop(
         _keepers.pop(loop, None)
         left = jobs.copy()
         for job in left:
-            job.cancel()
+            job.stop()
         for job, crossing in left.items():
             await crossing.stop(job, sys.exception())
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 class BlockingCrossing(Crossing):
@@ -357,8 +328,7 @@ class BlockingCrossing(Crossing):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
-        with _spare_loop_lock:
-            return _spare_loop(os.getpid())
+        return _spare_loop(os.getpid())  # The Trio thread asks first, so no lock is needed.
 
     def _enter(self) -> None:
         if in_trio_thread():
@@ -383,7 +353,8 @@ class BlockingCrossing(Crossing):
             return await super().run_back(function)
         # The default limiter is the host's own, and a function that never returns keeps its place.
         [result] = await trio.to_thread.run_sync(
-            lambda: [function()],  # Trio would refuse a bare coroutine, as a decorator returns.
+            # In a list, since Trio would refuse a bare coroutine, as a decorator returns.
+            as_failure()(lambda: [function()]),
             thread_name="callback",
             abandon_on_cancel=True,
             limiter=trio.CapacityLimiter(1),
@@ -396,18 +367,16 @@ class BlockingCrossing(Crossing):
         def cross(*arguments: Any) -> Any:
             if _on_spare_loop():
                 return awaitable(*arguments)
-            crossing = BlockingCrossing()
-            return block(crossing.finish(crossing.start(lambda: ours(*arguments), place)))
+            return block(BlockingCrossing().run(functools.partial(ours, *arguments), place))
 
         return cross
 
 
-_SPARE_THREAD = "trio-mcp-host callbacks"
-_spare_loop_lock = threading.Lock()
+_SPARE_THREAD = "trio-mcp-host callbacks of {}"  # With the process id: a fork keeps the name.
 
 
 def _on_spare_loop() -> bool:
-    return threading.current_thread().name == _SPARE_THREAD
+    return threading.current_thread().name == _SPARE_THREAD.format(os.getpid())
 
 
 @functools.cache
@@ -416,10 +385,10 @@ def _spare_loop(process: int) -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From one callback.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a callback's own task.
                 loop.run_forever()
 
-    threading.Thread(target=run, name=_SPARE_THREAD, daemon=True).start()
+    threading.Thread(target=run, name=_SPARE_THREAD.format(process), daemon=True).start()
     return loop
 
 

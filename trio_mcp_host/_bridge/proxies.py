@@ -6,9 +6,8 @@ Each door adds only the form of the methods: `async def`, or blocking.
 import collections
 import contextlib
 import functools
-import os
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -18,6 +17,7 @@ from .._agent.client import AgentClient
 from .._agent.messages import Message, ResultMessage
 from .._agent.options import AgentOptions
 from .._agent.query import query
+from .._config.options import HostOptions
 from .._errors import ClosedError, ConfigError, HostError
 from .._facade.host import Host
 from .._host.startup import Startup
@@ -42,19 +42,19 @@ class Block(Generic[T]):
 
     def __init__(self, crossing: Crossing, manager: Callable[[], Manager[T]]) -> None:
         self._crossing = crossing
-        self._process = os.getpid()
         held = self._held = _Held(manager)
-        job = self._job = crossing.start(held.run, is_brief=False)
-        job.outcome.when_done(lambda _: held.entered.cancel())
-        job.outcome.when_done(lambda _: crossing.cancel_callbacks())
+        job = self._job = crossing.job(held.run)
+        job.when_done(held.entered.cancel)
+        job.when_done(crossing.cancel_callbacks)
         weakref.finalize(self, job.place.soon, held.leave.set).atexit = False
 
     @property
     def has_ended(self) -> bool:
-        return self._job.outcome.is_done
+        return self._job.is_done
 
     async def enter(self) -> T:
         try:
+            self._job.start(is_brief=False)
             await self._crossing.keep(self._job)
             await self._crossing.wait(self._held.entered)
         except BaseException as error:
@@ -62,32 +62,32 @@ class Block(Generic[T]):
             raise
         if self._held.entered.is_cancelled:
             await self._crossing.settle()
-            await self._crossing.finish(self._job)
+            self._job.result()
         return self._held.entered.result()
 
     async def exit(self, error: BaseException | None) -> None:
         """To Trio, an error in the application's block is a cancellation: both end it in haste."""
-        if self._process != os.getpid():
+        if self._job.place.is_inherited:
             return
         if error is not None or not self._held.entered.is_done:
             await self._crossing.stop(self._job, error)
             return
-        self._job.place.soon(self._held.leave.set)
         try:
-            await self._crossing.finish(self._job)
-        except Exception:
-            if not (self._job.outcome.is_cancelled or self._held.is_reported):
-                raise
-        finally:
-            await self._crossing.settle()
+            self._job.place.soon(self._held.leave.set)
+            await self._crossing.wait(self._job)
+        except BaseException as interruption:
+            await self._crossing.stop(self._job, interruption)
+            raise
+        await self._crossing.settle()
+        if not (self._job.is_cancelled or self._held.is_reported):
+            self._job.result()
 
     def guard(self, function: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
         """On Trio, a crash in the background cancels the block. Here, the next call reports it."""
-        self.check_process()
         return functools.partial(self._held.call, function)
 
     def check_process(self) -> None:
-        if self._process != os.getpid():
+        if self._job.place.is_inherited:
             raise ClosedError("this was opened before a fork; open another in this process")
 
 
@@ -143,39 +143,42 @@ class Proxy:
             self._block.check_process()
         return self._inner
 
-    async def _run(self, function: Callable[[], Awaitable[T]], **how: Any) -> T:
-        return await _run(type(self)._new_crossing(), function, self._block, **how)
-
-
-def _run(
-    crossing: Crossing, function: Callable[[], Awaitable[T]], block: Block[Any] | None, **how: Any
-) -> Coroutine[Any, Any, T]:
-    return crossing.finish(crossing.start(block.guard(function) if block else function), **how)
-
 
 def bind(
-    crossing: Crossing, function: Callable[..., T], /, *arguments: Any, **keywords: Any
+    crossing: Crossing,
+    function: Callable[..., T],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
 ) -> Callable[[], T]:
     """A call of `function` that is fit to be made on Trio."""
+    marks = parameter_marks(function)
 
     def convert(name: str, value: Any) -> Any:
         if isinstance(value, Proxy):
             return value._unwrap()
         if isinstance(value, Host):
             raise ConfigError(f"{name} was opened on Trio; open it with this module's open_host")
-        return adopt(crossing, value, marks.get(name), name)
+        holds = marks.get(name)
+        return (
+            adopt(crossing, value, holds, name)
+            if holds or isinstance(value, HostOptions)
+            else value
+        )
 
-    marks = parameter_marks(function)
     given = [*map(convert, marks, arguments), *arguments[len(marks) :]]
     return functools.partial(function, *given, **{k: convert(k, v) for k, v in keywords.items()})
 
 
 def call(
-    crossing: Crossing, function: Callable[..., Awaitable[T]], /, *arguments: Any, **keywords: Any
+    crossing: Crossing,
+    function: Callable[..., Awaitable[T]],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
 ) -> Coroutine[Any, Any, T]:
-    """Start an async function or method on Trio."""
+    """Call an async function or method on Trio."""
+    bound = bind(crossing, function, arguments, keywords)
     block = arguments[0]._block if arguments and isinstance(arguments[0], Proxy) else None
-    return _run(crossing, bind(crossing, function, *arguments, **keywords), block)
+    return crossing.run(block.guard(bound) if block else bound)
 
 
 def immediate(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
@@ -203,7 +206,7 @@ class ContextProxy(Generic[T]):
     ) -> None:
         self._wrap = wrap
         self._crossing = type(self)._new_crossing()
-        self._manager = bind(self._crossing, function, *arguments, **keywords)
+        self._manager = bind(self._crossing, function, arguments, keywords)
         self._needed = arguments, keywords  # A host stays open while its child or a watcher does.
         self._block: Block[Any] | None = None
 
@@ -218,47 +221,73 @@ class ContextProxy(Generic[T]):
         await self._block.exit(error)
 
 
-class IteratorProxy(Proxy, Generic[T]):
-    """Each item is asked for when the application asks, so nothing runs ahead.
+class _Unread(collections.deque[T | Exception]):
+    """What Trio has taken from an iterator, until the application's own thread removes it.
 
-    As on Trio, a wait that is cancelled loses no item: one that was on its way is kept.
+    A reader that is cancelled removes nothing, so no item is lost or has to be put back.
     """
+
+    def __init__(self) -> None:
+        self._turns = trio.StrictFIFOLock()
+
+    async def fill(self, take: Callable[[], Awaitable[T]]) -> None:
+        async with self._turns:  # An earlier reader's item may still be on its way.
+            try:
+                if not self:
+                    self.append(await take())
+            except trio.ClosedResourceError:
+                raise ClosedError("the block that gave this iterator has ended") from None
+            except StopAsyncIteration:
+                raise  # The next reader is told again.
+            except Exception as error:
+                self.append(error)
+
+
+class IteratorProxy(Proxy, Generic[T]):
+    """Each item is asked for when the application asks, so nothing runs ahead."""
 
     def __init__(
         self,
         inner: AsyncIterator[T],
         block: Block[Any] | None,
-        kept: collections.deque[T] | None = None,
+        unread: _Unread[T] | None = None,
         ends_with: type | tuple[()] = (),
     ) -> None:
         super().__init__(inner, block)
-        self._kept = collections.deque[T]() if kept is None else kept
+        self._crossing = type(self)._new_crossing()
+        self._unread = _Unread[T]() if unread is None else unread
         self._ends_with = ends_with
         self._is_over = False
 
     async def _next(self) -> T:
-        if self._is_over:
-            raise StopAsyncIteration
-        item = await self._run(self._take, unclaimed=self._kept.append)
-        self._is_over = isinstance(item, self._ends_with)
-        return item
-
-    async def _take(self) -> T:
-        try:
-            return self._kept.popleft() if self._kept else await anext(self._inner)
-        except trio.ClosedResourceError:
-            raise ClosedError("the block that gave this iterator has ended") from None
+        take = self._unwrap().__anext__
+        take = self._block.guard(take) if self._block else take
+        while not self._is_over:
+            try:
+                item = self._unread.popleft()
+            except IndexError:  # It may be empty again afterwards, if there are several readers.
+                item = None
+            if item is None:
+                await self._crossing.run(functools.partial(self._unread.fill, take))
+            elif isinstance(item, Exception):
+                raise item
+            else:
+                self._is_over = isinstance(item, self._ends_with)
+                return item
+        raise StopAsyncIteration
 
 
 class QueryProxy(IteratorProxy[Message]):
     def __init__(self, **keywords: Any) -> None:
-        self._crossing = type(self)._new_crossing()
-        super().__init__(bind(self._crossing, query, **keywords)(), None)
+        crossing = type(self)._new_crossing()
+        super().__init__(bind(crossing, query, (), keywords)(), None)
+        self._crossing = crossing  # A bare query starts in its first step, callbacks and all.
         self._needed = keywords
         self._is_bare = False
 
     async def _enter(self) -> None:
-        block = Block(self._crossing, functools.partial(_same, self._inner))
+        inner = self._inner
+        block = Block(self._crossing, lambda: inner)  # Trio must not refer to `self`.
         await block.enter()
         self._block = block
 
@@ -278,18 +307,10 @@ class QueryProxy(IteratorProxy[Message]):
                 await self._exit(None if isinstance(error, Exception) else error)
             raise
 
-    async def _run(self, function: Callable[[], Awaitable[T]], **how: Any) -> T:
-        # A bare query starts in its first step, and its callbacks belong to that step's crossing.
-        return await _run(self._crossing, function, self._block, **how)
-
     async def _close(self) -> None:
-        await self._run(self._inner.aclose)
+        await call(self._crossing, type(self._inner).aclose, [self], {})
         if self._is_bare:
             await self._exit(None)
-
-
-def _same(value: T) -> T:
-    return value
 
 
 class HostProxy(Proxy):
@@ -324,17 +345,17 @@ class ClientProxy(Proxy):
         super().__init__(AgentClient(), None)
         self.options = options or AgentOptions()
         self._shared_host = host
-        self._kept: collections.deque[Message] = collections.deque()
+        self._unread = _Unread[Message]()
 
     async def _connect(self, prompt: object = None) -> None:
         if self._block and not self._block.has_ended:
             raise HostError("the client is already connected")
         crossing = type(self)._new_crossing()
-        client = bind(crossing, AgentClient, self.options, host=self._shared_host)()
+        client = bind(crossing, AgentClient, [self.options], {"host": self._shared_host})()
         prompt = adopt(crossing, prompt, Holds.STREAM)
         block = Block(crossing, lambda: _connected(client, prompt))
         # Before the wait, so that another task's `connect` or `disconnect` finds it.
-        self._inner, self._block, self._kept = client, block, collections.deque()
+        self._inner, self._block, self._unread = client, block, _Unread()
         try:
             await block.enter()
         except BaseException:
@@ -351,10 +372,10 @@ class ClientProxy(Proxy):
         return wrap(at_once(lambda: self._inner.host), self._block)
 
     def _response(self, wrap: Callable[..., T]) -> T:
-        return wrap(at_once(self._inner.receive_response), self._block, self._kept, ResultMessage)
+        return wrap(at_once(self._inner.receive_response), self._block, self._unread, ResultMessage)
 
     def _messages(self, wrap: Callable[..., T]) -> T:
-        return wrap(at_once(self._inner.receive_messages), self._block, self._kept)
+        return wrap(at_once(self._inner.receive_messages), self._block, self._unread)
 
 
 @contextlib.asynccontextmanager

@@ -7,10 +7,11 @@ nothing that an application does to its own event loop can delay a deadline here
 import atexit
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -22,8 +23,6 @@ T = TypeVar("T")
 
 STOP_LIMIT = 2.0  # A host stops in 0.25 s. This only keeps a fault from becoming a hang.
 
-_EXITING = "the interpreter is exiting, and every host has closed"
-
 
 @attrs.frozen
 class Place:
@@ -32,11 +31,18 @@ class Place:
     token: trio.lowlevel.TrioToken
     nursery: trio.Nursery
     standby: "_Standby | None" = None
+    process: int = attrs.field(factory=os.getpid)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether a fork copied this place. It copies no thread, so a held lock stays held."""
+        return self.process != os.getpid()
 
     def soon(self, function: Callable[[], object]) -> None:
         """Call `function` on Trio, in the order asked. It must not raise."""
-        with contextlib.suppress(trio.RunFinishedError):
-            self.token.run_sync_soon(function)
+        if not self.is_inherited:
+            with contextlib.suppress(trio.RunFinishedError):
+                self.token.run_sync_soon(function)
 
 
 _place: Place | None = None
@@ -99,64 +105,77 @@ def at_once(function: Callable[[], T]) -> T:
     """Call a function that does not wait, between two of Trio's steps, and block until it has."""
     if in_trio_thread():
         return function()
-    outcome: Outcome[T] = Outcome()
 
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_error(error)
+    async def call() -> T:
+        return function()
 
-    try:
-        trio_thread().token.run_sync_soon(call)
-    except trio.RunFinishedError:
-        raise ClosedError(_EXITING) from None
-    outcome.block()
-    return outcome.result()
+    job = TrioJob(call, contextvars.Context(), trio_thread())
+    job.start()
+    job.block()
+    return job.result()
 
 
-class TrioJob(Generic[T]):
-    """An async function that runs on Trio. `outcome` is cancelled if the function was."""
+class TrioJob(Outcome[T]):
+    """An async function that runs on Trio. The job is cancelled if the function was."""
 
-    def __init__(self, function: Callable[[], Awaitable[T]], place: Place) -> None:
-        self.outcome: Outcome[T] = Outcome()
+    __slots__ = ("_context", "_function", "_is_stopping", "_scope", "place")
+
+    def __init__(
+        self, function: Callable[[], Awaitable[T]], context: contextvars.Context, place: Place
+    ) -> None:
+        super().__init__()
         self.place = place
         self._function = function
-        self._scope = trio.CancelScope()
+        self._context = context
+        self._scope: trio.CancelScope | None = None
+        self._is_stopping = False
 
-    def start(self, context: contextvars.Context, *, is_brief: bool) -> None:
-        if is_brief and self.place.standby and self.place.standby.take(self, context):
+    def start(self, *, is_brief: bool = True) -> None:
+        if is_brief and self.place.standby and self.place.standby.take(self, self._context):
             return
         try:
-            self.place.token.run_sync_soon(context.run, self._spawn)
+            self.place.token.run_sync_soon(self._context.run, self._spawn)
         except trio.RunFinishedError:
-            raise ClosedError(_EXITING) from None
+            self.set_error(ClosedError("the interpreter is exiting, and every host has closed"))
 
-    def cancel(self) -> None:
-        self.place.soon(self._scope.cancel)
+    def stop(self) -> None:
+        self.place.soon(self._stop)
+
+    def _stop(self) -> None:
+        self._is_stopping = True
+        if self._scope:
+            self._scope.cancel()
 
     def _spawn(self) -> None:
         try:
-            self.place.nursery.start_soon(self.run)
+            self.place.nursery.start_soon(self._run_alone)
         except RuntimeError:  # The nursery has closed.
-            self.outcome.cancel()
+            self.cancel()
 
-    async def run(self, before_outcome: Callable[[], None] = lambda: None) -> None:
+    async def _run_alone(self) -> None:
+        with trio.CancelScope() as scope:
+            await self.run(scope)
+
+    async def run(self, scope: trio.CancelScope, on_end: Callable[[], None] = lambda: None) -> None:
+        """Run the function within `scope`, which `stop` cancels only until the function ends."""
+        self._scope = scope
+        if self._is_stopping:
+            scope.cancel()
         try:
             try:
-                with self._scope:
-                    result = await self._function()
+                result = await self._function()
             finally:
-                del self._function  # It may hold the last reference to something that is open.
-                before_outcome()
-            if not self._scope.cancelled_caught:
-                self.outcome.set_result(result)
-        except trio.Cancelled:
-            raise
+                del self._function, self._context  # They may refer to something that is open.
+                self._scope = None
+                on_end()
         except BaseException as error:  # It is the caller's, and no other job's concern.
-            self.outcome.set_error(error)
-        finally:
-            self.outcome.cancel()
+            cancellations, others = BaseExceptionGroup("", [error]).split(trio.Cancelled)
+            if not others:
+                self.cancel()
+                raise
+            self.set_error(others.exceptions[0] if cancellations else error)
+        else:
+            self.set_result(result)
 
 
 class _Standby:
@@ -191,22 +210,19 @@ class _Standby:
         stand_by()
         try:
             while True:
-                await trio.lowlevel.wait_readable(self._bell)
-                os.eventfd_read(self._bell)
-                await self._jobs.pop().run(stand_by)  # Its caller may be back at once.
+                with trio.CancelScope() as scope:  # One for all jobs, until one is stopped.
+                    while not scope.cancel_called:
+                        await trio.lowlevel.wait_readable(self._bell)
+                        os.eventfd_read(self._bell)
+                        await self._jobs.pop().run(scope, stand_by)  # The next may come at once.
         finally:
             self._idle.clear()
             for job in self._jobs:
-                job.outcome.cancel()
+                job.cancel()
 
 
 async def wait_on_trio(outcome: Outcome[T]) -> None:
     """Return when `outcome`, which another thread settles, is done."""
-    done, token = trio.Event(), trio.lowlevel.current_trio_token()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            token.run_sync_soon(done.set)
-
-    outcome.when_done(wake)
+    done, place = trio.Event(), trio_thread()
+    outcome.when_done(functools.partial(place.soon, done.set))
     await done.wait()

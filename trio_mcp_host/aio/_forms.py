@@ -25,9 +25,9 @@ def on_own_trio() -> bool:
 def awaited(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(function)
     async def cross(*arguments: P.args, **keywords: P.kwargs) -> T:
-        if on_own_trio() and not (arguments and isinstance(arguments[0], Proxy)):
+        if not (arguments and isinstance(arguments[0], Proxy)) and on_own_trio():
             return await function(*arguments, **keywords)
-        return await call(AsyncioCrossing(), function, *arguments, **keywords)
+        return await call(AsyncioCrossing(), function, arguments, keywords)
 
     return cross
 
