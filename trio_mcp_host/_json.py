@@ -28,7 +28,11 @@ def _copy(value: Any) -> Any:
     if kind in _AS_THEY_ARE:
         return value
     if kind is dict or isinstance(value, Mapping):
-        return {k if type(k) is str else _key(k): _copy(inner) for k, inner in value.items()}
+        copy = {}
+        for key, inner in value.items():
+            is_plain = type(inner) in _AS_THEY_ARE
+            copy[key if type(key) is str else _key(key)] = inner if is_plain else _copy(inner)
+        return copy
     if kind is list or kind is tuple:
         return [_copy(inner) for inner in value]
     if kind is float:

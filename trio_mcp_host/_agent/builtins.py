@@ -2,18 +2,18 @@
 
 from functools import partial
 
-from .._calls import local
+from .._calls import local, reads
 from .._calls.caller import Call
-from .._calls.local import DETAIL, define, local_tool, text_result
+from .._calls.local import define, local_tool, text_result
 from .._calls.saved import Outputs
-from .._calls.toolset import LocalTool, Toolset
+from .._calls.toolset import DETAIL, LocalTool, Toolset
 from .._json import JsonObject
 from .._tools.search import Ranker
 
 SEARCH = "ToolSearch"
 WAIT = "WaitForMcpServers"
 READ_OUTPUT: str = local.READ_OUTPUT["name"]
-RESOURCE_TOOLS = local.LIST_RESOURCES.name, local.READ_RESOURCE.name
+RESOURCE_TOOLS = reads.LIST_RESOURCES.name, reads.READ_RESOURCE.name
 STRUCTURED_OUTPUT = "StructuredOutput"  # Defined by `output_format`.
 
 SEARCH_WAIT = 5.0
@@ -29,8 +29,8 @@ def local_tools(outputs: Outputs, ranker: Ranker | None) -> list[LocalTool]:
         local_tool(_SEARCH, partial(_search, ranker=ranker)),
         local_tool(_WAIT, _wait),
         local.output_reader(outputs.read),
-        local.LIST_RESOURCES,
-        local.READ_RESOURCE,
+        reads.LIST_RESOURCES,
+        reads.READ_RESOURCE,
     ]
 
 

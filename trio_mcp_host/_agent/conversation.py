@@ -174,7 +174,7 @@ class Conversation:
         Of two processes that go on from the same entry, only one can store that. And whoever
         resumes the conversation later can tell the model which calls may have run.
         """
-        if call.name not in self.toolset.local:
+        if not call.is_local:
             self.transcript.add("begun", tool_use_id=call.id)
             await self.writer.try_flush(verify=True)
             if self.writer.failure:

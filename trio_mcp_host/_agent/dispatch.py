@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import attrs
 import trio
 
 from .._calls.caller import Call, Denied
-from .._calls.local import DETAIL
-from .._calls.toolset import REFRESH_WAIT
+from .._calls.reads import LIST_RESOURCES, resource_servers
+from .._calls.toolset import DETAIL, REFRESH_WAIT
 from .._concurrency import hidden_nursery
 from .._errors import HostError, UnknownNameError
 from .._json import as_json
@@ -61,28 +60,33 @@ class Dispatch:
             await trio.lowlevel.checkpoint_if_cancelled()
             if conversation.writer.failure:  # Another process may have taken over.
                 return
-            try:
-                fields = await self._run(use)
-            except HostError as error:
-                if isinstance(error, Denied):
-                    self._note_denial(error)
-                fields = {"content": [text_block(str(error))], "is_error": True}
+            fields = await self._result_of(use)
             conversation.transcript.add("result", tool_use_id=use.id, **fields)
             await conversation.writer.try_flush()
 
-    async def _run(self, use: ToolUse) -> dict[str, Any]:
+    async def _result_of(self, use: ToolUse) -> dict[str, Any]:
         """The fields of the call's `result` entry."""
         conversation = self._conversation
         if use.name == builtins.STRUCTURED_OUTPUT and conversation.output_format:
             return await conversation.output_format.result_of(use.input)
-        call = await self._find(use)
-        result = await self._toolset.run(call)
+        if (
+            use.name == LIST_RESOURCES.name
+            and use.input is not None
+            and not use.input.get("server")
+        ):
+            return await self._list_all_resources(use)
+        try:
+            result = await self._toolset.run(call := await self._find(use))
+        except HostError as error:
+            if isinstance(error, Denied):
+                self.denials.append(as_json(error.denial))
+                if error.interrupt:
+                    self._interrupt()
+            return {"content": [text_block(str(error))], "is_error": True}
         blocks, is_error = content.of_result(result), result["isError"]
         # The local tools that read from no server keep their own results short.
-        if call.server or call.name in builtins.RESOURCE_TOOLS:
-            if notice := await conversation.outputs.limit(call.tool, blocks):
-                # With its images, a result is still of use.
-                blocks, is_error = notice, is_error or len(notice) == 1
+        if call.server and (notice := await conversation.outputs.limit(call.tool, blocks)):
+            blocks, is_error = notice, is_error or len(notice) == 1  # Its images are still of use.
         self.structured[use.id] = result.get("structuredContent")
         found = result.get(DETAIL, ()) if call.name == builtins.SEARCH else ()
         return {
@@ -90,6 +94,20 @@ class Dispatch:
             "is_error": is_error or None,
             **conversation.toolbox.found(found),
         }
+
+    async def _list_all_resources(self, use: ToolUse) -> dict[str, Any]:
+        """Each server's list is a call of its own, which meets that server's rules and hooks."""
+        names, blocks = resource_servers(self._toolset), []
+        if len(names) == 1:
+            return await self._result_of(ToolUse(use.id, use.name, {"server": names[0]}))
+        for name in names:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            part = await self._result_of(ToolUse(f"{use.id}/{name}", use.name, {"server": name}))
+            text = content.text_of(part["content"])
+            blocks.append(text_block(f"Server {name}: {text}" if part["is_error"] else text))
+        notice = await self._conversation.outputs.limit(LIST_RESOURCES.info, blocks)
+        blocks = notice or blocks or [text_block("No server has resources that you may read.")]
+        return {"content": blocks, "is_error": bool(notice) or None}
 
     async def _find(self, use: ToolUse) -> Call:
         toolbox = self._conversation.toolbox
@@ -106,15 +124,7 @@ class Dispatch:
         if call is None or self._conversation.reserved.hides(call.tool):
             hint = f" Find tools with {builtins.SEARCH}." if toolbox.searching else ""
             raise HostError(f"There is no tool named {use.name[:200]!r}.{hint}")
-        if use.name in self._toolset.local or not call.server:
+        if call.is_local:
             return call
         toolbox.load(call.tool)
-        return attrs.evolve(call, arguments=toolbox.definition(call.tool).restore(use.input))
-
-    def _note_denial(self, denied: Denied) -> None:
-        call = denied.call
-        self.denials.append(
-            {"tool_name": call.name, "tool_use_id": call.id, "tool_input": as_json(call.arguments)}
-        )
-        if denied.interrupt:
-            self._interrupt()
+        return call._replace(arguments=toolbox.definition(call.tool).restore(use.input))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._calls.local import resource_servers
+from .._calls.reads import resource_servers
 from .._calls.toolset import Toolset
 from .._concurrency import map_with_checkpoints
 from .._errors import HostError
@@ -39,6 +39,8 @@ class Toolbox:
 
     async def _look(self) -> tuple[View, list[ServerStatus]]:
         visible = await self._toolset.visible()
+        if visible is not self._told[0]:
+            self._toolset.warn_of_doubtful_rules()
         return visible, [server.status for server in self._toolset.servers().values()]
 
     def definition(self, tool: ToolInfo) -> Definition:
@@ -72,12 +74,7 @@ class Toolbox:
     def _builtins(self) -> list[str]:
         """They are chosen once, so any that a later turn may need is among them."""
         servers = self._toolset.servers().values()
-        resources = any(
-            (server.has_resources or server.status.status == "pending")
-            and server.whole
-            and self._toolset.could_run(server.whole)
-            for server in servers
-        )
+        resources = bool(resource_servers(self._toolset, or_pending=True))
         offered = {
             builtins.SEARCH: self.searching,
             **dict.fromkeys(builtins.RESOURCE_TOOLS, resources),

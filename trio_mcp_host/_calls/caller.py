@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -16,11 +17,18 @@ from .._jsonrpc.peer import OnProgress
 from .._policy.policy import Policy
 from .._protocol.origin import Answerer
 from .._tools.info import ToolInfo
+from .hook_outputs import Answer
 from .hooks import Hooks
 
 
-@attrs.frozen
-class Call:
+class Denied(CallError):
+    """A rule, a hook or a person kept a call from running."""
+
+    denial: JsonObject  # As an entry of `ResultMessage.permission_denials`.
+    interrupt = False  # Whether the caller's other work should end too.
+
+
+class Call(NamedTuple):
     """One call, as far as it has come along the path. A step that changes it makes a new one."""
 
     name: str  # A server's tool goes by its issued name.
@@ -28,30 +36,35 @@ class Call:
     # server, `whole_server`.
     tool: ToolInfo
     server: Supervisor | None
-    arguments: JsonObject = attrs.field(repr=False)  # Nobody else holds this object.
+    arguments: JsonObject  # Nobody else holds this object.
     id: str
     waited: float = 0.0  # How much of the deadline has gone on waiting for the server's tools.
+    is_local: bool = False
+    hooks_said: Answer = Answer()  # The `PreToolUse` hooks.
+    is_approved: bool = False  # With these arguments, and for this definition of the tool.
+
+    def __repr__(self) -> str:
+        return f"<Call {self.name}>"
+
+    def denied(self, message: str, *, interrupt: bool = False) -> Denied:
+        failure = Failure(kind="blocked", cause=message)
+        error = Denied(message, server=self.tool.server, may_have_run=False, failure=failure)
+        error.denial = {
+            "tool_name": self.name,
+            "tool_use_id": self.id,
+            "tool_input": self.arguments,
+        }
+        error.interrupt = interrupt
+        return error
 
 
-@attrs.frozen
-class Allow:
+class Allow(NamedTuple):
     arguments: JsonObject | None = None  # To run with, in place of the call's own.
 
 
-@attrs.frozen
-class Deny:
+class Deny(NamedTuple):
     message: str
     interrupt: bool = False  # Whether the caller's other work should end too.
-
-
-class Denied(CallError):
-    """A rule, a hook or a person kept `call` from running."""
-
-    def __init__(self, call: Call, message: str, *, interrupt: bool = False) -> None:
-        failure = Failure(kind="blocked", cause=message)
-        super().__init__(message, server=call.tool.server, may_have_run=False, failure=failure)
-        self.call = call
-        self.interrupt = interrupt
 
 
 @attrs.frozen
@@ -65,12 +78,14 @@ class Approver:
     )
 
 
-@attrs.frozen
-class User:
+class User(NamedTuple):
     """Whom a request is made for."""
 
     identity: object  # A server's question goes to a caller only if no other identity could own it.
     share: Hashable  # Requests with the same share take one turn at a server's connections.
+
+
+ANYBODY = User(None, None)  # For a request on which nothing depends on its user.
 
 
 @attrs.frozen(kw_only=True)

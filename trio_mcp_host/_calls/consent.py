@@ -3,11 +3,9 @@
 import logging
 from typing import Any
 
-import attrs
-
 from .._hooks import HookEvent
 from .._policy.policy import Verdict
-from .caller import Allow, Call, Caller, Denied, Deny
+from .caller import Allow, Call, Caller, Deny
 from .hook_outputs import Answer
 from .hooks import Hooks, names_for_hooks
 
@@ -22,23 +20,23 @@ async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> Ans
     return await hooks.fire(event, names_for_hooks(call.name, call.tool), **fields)
 
 
-def needs_approval(call: Call, verdict: Verdict, hooks_said: Answer) -> bool:
+def needs_approval(call: Call, verdict: Verdict) -> bool:
     """Raises `Denied` if no approval could help.
 
     A `PreToolUse` hook may ask where a rule allows, and allow where none does. It lifts no denial.
     """
-    if hooks_said.decision == "deny":
-        raise Denied(call, f"A PreToolUse hook blocked {call.name}{_because(hooks_said)}")
+    decision = call.hooks_said.decision
+    if decision == "deny":
+        raise call.denied(f"A PreToolUse hook blocked {call.name}{_because(call.hooks_said)}")
     if verdict is Verdict.HIDE:
-        raise Denied(call, f"Permission to use {call.name} is denied.")
+        raise call.denied(f"Permission to use {call.name} is denied.")
     if verdict is Verdict.DENY:
-        raise Denied(call, f"{call.name} is not read-only, and this is plan mode.")
-    if verdict is Verdict.CONFIRM or hooks_said.decision == "ask":
-        return True
-    return verdict is Verdict.ASK and hooks_said.decision != "allow"
+        raise call.denied(f"{call.name} is not read-only, and this is plan mode.")
+    is_open = verdict is Verdict.ASK and decision != "allow"
+    return (is_open or verdict is Verdict.CONFIRM or decision == "ask") and not call.is_approved
 
 
-async def approved(caller: Caller, call: Call, hooks_said: Answer) -> Call:
+async def approved(caller: Caller, call: Call) -> Call:
     """The call as it was approved. Raises `Denied` if it was not, or if nobody can be asked."""
     answer = None
     if caller.approver:
@@ -46,30 +44,29 @@ async def approved(caller: Caller, call: Call, hooks_said: Answer) -> Call:
         if answer is None and caller.approver.ask:
             answer = await caller.approver.ask(call)
     if isinstance(answer, Allow):
-        return with_arguments(call, answer.arguments)
+        return with_arguments(call, answer.arguments)._replace(is_approved=True)
     if isinstance(answer, Deny):
-        raise Denied(call, answer.message, interrupt=answer.interrupt)
-    if hooks_said.decision == "ask":
+        raise call.denied(answer.message, interrupt=answer.interrupt)
+    if call.hooks_said.decision == "ask":
         message = f"A hook wants {call.name} confirmed, and there is nobody to ask"
-        raise Denied(call, f"{message}{_because(hooks_said)}")
+        raise call.denied(f"{message}{_because(call.hooks_said)}")
     if call.tool.needs_a_person:
         logger.warning("%s was denied: it needs a person, so pass can_use_tool", call.name)
     else:
         rule = call.tool.name
         logger.warning("%s was denied; to allow it, add %r to allowed_tools", call.name, rule)
-    raise Denied(call, f"Permission to use {call.name} has not been granted.")
+    raise call.denied(f"Permission to use {call.name} has not been granted.")
 
 
 def with_arguments(call: Call, arguments: dict[str, Any] | None) -> Call:
     """The call with the arguments that a hook or a person put in place of its own, if any."""
     if arguments is None:
         return call
-    if call.tool.server and not call.tool.tool:
-        # The rules and the hooks that have been consulted are those of this server.
-        if arguments.get("server", call.tool.server) != call.tool.server:
-            raise Denied(call, f"{call.name} did not run: its server cannot be changed.")
-        arguments = arguments | {"server": call.tool.server}
-    return attrs.evolve(call, arguments=arguments)
+    if call.is_local and (server := call.tool.server or None) != arguments.get("server", server):
+        # The rules and the hooks that have been consulted are not those of the other server.
+        raise call.denied(f"{call.name} did not run: its server cannot be changed.")
+    kept = {"server": call.tool.server} if call.is_local and call.tool.server else {}
+    return call._replace(arguments=arguments | kept)
 
 
 async def _ask_hooks(hooks: Hooks, call: Call) -> Allow | Deny | None:

@@ -35,7 +35,7 @@ WITHHELD = "The call's result was withheld, because a hook that must see it fail
 class Hooks:
     """The hooks that apply to one caller, and what they have asked of it so far."""
 
-    _layers: Sequence[HookTable]  # The caller's own first.
+    layers: Sequence[HookTable]  # The caller's own first.
     _cwd: Path
     session_fields: Callable[[], Mapping[str, Any]] = dict
     for_model: list[str] = attrs.field(factory=list, init=False)
@@ -51,13 +51,10 @@ class Hooks:
         self.for_model, self.for_user = [], []
         return remarks
 
-    def __bool__(self) -> bool:
-        return bool(self._layers)
-
     def matching(
         self, event: HookEvent, names: Sequence[str] = ()
     ) -> list[tuple[HookMatcher, HookCallback]]:
-        layers = reversed(self._layers) if event in AFTER_CALL else self._layers
+        layers = reversed(self.layers) if event in AFTER_CALL else self.layers
         matchers = (matcher for layer in layers for matcher in layer.get(event, ()))
         return [(m, hook) for m in matchers if matches(m.matcher, names) for hook in m.hooks]
 

@@ -1,21 +1,12 @@
-"""The local tools that the agent and the gateway have in common, and what one is made of."""
+"""What a local tool is made of, and the parts of those that the agent and the gateway share."""
 
-import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from .._errors import HostError
 from .._json import JsonObject
-from .._protocol import methods
 from .._tools.content import text_block
 from .caller import Call
 from .toolset import LocalTool, Toolset
-
-# The key of what a local tool's result holds for our own code. A hook's rewrite drops it.
-DETAIL = "trio-mcp-host/detail"
-
-_LISTED = ("name", "uri", "uriTemplate", "description", "mimeType")
-_SERVER = "string", "The server's name"
 
 
 def define(
@@ -28,10 +19,7 @@ def define(
 
 
 def local_tool(
-    definition: Mapping[str, Any],
-    function: Callable[..., Awaitable[JsonObject]],
-    *,
-    reads_server: bool = False,
+    definition: Mapping[str, Any], function: Callable[..., Awaitable[JsonObject]], **traits: Any
 ) -> LocalTool:
     """`function` gets the toolset and the call, and then the checked arguments by keyword."""
 
@@ -42,7 +30,7 @@ def local_tool(
             return text_result(str(error), is_error=True)
         return await function(toolset, call, **arguments)
 
-    return LocalTool(definition, run, reads_server)
+    return LocalTool(definition, run, **traits)
 
 
 def _read_arguments(definition: Mapping[str, Any], given: JsonObject) -> JsonObject:
@@ -111,95 +99,3 @@ def output_reader(read: Callable[[str, int, int, str], Awaitable[str]]) -> Local
             return text_result(f"{call.name} failed: {error}", is_error=True)
 
     return local_tool(READ_OUTPUT, run)
-
-
-# Resources and prompts
-
-
-def resource_servers(toolset: Toolset) -> list[str]:
-    """The servers whose resources the caller has a chance of being allowed to read."""
-    return [
-        name
-        for name, server in toolset.fleet.servers.items()
-        if server.has_resources
-        and server.status.status in ("connected", "pending")
-        and server.whole
-        and toolset.could_run(server.whole)
-    ]
-
-
-async def _list_resources(toolset: Toolset, call: Call, server: str = "") -> JsonObject:
-    if call.server:
-        found = [
-            entry
-            for what, method in (
-                ("Listing resources", methods.list_resources),
-                ("Listing templates", methods.list_resource_templates),
-            )
-            for entry in await toolset.request(call.server, what, method, is_call=False)
-        ]
-        listed = ({key: entry[key] for key in _LISTED if key in entry} for entry in found)
-        lines = [json.dumps(entry, ensure_ascii=False) for entry in listed] or ["none"]
-        return text_result("\n".join([f"Resources of server {server}:", *lines]))
-    # Each server's list is a call of its own, so that it meets that server's rules and hooks.
-    names, blocks = resource_servers(toolset), []
-    for name in names:
-        try:
-            blocks += (await toolset.call(call.name, {"server": name}, id=call.id))["content"]
-        except HostError as error:
-            if len(names) == 1 or getattr(error, "interrupt", False):
-                raise
-            blocks.append(text_block(f"Server {name}: {error}"))
-    blocks = blocks or [text_block("No server has resources that you may read.")]
-    return {"content": blocks, "isError": False}
-
-
-async def _read_resource(toolset: Toolset, call: Call, server: str, uri: str) -> JsonObject:
-    target = call.server or toolset.fleet.server(server)
-    result = await toolset.request(target, "Reading a resource", methods.read_resource, uri)
-    blocks = [{"type": "resource", "resource": contents} for contents in result["contents"]]
-    blocks = blocks or [text_block("(The resource is empty.)")]
-    return {"content": blocks, "isError": False, DETAIL: result}
-
-
-async def _get_prompt(
-    toolset: Toolset, call: Call, server: str, name: str, arguments: JsonObject | None = None
-) -> JsonObject:
-    target, what = call.server or toolset.fleet.server(server), f"Prompt {name!r}"
-    result = await toolset.request(target, what, methods.get_prompt, name, arguments or {})
-    blocks = [message["content"] for message in result["messages"]]
-    return {"content": blocks, "isError": False, DETAIL: result}
-
-
-LIST_RESOURCES = local_tool(
-    define(
-        "ListMcpResourcesTool",
-        "List the resources and resource templates of MCP servers.",
-        server=("string", "One server's name; all of them by default"),
-    ),
-    _list_resources,
-    reads_server=True,
-)
-READ_RESOURCE = local_tool(
-    define(
-        "ReadMcpResourceTool",
-        "Read a resource from an MCP server.",
-        ["server", "uri"],
-        server=_SERVER,
-        uri=("string", "The resource's URI"),
-    ),
-    _read_resource,
-    reads_server=True,
-)
-GET_PROMPT = local_tool(
-    define(
-        "GetMcpPromptTool",
-        "Get a prompt from an MCP server.",
-        ["server", "name"],
-        server=_SERVER,
-        name=("string", "The prompt's name"),
-        arguments=("object", "Its arguments, each a string"),
-    ),
-    _get_prompt,
-    reads_server=True,
-)

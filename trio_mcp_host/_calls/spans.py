@@ -11,7 +11,7 @@ from .caller import Call, Denied
 
 class CallSpan(telemetry.Operation):
     def __init__(self, call: Call, meta: Mapping[str, Any] | None) -> None:
-        is_remote = bool(call.tool.server and call.tool.tool)
+        is_remote = not call.is_local
         name = call.tool.tool if is_remote else call.name
         attributes = {
             "gen_ai.operation.name": "execute_tool",
@@ -32,14 +32,14 @@ class CallSpan(telemetry.Operation):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Denied):
             self.attributes["error.type"] = "refused"
-            self.note_arguments(error.call)
+            self.note_arguments(error.denial["tool_input"])
         super().__exit__(kind, error, traceback)
 
     # Both are recorded as the hooks left them, since a hook may have redacted them.
 
-    def note_arguments(self, call: Call) -> None:
+    def note_arguments(self, arguments: JsonObject) -> None:
         if telemetry.wants_content():
-            self.attributes["gen_ai.tool.call.arguments"] = telemetry.as_content(call.arguments)
+            self.attributes["gen_ai.tool.call.arguments"] = telemetry.as_content(arguments)
 
     def note_result(self, result: JsonObject) -> None:
         if result["isError"]:

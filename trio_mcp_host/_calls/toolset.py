@@ -11,8 +11,8 @@ import functools
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, NoReturn, TypeVar
 
 import attrs
 import trio
@@ -36,8 +36,7 @@ from .._tools.names import could_belong_to
 from .._tools.search import Ranker
 from .._tools.view import View
 from . import consent
-from .caller import Call, Caller, Denied, guess_user
-from .hook_outputs import Answer
+from .caller import ANYBODY, Call, Caller, Denied, guess_user
 from .spans import CallSpan
 
 logger = logging.getLogger("trio_mcp_host")
@@ -45,8 +44,9 @@ logger = logging.getLogger("trio_mcp_host")
 T = TypeVar("T")
 
 MAX_SEARCH_RESULTS = 50
-MAX_JUDGEMENTS = 4  # Of one call, whose tool changes each time that somebody approves it.
+MAX_APPROVALS = 4  # Of one call, whose tool changes each time that somebody approves it.
 REFRESH_WAIT = 2.0  # For the new list of a server that has said that its tools changed.
+DETAIL = "trio-mcp-host/detail"  # The key of what a local tool's result holds for our own code.
 
 
 @attrs.frozen
@@ -57,6 +57,8 @@ class LocalTool:
     run: Callable[["Toolset", Call], Awaitable[JsonObject]]
     # Whether its `server` argument names a server to read from, whose rules and hooks then apply.
     reads_server: bool = False
+    # The `DETAIL` for a result whose blocks a hook has rewritten. Without this, it is dropped.
+    rewrite_detail: Callable[[Call, JsonObject, list[content.Block]], JsonObject] | None = None
 
     @property
     def name(self) -> str:
@@ -82,7 +84,7 @@ class Toolset:
     def policy(self) -> Policy:
         """The caller's policy. What a rule means can depend on which servers there are now."""
         policy = self.caller.policy
-        return _among(policy, frozenset(self.fleet.servers)) if policy.clauses else policy
+        return _among(policy, self.fleet.names) if policy.clauses else policy
 
     def servers(self) -> dict[str, Supervisor]:
         """The servers of which the caller may see anything. No other is started for it."""
@@ -113,7 +115,6 @@ class Toolset:
         tools, policy = self.fleet.catalogue.view, self.policy.hiding()
         if not (self._visible and self._visible[0] is tools and self._visible[1] == policy):
             self._visible = tools, policy, await tools.without(policy.hides, key=policy)
-            self.warn_of_doubtful_rules()
         return self._visible[2]
 
     def warn_of_doubtful_rules(self) -> None:
@@ -146,103 +147,79 @@ class Toolset:
 
     async def find(self, name: str, arguments: JsonObject, *, id: str = "") -> Call:
         """The first step, for a caller that must see the tool before it hands the call to `run`."""
-        if not id and self.caller.hooks:
+        if not id and self.caller.hooks.layers:
             id = f"call_{uuid.uuid4().hex}"
-        if local := self.local.get(name):
-            return self._find_local(local, arguments, id)
-        return await self._find_on_server(name, arguments, id, waited=0)
+        if name in self.local:
+            return self._find_local(self.local[name], arguments, id)
+        tool = self.fleet.catalogue.tools.get(name)
+        if tool and (server := self.fleet.server(tool.server)).session:
+            return Call(name, tool, server, arguments, id)
+        return await self._wait_for_tool(Call(name, _unlisted(name), None, arguments, id))
 
-    async def run(self, call: Call) -> JsonObject:
-        if not telemetry.is_on():
-            return await self._run_permitted(await self._permit(call))
-        with CallSpan(call, self.caller.meta) as span:
-            span.note_arguments(call := await self._permit(call))
-            span.note_result(result := await self._run_permitted(call))
-            return result
+    def run(self, call: Call) -> Awaitable[JsonObject]:
+        caller = self.caller
+        if telemetry.is_on():
+            return self._run_in_span(call)
+        if caller.policy.clauses or caller.hooks.layers or caller.on_start:
+            return self._run_guarded(call, None)
+        return self._execute(call)  # The other steps would do nothing.
 
     def _find_local(self, local: LocalTool, arguments: JsonObject, id: str) -> Call:
         tool, name = local.info, arguments.get("server") if local.reads_server else None
         if not (name and isinstance(name, str) and self.has_local(tool.name)):
-            return Call(tool.name, tool, None, arguments, id)
+            return Call(tool.name, tool, None, arguments, id, is_local=True)
         server = self.fleet.servers.get(name)
         if not (server and server.whole):
             known = ", ".join(n for n, s in self.servers().items() if s.has_resources) or "none"
             problem = f"There is no server named {name[:200]!r}. With resources: {known}"
             raise UnknownNameError(problem)
-        return Call(tool.name, server.whole, server, arguments, id)
+        return Call(tool.name, server.whole, server, arguments, id, is_local=True)
 
-    async def _find_on_server(
-        self, name: str, arguments: JsonObject, id: str, waited: float
-    ) -> Call:
-        if tool := self.fleet.catalogue.tools.get(name):
-            server = self.fleet.server(tool.server)
-            # Rules must not go by the hints in an old list, so the server has to list the tool
-            # afresh. It is not started for a call that could not run anyway.
-            if server.session or not (self.caller.policy.clauses and self.could_run(tool)):
-                return Call(name, tool, server, arguments, id, waited)
-            waited += await requests.wait_for_tools(server, f"Tool {tool.tool!r}", waited)
-        await trio.lowlevel.checkpoint()
-        owners = [s for n, s in self.servers().items() if could_belong_to(name, n)]
-        waited = await requests.wait_until_listed(self.fleet.catalogue, name, owners, waited)
-        if tool := self.fleet.catalogue.find(name):
-            return Call(tool.name, tool, self.fleet.server(tool.server), arguments, id, waited)
-        hidden = [server for server in self.fleet.servers if could_belong_to(name, server)]
-        if not owners and hidden and self.policy.hides_all_of(hidden[0]):
-            # The call will be denied, whether or not that server has such a tool.
-            return Call(name, ToolInfo(name=name, server=hidden[0], tool=name), None, arguments, id)
+    async def _wait_for_tool(self, call: Call) -> Call:
+        """The call with its tool as that is listed now, once the server has had time to say."""
+        fleet, name, waited = self.fleet, call.name, call.waited
+        if not (tool := fleet.catalogue.tools.get(name)):
+            await trio.lowlevel.checkpoint()
+        elif self.caller.policy.clauses and not (server := fleet.server(tool.server)).session:
+            # Rules must not go by the hints in an old list. But no server is started for a call
+            # that could not run anyway.
+            if self.could_run(tool):
+                waited += await requests.wait_for_tools(server, f"Tool {tool.tool!r}", waited)
+        if not (tool := fleet.catalogue.find(name)):
+            owners = [server for n, server in self.servers().items() if could_belong_to(name, n)]
+            waited = await requests.wait_until_listed(fleet.catalogue, name, owners, waited)
+            tool = fleet.catalogue.find(name) or await self._refuse_unknown(call, owners)
+        return self._with_tool(call._replace(waited=waited), tool)
+
+    async def _refuse_unknown(self, call: Call, owners: list[Supervisor]) -> NoReturn:
+        name, policy = call.name, self.policy
+        named = (server for server in self.fleet.servers if could_belong_to(name, server))
+        if not owners and any(map(policy.hides_all_of, named)):  # Whatever tools it may have.
+            raise call.denied(f"Permission to use {name[:200]} is denied.")
         visible = await self.visible()
         known = (tool.name for s in owners for tool in s.status.tools if tool.name in visible)
         raise UnknownNameError(f"there is no tool named {name[:200]!r}{did_you_mean(name, known)}")
 
-    async def _permit(self, call: Call) -> Call:
-        """The call as it may run. Raises `Denied`."""
-        hooks, said = self.caller.hooks, _NOTHING_SAID
-        if not (hooks or self.caller.policy.clauses):
-            return call
-        if hooks:
-            said = await consent.fire(hooks, "PreToolUse", call)
-            call = consent.with_arguments(call, said.arguments)
-        for _ in range(MAX_JUDGEMENTS):
-            if self._needs_approval(call, said):
-                call = await self._approve(call, said)
-            # The answer may have taken hours, in which the tool or the policy may have changed.
-            judged, call = call, await self._find_again(call)
-            if call.tool == judged.tool and call.server is judged.server:
-                self._needs_approval(call, said)
-                return call
-        raise Denied(call, f"{call.name} did not run: it changed each time that it was approved.")
+    def _with_tool(self, call: Call, tool: ToolInfo) -> Call:
+        """An approval holds only for the tool and the server that it was given for."""
+        server = self.fleet.server(tool.server)
+        if call.server and (tool.server, tool.tool) != (call.tool.server, call.tool.tool):
+            raise call.denied(f"{call.name} did not run: it is now the name of another tool.")
+        holds = call.is_approved and server is call.server and tool == call.tool
+        return call._replace(name=tool.name, tool=tool, server=server, is_approved=holds)
 
-    def _needs_approval(self, call: Call, hooks_said: Answer) -> bool:
-        return consent.needs_approval(call, self.policy.judge(call.tool), hooks_said)
+    async def _run_in_span(self, call: Call) -> JsonObject:
+        with CallSpan(call, self.caller.meta) as span:
+            span.note_result(result := await self._run_guarded(call, span))
+            return result
 
-    async def _approve(self, call: Call, hooks_said: Answer) -> Call:
-        if not (approver := self.caller.approver):
-            return await consent.approved(self.caller, call, hooks_said)
-        async with approver.turn:
-            # The answer before this one may have cancelled the caller, or changed its policy.
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if self._needs_approval(call, hooks_said):
-                call = await consent.approved(self.caller, call, hooks_said)
-        if call.server:
-            with trio.move_on_after(REFRESH_WAIT):
-                await call.server.wait_refreshed(needed=True)
-        return call
-
-    async def _find_again(self, call: Call) -> Call:
-        if local := self.local.get(call.name):
-            return self._find_local(local, call.arguments, call.id)
-        again = await self._find_on_server(call.name, call.arguments, call.id, call.waited)
-        if (again.tool.server, again.tool.tool) != (call.tool.server, call.tool.tool):
-            raise Denied(call, f"{call.name} did not run: it is now the name of another tool.")
-        return again
-
-    async def _run_permitted(self, call: Call) -> JsonObject:
-        """From here on, the call ends in exactly one of `PostToolUse` and `PostToolUseFailure`."""
+    async def _run_guarded(self, call: Call, span: CallSpan | None) -> JsonObject:
         hooks = self.caller.hooks
-        if self.caller.on_start:
-            await self.caller.on_start(call)
-        if not hooks:
-            return await self._execute(call)
+        if hooks.layers:
+            said = await consent.fire(hooks, "PreToolUse", call)
+            call = consent.with_arguments(call, said.arguments)._replace(hooks_said=said)
+        call = await self._approved(call)
+        # Unless it is denied after all, the call now ends in exactly one of two events.
         began = trio.current_time()
 
         async def end(event: HookEvent, **fields: Any) -> JsonObject | None:
@@ -250,8 +227,17 @@ class Toolset:
             return (await consent.fire(hooks, event, call, duration_ms=duration, **fields)).result
 
         try:
+            call = await self._still_approved(call)
+            if span:
+                span.note_arguments(call.arguments)
+            if self.caller.on_start:
+                await self.caller.on_start(call)
             result = await self._execute(call)
+            if not hooks.layers:
+                return result
             blocks = content.of_result(result)
+        except Denied:
+            raise
         except Exception as error:
             text = str(error) or type(error).__name__
             rewritten = await end("PostToolUseFailure", error=text, is_interrupt=False)
@@ -264,25 +250,56 @@ class Toolset:
         if result["isError"]:
             text = content.text_of(blocks)
             return await end("PostToolUseFailure", error=text, is_interrupt=False) or result
-        return await end("PostToolUse", tool_response=blocks) or result
+        rewritten = await end("PostToolUse", tool_response=blocks)
+        if rewritten and call.is_local and (rewrite := self.local[call.name].rewrite_detail):
+            rewritten[DETAIL] = rewrite(call, result, rewritten["content"])
+        return rewritten or result
+
+    def _needs_approval(self, call: Call) -> bool:
+        """Raises `Denied` if the policy or a hook forbids the call."""
+        return consent.needs_approval(call, self.policy.judge(call.tool))
+
+    async def _approved(self, call: Call) -> Call:
+        if self._needs_approval(call):
+            async with self.caller.approver.turn if self.caller.approver else nullcontext():
+                # The answer before this one may have cancelled the caller, or changed its policy.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if self._needs_approval(call):
+                    return await consent.approved(self.caller, call)
+        return call
+
+    async def _still_approved(self, call: Call) -> Call:
+        """An answer may take hours, in which the tool or the policy may have changed."""
+        for approvals_left in reversed(range(MAX_APPROVALS)):
+            if call.server and not call.is_local:
+                if call.is_approved:
+                    with trio.move_on_after(REFRESH_WAIT):
+                        await call.server.wait_refreshed(needed=True)
+                call = await self._wait_for_tool(call)
+            if not self._needs_approval(call):
+                return call
+            if approvals_left:
+                call = await self._approved(call)
+        raise call.denied(f"{call.name} did not run: it changed each time that it was approved.")
 
     def _execute(self, call: Call) -> Awaitable[JsonObject]:
-        if local := self.local.get(call.name):
-            return local.run(self, call)
+        if call.is_local:
+            return self.local[call.name].run(self, call)
         assert call.server
         what, origin = f"Tool {call.tool.tool!r}", self._origin(call.server)
         origin.next_session = functools.partial(requests.next_session, call.server, what)
 
         def send(session: Session) -> Awaitable[JsonObject]:
-            # If the server has reconnected since the call was judged, it has a new list.
-            now = self.fleet.catalogue.tools.get(call.name)
-            if now is not call.tool and now != call.tool and self.caller.policy.clauses:
-                if now is None or self.policy.judge(now) is not Verdict.ALLOW:
-                    raise Denied(call, f"{call.name} did not run: it has changed. Call it again.")
+            # The last look, with no wait between it and the request. The server may have
+            # reconnected with a new list, or the policy may have changed.
+            if self.caller.policy.clauses:
+                tool = self.fleet.catalogue.tools.get(call.name)
+                if tool is None or self._needs_approval(self._with_tool(call, tool)):
+                    raise call.denied(f"{call.name} did not run: it has changed. Call it again.")
             return methods.call_tool(session, call.tool.tool, call.arguments, origin)
 
         # The deadline starts last, as the time that a hook or a person takes is not the server's.
-        return requests.request(call.server, what, send, call.waited)
+        return requests.request(call.server, what, send, origin.delivery, call.waited)
 
     # Other requests
 
@@ -298,7 +315,11 @@ class Toolset:
         self._check_whole(server)
         origin = self._origin(server)
         return await requests.request(
-            server, what, lambda session: method(session, *arguments, origin), is_call=is_call
+            server,
+            what,
+            lambda session: method(session, *arguments, origin),
+            origin.delivery,
+            is_call=is_call,
         )
 
     def subscribe(self, name: str, uris: Sequence[str]) -> AbstractAsyncContextManager[ChangeQueue]:
@@ -315,7 +336,9 @@ class Toolset:
         caller, answerers = self.caller, self.fleet.answerers
         if caller.answerers:
             answerers = {**answerers, **caller.answerers}
-        user = caller.user or guess_user(self.fleet, answerers)
+        # A server's own process has no queue, so there the user matters only to a question.
+        matters = server.config.is_remote or answerers or self.fleet.takes_questions
+        user = caller.user or (guess_user(self.fleet, answerers) if matters else ANYBODY)
         return Origin(
             user=user.identity,
             share=user.share,
@@ -326,7 +349,8 @@ class Toolset:
         )
 
 
-_NOTHING_SAID = Answer()
+def _unlisted(name: str) -> ToolInfo:
+    return ToolInfo(name=name, server="", tool=name)
 
 
 @functools.lru_cache(maxsize=256)

@@ -218,9 +218,10 @@ class Host:
         """
         if not (arguments is None or isinstance(arguments, (dict, Mapping))):
             raise TypeError(f"arguments must be a mapping, not a {type(arguments).__name__}")
-        plain = _as_json(arguments or {}, self._fleet.catalogue.tools.get(name))
+        plain = self._as_json(arguments or {}, name)
         toolset = self._toolset(meta, on_progress, on_elicitation, on_sampling)
-        await results.load()
+        if not results.BLOCKS:
+            await results.load()
         return await results.call_result(await toolset.run(await toolset.find(name, plain)))
 
     # Resources and prompts. A server that has none gives empty lists.
@@ -303,7 +304,7 @@ class Host:
         if context:
             params["context"] = {"arguments": dict(context)}
         await results.load()
-        found = await self._ask(server, "Completion", methods.complete, _as_json(params))
+        found = await self._ask(server, "Completion", methods.complete, self._as_json(params))
         return results.completion(found)
 
     @contextlib.asynccontextmanager
@@ -344,7 +345,7 @@ class Host:
         """Send any request, such as an extension's, and return its result as the server sent it."""
         if method in _RESERVED:
             raise ValueError(f"{method} cannot be sent with request(): {_RESERVED[method]}")
-        given = None if params is None else _as_json(params)
+        given = None if params is None else self._as_json(params)
         return await self._ask(server, f"Request {method!r}", methods.request, method, given)
 
     async def _ask(
@@ -376,18 +377,17 @@ class Host:
             hooks=Hooks(shared.hooks, shared.settings.cwd),
             answerers=answerers_for(on_elicitation, on_sampling),
             on_progress=on_progress,
-            meta=_as_json(meta) if meta else None,
+            meta=self._as_json(meta) if meta else None,
         )
         return Toolset(self._fleet, caller)
 
-
-def _as_json(given: Mapping[str, Any], tool: ToolInfo | None = None) -> JsonObject:
-    """Made before anything else looks at a request, so that hooks see exactly what is sent."""
-    try:
-        copy: JsonObject = as_json({**given})
-    except (ValueError, TypeError) as error:
-        failure = Failure(kind="bad-request", cause=f"the request is not JSON: {error}")
-        server = tool.server if tool else ""
-        message = f"The request did not run: {failure}"
-        raise CallError(message, server=server, may_have_run=False, failure=failure) from None
-    return copy
+    def _as_json(self, given: Mapping[str, Any], tool_name: str = "") -> JsonObject:
+        """Made before anything else looks at a request, so that hooks see exactly what is sent."""
+        try:
+            copy: JsonObject = as_json(given)
+        except ValueError as error:
+            failure = Failure(kind="bad-request", cause=f"the request is not JSON: {error}")
+            server = tool.server if (tool := self.tools.get(tool_name)) else ""
+            message = f"The request did not run: {failure}"
+            raise CallError(message, server=server, may_have_run=False, failure=failure) from None
+        return copy

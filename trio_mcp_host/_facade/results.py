@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="pydantic.BaseModel")
 
-_BLOCKS: dict[str, type[mcp_types.ContentBlock]] = {}  # By their `type`. Empty until `load`.
+BLOCKS: dict[str, type[mcp_types.ContentBlock]] = {}  # By their `type`. Empty until `load`.
 
 
 async def load() -> None:
     """Await this before a request begins, so that the import takes none of its deadline."""
     global mcp_types
-    if not _BLOCKS:
+    if not BLOCKS:
         await preload("mcp_types")
         import mcp_types
 
-        _BLOCKS.update(
+        BLOCKS.update(
             text=mcp_types.TextContent,
             image=mcp_types.ImageContent,
             audio=mcp_types.AudioContent,
@@ -44,7 +44,7 @@ async def call_result(result: JsonObject) -> mcp_types.CallToolResult:
     blocks = result["content"]
     if len(blocks) == 1:  # Built apart, or pydantic would try it as each kind of block in turn.
         built = _build(mcp_types.CallToolResult, result | {"content": ()})
-        built.content.append(_build(_BLOCKS[blocks[0]["type"]], blocks[0]))
+        built.content.append(_build(BLOCKS[blocks[0]["type"]], blocks[0]))
         return built
     return await _build_in_batches(mcp_types.CallToolResult, result, "content")
 

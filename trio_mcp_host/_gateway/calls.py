@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import attrs
 
-from .._calls import local
+from .._calls import local, reads
 from .._calls.caller import Approver, User
 from .._calls.hooks import Hooks
-from .._calls.toolset import Toolset
+from .._calls.toolset import DETAIL, LocalTool, Toolset
 from .._errors import CallError, HostError
 from .._json import JsonObject
 from .._jsonrpc.peer import OnProgress
@@ -49,7 +49,7 @@ class Calls:
             meta=request.meta_for_server or None,
         )
         searching = self._search.local_tools(request) if self._search else []
-        return Toolset(fleet, caller, [local.READ_RESOURCE, local.GET_PROMPT, *searching])
+        return Toolset(fleet, caller, [reads.READ_RESOURCE, reads.GET_PROMPT, *searching])
 
     async def call_tool(self, request: Request, toolset: Toolset) -> JsonObject:
         name = field(request.params, "name", str)
@@ -68,17 +68,13 @@ class Calls:
 
     async def read_resource(self, request: Request, toolset: Toolset) -> JsonObject:
         server, uri = self._offer.find_resource(field(request.params, "uri", str))
-        result = await toolset.call(local.READ_RESOURCE.name, {"server": server, "uri": uri})
-        read = _original(result) or {"contents": [_as_contents(b, uri) for b in result["content"]]}
+        read = await _read(toolset, reads.READ_RESOURCE, server=server, uri=uri)
         return await served_result(read, "contents", server, request.revision)
 
     async def get_prompt(self, request: Request, toolset: Toolset) -> JsonObject:
         server, name = self._offer.find_prompt(field(request.params, "name", str))
-        arguments = field(request.params, "arguments", dict, {})
-        asked = {"server": server, "name": name, "arguments": arguments}
-        result = await toolset.call(local.GET_PROMPT.name, asked)
-        messages = [{"role": "user", "content": block} for block in result["content"]]
-        prompt = _original(result) or {"messages": messages}
+        given = field(request.params, "arguments", dict, {})
+        prompt = await _read(toolset, reads.GET_PROMPT, server=server, name=name, arguments=given)
         return await served_result(prompt, "messages", server, request.revision)
 
     async def complete(self, request: Request, toolset: Toolset) -> JsonObject:
@@ -97,18 +93,9 @@ class Calls:
         return {"completion": await toolset.request(target, "Completion", methods.complete, params)}
 
 
-def _original(result: JsonObject) -> JsonObject | None:
-    """What the server gave for a read, unless a hook has rewritten it."""
+async def _read(toolset: Toolset, tool: LocalTool, **arguments: object) -> JsonObject:
+    result = await toolset.call(tool.name, arguments)
     if result["isError"]:
         raise HostError(text_of(result["content"]))
-    return result.get(local.DETAIL)
-
-
-def _as_contents(block: JsonObject, uri: str) -> JsonObject:
-    """A block that a hook wrote, as a part of the resource that it stands for."""
-    if block["type"] == "text":
-        return {"uri": uri, "text": block["text"].removeprefix(f"[Resource {uri}]\n")}
-    if "data" in block:
-        return {"uri": uri, "mimeType": block["mimeType"], "blob": block["data"]}
-    contents: JsonObject = block.get("resource") or {"uri": uri, "text": block["uri"]}
-    return contents
+    read: JsonObject = result[DETAIL]
+    return read

@@ -27,8 +27,8 @@ def revision_in(message: JsonObject) -> object:
 class Client:
     """The process on stdio, a legacy HTTP session, or the sender of one modern HTTP request."""
 
-    def __init__(self, changes: Changes, *, is_passing: bool = False) -> None:
-        self.is_passing = is_passing  # It stands for one request, and its next will have another.
+    def __init__(self, changes: Changes, *, passing_on: Hashable = None) -> None:
+        self.passing_on = passing_on  # The connection of a client that stands for one request.
         self.revision: str | None = None  # As `initialize` agreed.
         self.capabilities: JsonObject = {}
         self.requests: dict[RequestId, Request] = {}
@@ -102,7 +102,7 @@ class Request:
     @property
     def owner(self) -> Hashable:
         """Whom a saved result or a held call belongs to. A passing client has only its name."""
-        if self.client.is_passing:
+        if self.client.passing_on:
             return str(dig(self.meta, f"{PREFIX}clientInfo", "name"))[:256]
         return self.client
 
@@ -127,24 +127,25 @@ class Request:
 
 
 class Users:
-    """Decides which user a request is made for. A client with a connection or a session is one.
+    """Decides which user a request is made for. A stdio client or a session is one.
 
-    Passing clients with one name may be one program or several. Their requests count as one user's
-    for as long as each ends before the next begins, and as different users' if they overlap.
+    A 2026 HTTP client has no session. Its requests count as one user's only if they come with one
+    name on one connection, and each ends before the next begins.
     """
 
     def __init__(self) -> None:
-        self._resting: dict[Hashable, object] = {}  # By owner, the least recently used first.
+        self._resting: dict[Hashable, object] = {}  # The least recently used first.
 
     @contextlib.contextmanager
     def of(self, request: Request) -> Iterator[User]:
-        if not request.client.is_passing:
+        if not request.client.passing_on:
             yield User(request.client, share=request.client)
             return
-        identity = self._resting.pop(request.owner, None) or object()
+        key = request.owner, request.client.passing_on
+        identity = self._resting.pop(key, None) or object()
         # Each tool has a share of its own, so that one client's flood leaves room for a namesake.
         yield User(identity, share=(request.owner, str(request.params.get("name"))))
         # This is skipped after a cancellation, since the server may still be at work on that call.
-        self._resting[request.owner] = identity
+        self._resting[key] = identity
         if len(self._resting) > MAX_RESTING_USERS:
             del self._resting[next(iter(self._resting))]

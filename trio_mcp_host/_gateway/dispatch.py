@@ -1,7 +1,7 @@
 """A client's messages, whichever wire they came on: what is accepted, and how each is answered."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 
 import trio
@@ -78,8 +78,8 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    def new_client(self, *, is_passing: bool = False) -> Client:
-        return Client(self.changes, is_passing=is_passing)
+    def new_client(self, *, passing_on: Hashable = None) -> Client:
+        return Client(self.changes, passing_on=passing_on)
 
     def check_open(self) -> None:
         if self._is_closed:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 import trio
 
-from .._calls.caller import Call, Caller
+from .._calls.caller import Call, Caller, Denied
 from .._calls.hooks import Hooks, names_for_hooks
 from .._calls.toolset import Toolset
 from .._concurrency import map_with_checkpoints
@@ -58,7 +58,9 @@ def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence
         if isinstance(rules, str) or not all(isinstance(rule, str) for rule in rules or ()):
             raise ConfigError(f"{option} must be a list of rules, such as ['db__*']")
     policy = Policy((ServersWishes(),))
-    if denied := fleet.denied_tools().union(map(_as_issued, disallowed)):
+    # A rule that takes a built-in tool away from the host's agents says nothing about clients.
+    inherited = frozenset(r for r in fleet.denied_tools() if r.startswith(ISSUED) or "*" in r)
+    if denied := inherited.union(map(_as_issued, disallowed)):
         policy &= Policy((Denials(denied),))
     if allowed is not None:
         allowances = Allowances(frozenset(map(_as_issued, allowed)), Verdict.HIDE)
@@ -69,7 +71,7 @@ def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence
 
 async def find_tool(toolset: Toolset, name: str, arguments: JsonObject) -> Call:
     """A tool that is not served is unknown, and the error hints at no other."""
-    with contextlib.suppress(UnknownNameError):
+    with contextlib.suppress(UnknownNameError, Denied):
         call = await toolset.find(ISSUED + name, arguments)
         if not toolset.policy.hides(call.tool):
             return call
@@ -101,7 +103,7 @@ class Offer:
         def entry(tool: ToolInfo) -> JsonObject:
             fields = tool_entry(tool, revision_is_modern)
             # A rewritten result has no `structuredContent`, which a schema makes clients demand.
-            if hooks and hooks.matching("PostToolUse", names_for_hooks(tool.name, tool)):
+            if hooks.layers and hooks.matching("PostToolUse", names_for_hooks(tool.name, tool)):
                 fields.pop("outputSchema", None)
             return fields
 

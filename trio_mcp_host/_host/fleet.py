@@ -21,6 +21,7 @@ from .startup import Startup, start_up
 from .supervisor import Supervisor
 
 _MAX_SUGGESTED_FROM = 500
+_NO_NAMES = frozenset[str]()
 
 
 @contextlib.asynccontextmanager
@@ -71,9 +72,19 @@ class Fleet:
         self._children: set[Fleet] = set()
         # A child's own callbacks also answer what its calls draw from the parent's servers.
         self.answerers: Mapping[str, Answerer] = {}
+        self.takes_questions = bool(shared.options.on_elicitation or shared.options.on_sampling)
+        self._names: tuple[frozenset[str], frozenset[str]] | None = None  # Inherited, and all.
         if parent:
             self.answerers = parent.answerers_with(shared.options)
             parent._children.add(self)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The names of `servers`. It is the same object until they change."""
+        inherited = self.parent.names if self.parent else _NO_NAMES
+        if not (self._names and self._names[0] is inherited):
+            self._names = inherited, inherited.union(self.own)
+        return self._names[1]
 
     def answerers_with(self, options: HostOptions) -> Mapping[str, Answerer]:
         """Who answers a server's questions for a child or a query that has these options."""
@@ -94,6 +105,7 @@ class Fleet:
         self.check_open()
         self.catalogue.server_names.add(config.name)
         server = self.own[config.name] = Supervisor(config, self.shared)
+        self._names = None
         self._nursery.start_soon(server.run, name=f"MCP server {config.name!r}")
         return server
 
@@ -107,6 +119,7 @@ class Fleet:
     def remove(self, name: str) -> Supervisor:
         removed = self.own_server(name)
         del self.own[name]
+        self._names = None
         removed.disable("it was removed")
         removed.retire("it was removed")
         self.catalogue.forget(name)

@@ -9,6 +9,7 @@ import trio
 
 from .._concurrency import hidden_nursery
 from .._jsonrpc.failures import Fault
+from .._jsonrpc.peer import Delivery
 from .._protocol.session import Session
 from .._protocol.subscriptions import ServerSubscription
 from .requests import request
@@ -89,7 +90,7 @@ async def listen(
             nursery.start_soon(follow_once_started)
         else:
             begin = partial(nursery.start, start)
-            await request(server, "Subscribing", begin, is_call=False)
+            await request(server, "Subscribing", begin, Delivery(), is_call=False)
         if uris:
             server.begin_request()
         try:

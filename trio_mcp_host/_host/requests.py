@@ -26,21 +26,19 @@ async def request(
     server: Supervisor,
     what: str,
     action: Callable[[Session], Awaitable[T]],
+    delivery: Delivery,
     waited: float = 0.0,
     *,
     is_call: bool = True,
 ) -> T:
     """Run `action` once the server is there, all within the call's deadline."""
-    if not server.session:
+    if not (session := server.session):
         await server.load_modules()
-    session = None
-    deadline = trio.current_time() + server.call_timeout - waited
     server.begin_request()
     try:
-        with Delivery() as delivery, trio.move_on_at(deadline):
+        with trio.CancelScope(relative_deadline=max(server.call_timeout - waited, 0)):
             for tries_left in (1, 0):
-                session = server.session
-                session = session or await _wait_for_session(server, what)
+                session = session or server.session or await _wait_for_session(server, what)
                 try:
                     result = await action(session)
                 except Fault as fault:
@@ -48,6 +46,7 @@ async def request(
                     undelivered = isinstance(fault, ConnectionLost) and not fault.may_have_run
                     if not (undelivered and tries_left) or isinstance(fault, AuthNeeded):
                         raise await _error(server, what, fault, session) from None
+                    session = None
                 else:
                     server.note_answer()
                     return result

@@ -7,12 +7,11 @@ message is judged in `strays.py`.
 """
 
 import collections
-import contextvars
 import logging
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
-from typing import Annotated, Any, Protocol, Self, TypeAlias
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import attrs
 import trio
@@ -60,22 +59,12 @@ class Listener(Protocol):
 
 
 class Delivery:
-    """Notes whether any request that is made inside this `with` block may have run.
+    """Notes whether any of the requests that it is passed with may have run.
 
     A `Fault` says that for itself. This is for a request that is cancelled, as by a deadline.
     """
 
     may_have_run = False
-
-    def __enter__(self) -> Self:
-        self._token = _delivery.set(self)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        _delivery.reset(self._token)
-
-
-_delivery = contextvars.ContextVar[Delivery | None]("trio_mcp_host.delivery", default=None)
 
 
 @attrs.define(eq=False)
@@ -87,6 +76,7 @@ class _Request:
     on_progress: OnProgress | None
     owner: object
     share: Hashable
+    delivery: Delivery | None
     progress: collections.deque[tuple[float, float | None, str | None]] | None = None
     outcome: JsonObject | Fault | None = None
     has_begun: bool = False
@@ -136,6 +126,7 @@ class Peer:
         on_progress: OnProgress | None = None,
         owner: object = None,
         share: Hashable = None,
+        delivery: Delivery | None = None,
     ) -> JsonObject:
         """Return the result, or raise a `Fault`. If cancelled, tell the server so.
 
@@ -147,7 +138,9 @@ class Peer:
             await trio.lowlevel.cancel_shielded_checkpoint()
             raise self.lost.for_request(may_have_run=False)
         self._last_id += 1
-        request = _Request(self._last_id, method, headers, idle, on_progress, owner, share)
+        request = _Request(
+            self._last_id, method, headers, idle, on_progress, owner, share, delivery
+        )
         if telemetry.is_on() and method != LISTEN:  # That one lasts as long as the connection.
             send, version = partial(self._exchange, request), headers.get("mcp-protocol-version")
             return await traced_request(self._endpoint, request.id, method, params, version, send)
@@ -194,8 +187,8 @@ class Peer:
             may_have_run = self._abandon(request)
         else:
             may_have_run = not isinstance(request.outcome, Fault) or request.outcome.may_have_run
-        if may_have_run and request.method not in HANDSHAKES and (delivery := _delivery.get()):
-            delivery.may_have_run = True
+        if may_have_run and request.delivery:
+            request.delivery.may_have_run = True
 
     def send_request(
         self, method: str, params: Mapping[str, Any] | None, headers: Mapping[str, str]

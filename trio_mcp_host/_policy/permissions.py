@@ -15,7 +15,7 @@ from .._errors import ConfigError
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to, joined, legal
 from .._tools.view import View
-from .patterns import RuleList
+from .patterns import RuleList, matches
 from .policy import Clause, Policy, Verdict, whole_server
 
 PermissionMode: TypeAlias = Literal[
@@ -36,9 +36,11 @@ class Denials(Clause):
     rules: frozenset[str]
 
     def judge(self, tool: ToolInfo) -> Verdict:
-        if tool.name in self.rules:
+        if not tool.server:
+            return Verdict.HIDE if tool.name in self.rules else Verdict.ALLOW
+        if tool.name in self.rules or any(matches(r, tool.name) for r in _spanning(self.rules)):
             return Verdict.HIDE
-        return _denials_for(self.rules, tool.server).judge(tool) if tool.server else Verdict.ALLOW
+        return _denials_for(self.rules, tool.server).judge(tool)
 
     def hides_all_of(self, server: str) -> bool:
         return self.judge(whole_server(server)) is Verdict.HIDE
@@ -129,6 +131,11 @@ def _spans_servers(rule: str) -> bool:
     return "mcp__".startswith(before) or (before.startswith("mcp__") and "__" not in before[5:])
 
 
+@functools.lru_cache(maxsize=1024)
+def _spanning(rules: frozenset[str]) -> tuple[str, ...]:
+    return tuple(filter(_spans_servers, rules))
+
+
 def _rule_list(rules: list[tuple[str, Verdict]], prefixes: tuple[str, ...] = ("",)) -> RuleList:
     return RuleList(tuple(rules), prefixes, covers_server=True, ignores_case=False)
 
@@ -136,7 +143,7 @@ def _rule_list(rules: list[tuple[str, Verdict]], prefixes: tuple[str, ...] = (""
 @functools.lru_cache(maxsize=1024)
 def _denials_for(rules: frozenset[str], server: str) -> Policy:
     own = [(pattern, Verdict.HIDE) for rule in rules for pattern in _readings(rule, server)]
-    spanning = [(rule, Verdict.HIDE) for rule in rules if _spans_servers(rule)]
+    spanning = [(rule, Verdict.HIDE) for rule in _spanning(rules)]
     lists = _rule_list(own), _rule_list(spanning, _prefixes(server))
     return Policy(tuple(each for each in lists if each.rules))
 

@@ -136,6 +136,7 @@ class Link:
             on_progress=owner.on_progress,
             owner=owner,
             share=owner.share,
+            delivery=owner.delivery,
         )
 
     def _wrap(

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from .._json import JsonObject
-from .._jsonrpc.peer import OnProgress
+from .._jsonrpc.peer import Delivery, OnProgress
 
 
 class Answerer(Protocol):
@@ -36,6 +36,7 @@ class Origin:
     answerers: Mapping[str, Answerer] = MappingProxyType({})
     # Waits for the server's next `Session`, on which a task is followed if this connection drops.
     next_session: Callable[[], Awaitable[Any]] | None = None
+    delivery: Delivery = attrs.field(factory=Delivery)
     task: trio.lowlevel.Task = attrs.field(init=False, factory=trio.lowlevel.current_task)
     # The context as the request began. The task may since have gone on to work for another user.
     context: Context = attrs.field(init=False, factory=copy_context)

@@ -56,7 +56,7 @@ class Catalogue:
     @property
     def tools(self) -> Mapping[str, ToolInfo]:
         """By issued name. The same object until something changes, and never changed itself."""
-        return self._current().tools
+        return ((None if self._parent else self._snapshot) or self._current()).tools
 
     @property
     def view(self) -> View:

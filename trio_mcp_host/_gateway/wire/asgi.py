@@ -5,7 +5,7 @@ import contextlib
 import hmac
 import ipaddress
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
@@ -106,7 +106,8 @@ class App:
             self._admit(scope, headers)
             if scope["method"] == "POST":
                 message = messages.decode(await _read_body(headers, receive))
-                await self._post(message, headers, response)
+                connection = tuple(scope.get("client") or ()) or object()
+                await self._post(message, headers, connection, response)
             elif scope["method"] == "GET" and _SESSION in headers:
                 await self._get(self._session(headers), response)
             elif scope["method"] == "DELETE" and _SESSION in headers:
@@ -134,7 +135,11 @@ class App:
             raise _refusal(404, "The MCP endpoint is /mcp")
 
     async def _post(
-        self, message: JsonObject, headers: Mapping[str, str], response: "_Response"
+        self,
+        message: JsonObject,
+        headers: Mapping[str, str],
+        connection: Hashable,
+        response: "_Response",
     ) -> None:
         dispatcher = self._dispatcher
         opens_session = message.get("method") == "initialize"
@@ -145,8 +150,9 @@ class App:
             raise _refusal(400, "The MCP-Protocol-Version header is not that of the session")
         if is_modern:
             self._check_headers(message, headers)
-        is_new = is_modern or opens_session
-        client = dispatcher.new_client(is_passing=is_modern) if is_new else self._session(headers)
+            client = dispatcher.new_client(passing_on=connection)
+        else:
+            client = dispatcher.new_client() if opens_session else self._session(headers)
         if opens_session:
             self._make_room()
         request = dispatcher.accept(client, message)

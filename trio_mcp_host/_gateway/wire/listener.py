@@ -91,6 +91,7 @@ class _Connection:
             "query_string": query,
             "headers": request.headers,
             "server": self._address,
+            "client": self._socket.getpeername()[:2],
         }
 
     async def _next_event(self) -> object:
