@@ -71,7 +71,7 @@ BYPASS = {"permission_mode": "bypassPermissions", "setting_sources": []}
 READ = tool_call("ReadMcpResourceTool", server="db", uri="x://r")
 
 
-async def test_late_question_does_not_go_to_a_namesake():
+async def test_late_question_does_not_go_to_another_nameless_client():
     server = PlayedServer(tools=[{"name": "ann"}, {"name": "bob"}])
 
     async def work(params):

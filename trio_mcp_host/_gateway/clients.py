@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -24,11 +25,16 @@ def revision_in(message: JsonObject) -> object:
     return dig(message, "params", "_meta", f"{PREFIX}protocolVersion")
 
 
+class Connection(NamedTuple):
+    address: object
+    port: object
+
+
 class Client:
     """The process on stdio, a legacy HTTP session, or the sender of one modern HTTP request."""
 
-    def __init__(self, changes: Changes, *, passing_on: Hashable = None) -> None:
-        self.passing_on = passing_on  # The connection of a client that stands for one request.
+    def __init__(self, changes: Changes, *, passing_on: Connection | None = None) -> None:
+        self.passing_on = passing_on  # For a client that stands for one request.
         self.revision: str | None = None  # As `initialize` agreed.
         self.capabilities: JsonObject = {}
         self.requests: dict[RequestId, Request] = {}
@@ -103,7 +109,7 @@ class Request:
     def owner(self) -> Hashable:
         """Whom a saved result or a held call belongs to. A passing client has only its name."""
         if self.client.passing_on:
-            return str(dig(self.meta, f"{PREFIX}clientInfo", "name"))[:256]
+            return str(dig(self.meta, f"{PREFIX}clientInfo", "name") or "")[:256]
         return self.client
 
     @property
@@ -129,8 +135,8 @@ class Request:
 class Users:
     """Decides which user a request is made for. A stdio client or a session is one.
 
-    A 2026 HTTP client has no session. Its requests count as one user's only if they come with one
-    name on one connection, and each ends before the next begins.
+    A 2026 HTTP client has no session. Its requests count as one user's only if each ends before the
+    next begins, and they come from one address with one name or, with no name, on one connection.
     """
 
     def __init__(self) -> None:
@@ -138,10 +144,10 @@ class Users:
 
     @contextlib.contextmanager
     def of(self, request: Request) -> Iterator[User]:
-        if not request.client.passing_on:
+        if not (connection := request.client.passing_on):
             yield User(request.client, share=request.client)
             return
-        key = request.owner, request.client.passing_on
+        key = (request.owner, connection.address) if request.owner else connection
         identity = self._resting.pop(key, None) or object()
         # Each tool has a share of its own, so that one client's flood leaves room for a namesake.
         yield User(identity, share=(request.owner, str(request.params.get("name"))))

@@ -1,7 +1,7 @@
 """A client's messages, whichever wire they came on: what is accepted, and how each is answered."""
 
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -20,7 +20,7 @@ from .._protocol.envelope import CLIENT_INFO, LEGACY, MODERN, PREFIX
 from . import messages
 from .calls import Calls, Handler
 from .changes import LISTS, Changes, Subscription
-from .clients import Client, Request, revision_in
+from .clients import Client, Connection, Request, revision_in
 from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
 from .offer import Offer
 from .questions import HeldCalls, answerable
@@ -78,7 +78,7 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    def new_client(self, *, passing_on: Hashable = None) -> Client:
+    def new_client(self, *, passing_on: Connection | None = None) -> Client:
         return Client(self.changes, passing_on=passing_on)
 
     def check_open(self) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import hmac
 import ipaddress
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
 from functools import partial
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ from ..._jsonrpc.codes import (
 from ..._protocol.envelope import LEGACY, modern_headers
 from ..._protocol.repair import dig
 from .. import messages
-from ..clients import Client, Request, revision_in
+from ..clients import Client, Connection, Request, revision_in
 from ..dispatch import Dispatcher
 from ..messages import ProtocolError
 
@@ -106,7 +106,7 @@ class App:
             self._admit(scope, headers)
             if scope["method"] == "POST":
                 message = messages.decode(await _read_body(headers, receive))
-                connection = tuple(scope.get("client") or ()) or object()
+                connection = Connection(*scope.get("client") or (None, object()))
                 await self._post(message, headers, connection, response)
             elif scope["method"] == "GET" and _SESSION in headers:
                 await self._get(self._session(headers), response)
@@ -138,7 +138,7 @@ class App:
         self,
         message: JsonObject,
         headers: Mapping[str, str],
-        connection: Hashable,
+        connection: Connection,
         response: "_Response",
     ) -> None:
         dispatcher = self._dispatcher
