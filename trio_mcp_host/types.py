@@ -4,84 +4,76 @@ The type names are those that programs import from `claude_agent_sdk` for the fe
 package has. docs/api.md lists them.
 """
 
+import typing
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
-from ._agent.api import (
-    AgentOptions,
-    AssistantMessage,
-    ClaudeAgentOptions,
-    Message,
-    PermissionResult,
-    PermissionResultAllow,
-    PermissionResultDeny,
-    ResultMessage,
-    StreamEvent,
-    SystemMessage,
-    TextBlock,
-    ThinkingBlock,
-    ToolPermissionContext,
-    ToolResultBlock,
-    ToolUseBlock,
-    UserMessage,
-)
-from ._agent.approval import CanUseTool
-from ._agent.cost import ModelUsage
-from ._agent.messages import ContentBlock
-from ._agent.options import Effort
-from ._agent.stores.sessions import (
-    SDKSessionInfo,
-    SessionKey,
-    SessionMessage,
-    SessionStore,
-    SessionStoreEntry,
-    SessionStoreListEntry,
-)
-from ._api import (
-    AuthError,
-    CallError,
-    CallTimeoutError,
-    ClaudeSDKError,
-    CLIConnectionError,
-    CLIJSONDecodeError,
-    CLINotFoundError,
-    ClosedError,
-    ConfigError,
-    Failure,
-    HostError,
-    HostOptions,
-    ModelError,
-    ProcessError,
-    Ranker,
-    RemoteServer,
-    ResultError,
-    ServerStatus,
-    SessionStoreError,
-    Skill,
-    Startup,
-    StartupWait,
-    StdioServer,
-    ToolInfo,
-    UnknownNameError,
-)
-from ._hooks import (
-    BaseHookInput,
-    HookCallback,
-    HookContext,
-    HookEvent,
-    HookInput,
-    HookJSONOutput,
-    HookMatcher,
-    PermissionRequestHookInput,
-    PostToolUseFailureHookInput,
-    PostToolUseHookInput,
-    PreCompactHookInput,
-    PreToolUseHookInput,
-    StopHookInput,
-    UserPromptSubmitHookInput,
-)
-from ._policy.permissions import PermissionMode
+from ._agent.api import AgentOptions as AgentOptions
+from ._agent.api import AssistantMessage as AssistantMessage
+from ._agent.api import ClaudeAgentOptions as ClaudeAgentOptions
+from ._agent.api import Message as Message
+from ._agent.api import PermissionResult as PermissionResult
+from ._agent.api import PermissionResultAllow as PermissionResultAllow
+from ._agent.api import PermissionResultDeny as PermissionResultDeny
+from ._agent.api import ResultMessage as ResultMessage
+from ._agent.api import StreamEvent as StreamEvent
+from ._agent.api import SystemMessage as SystemMessage
+from ._agent.api import TextBlock as TextBlock
+from ._agent.api import ThinkingBlock as ThinkingBlock
+from ._agent.api import ToolPermissionContext as ToolPermissionContext
+from ._agent.api import ToolResultBlock as ToolResultBlock
+from ._agent.api import ToolUseBlock as ToolUseBlock
+from ._agent.api import UserMessage as UserMessage
+from ._agent.approval import CanUseTool as CanUseTool
+from ._agent.cost import ModelUsage as ModelUsage
+from ._agent.messages import ContentBlock as ContentBlock
+from ._agent.options import EffortLevel as EffortLevel
+from ._agent.stores.sessions import SDKSessionInfo as SDKSessionInfo
+from ._agent.stores.sessions import SessionKey as SessionKey
+from ._agent.stores.sessions import SessionMessage as SessionMessage
+from ._agent.stores.sessions import SessionStore as SessionStore
+from ._agent.stores.sessions import SessionStoreEntry as SessionStoreEntry
+from ._agent.stores.sessions import SessionStoreListEntry as SessionStoreListEntry
+from ._api import AuthError as AuthError
+from ._api import CallError as CallError
+from ._api import CallTimeoutError as CallTimeoutError
+from ._api import ClaudeSDKError as ClaudeSDKError
+from ._api import CLIConnectionError as CLIConnectionError
+from ._api import CLIJSONDecodeError as CLIJSONDecodeError
+from ._api import CLINotFoundError as CLINotFoundError
+from ._api import ClosedError as ClosedError
+from ._api import ConfigError as ConfigError
+from ._api import Failure as Failure
+from ._api import HostError as HostError
+from ._api import HostOptions as HostOptions
+from ._api import ModelError as ModelError
+from ._api import ProcessError as ProcessError
+from ._api import Ranker as Ranker
+from ._api import RemoteServer as RemoteServer
+from ._api import ResultError as ResultError
+from ._api import ServerStatus as ServerStatus
+from ._api import SessionStoreError as SessionStoreError
+from ._api import Skill as Skill
+from ._api import Startup as Startup
+from ._api import StartupWait as StartupWait
+from ._api import StdioServer as StdioServer
+from ._api import ToolInfo as ToolInfo
+from ._api import UnknownNameError as UnknownNameError
+from ._hooks import BaseHookInput as BaseHookInput
+from ._hooks import HookCallback as HookCallback
+from ._hooks import HookContext as HookContext
+from ._hooks import HookEvent as HookEvent
+from ._hooks import HookInput as HookInput
+from ._hooks import HookJSONOutput as HookJSONOutput
+from ._hooks import HookMatcher as HookMatcher
+from ._hooks import PermissionRequestHookInput as PermissionRequestHookInput
+from ._hooks import PostToolUseFailureHookInput as PostToolUseFailureHookInput
+from ._hooks import PostToolUseHookInput as PostToolUseHookInput
+from ._hooks import PreCompactHookInput as PreCompactHookInput
+from ._hooks import PreToolUseHookInput as PreToolUseHookInput
+from ._hooks import StopHookInput as StopHookInput
+from ._hooks import UserPromptSubmitHookInput as UserPromptSubmitHookInput
+from ._policy.permissions import PermissionMode as PermissionMode
 
-EffortLevel: TypeAlias = Effort
 SdkBeta: TypeAlias = str
 SettingSource: TypeAlias = Literal["user", "project", "local"]
 
@@ -168,99 +160,5 @@ class ThinkingConfigDisabled(TypedDict):
 
 ThinkingConfig: TypeAlias = ThinkingConfigAdaptive | ThinkingConfigEnabled | ThinkingConfigDisabled
 
-__all__ = [
-    "AgentOptions",
-    "AssistantMessage",
-    "AuthError",
-    "BaseHookInput",
-    "CLIConnectionError",
-    "CLIJSONDecodeError",
-    "CLINotFoundError",
-    "CallError",
-    "CallTimeoutError",
-    "CanUseTool",
-    "ClaudeAgentOptions",
-    "ClaudeSDKError",
-    "ClosedError",
-    "ConfigError",
-    "ContentBlock",
-    "ContextUsageResponse",
-    "EffortLevel",
-    "Failure",
-    "HookCallback",
-    "HookContext",
-    "HookEvent",
-    "HookInput",
-    "HookJSONOutput",
-    "HookMatcher",
-    "HostError",
-    "HostOptions",
-    "McpHttpServerConfig",
-    "McpSSEServerConfig",
-    "McpSdkServerConfig",
-    "McpServerConfig",
-    "McpServerStatus",
-    "McpStatusResponse",
-    "McpStdioServerConfig",
-    "McpToolAnnotations",
-    "Message",
-    "ModelError",
-    "ModelUsage",
-    "NotificationHookInput",
-    "PermissionMode",
-    "PermissionRequestHookInput",
-    "PermissionRequestHookSpecificOutput",
-    "PermissionResult",
-    "PermissionResultAllow",
-    "PermissionResultDeny",
-    "PostToolUseFailureHookInput",
-    "PostToolUseFailureHookSpecificOutput",
-    "PostToolUseHookInput",
-    "PostToolUseHookSpecificOutput",
-    "PreCompactHookInput",
-    "PreToolUseHookInput",
-    "PreToolUseHookSpecificOutput",
-    "ProcessError",
-    "Ranker",
-    "RemoteServer",
-    "ResultError",
-    "ResultMessage",
-    "SDKSessionInfo",
-    "SdkBeta",
-    "SdkPluginConfig",
-    "ServerStatus",
-    "SessionKey",
-    "SessionListSubkeysKey",
-    "SessionMessage",
-    "SessionStore",
-    "SessionStoreEntry",
-    "SessionStoreError",
-    "SessionStoreListEntry",
-    "SettingSource",
-    "Skill",
-    "Startup",
-    "StartupWait",
-    "StdioServer",
-    "StopHookInput",
-    "StopHookSpecificOutput",
-    "StreamEvent",
-    "SubagentStartHookInput",
-    "SubagentStopHookInput",
-    "SyncHookJSONOutput",
-    "SystemInitData",
-    "SystemMessage",
-    "TextBlock",
-    "ThinkingBlock",
-    "ThinkingConfig",
-    "ThinkingConfigAdaptive",
-    "ThinkingConfigDisabled",
-    "ThinkingConfigEnabled",
-    "ToolInfo",
-    "ToolPermissionContext",
-    "ToolResultBlock",
-    "ToolUseBlock",
-    "UnknownNameError",
-    "UserMessage",
-    "UserPromptSubmitHookInput",
-    "UserPromptSubmitHookSpecificOutput",
-]
+if not typing.TYPE_CHECKING:  # Type checkers see the same names: those defined, or imported `as`.
+    __all__ = [name for name in dir() if name[0].isupper() and name not in typing.__all__]

@@ -1,65 +1,30 @@
 """The agent's public names. A program that uses only `Host` never loads them."""
 
-from .approval import (
-    PermissionResult,
-    PermissionResultAllow,
-    PermissionResultDeny,
-    ToolPermissionContext,
-)
-from .client import AgentClient
-from .messages import (
-    AssistantMessage,
-    Message,
-    ResultMessage,
-    StreamEvent,
-    SystemMessage,
-    TextBlock,
-    ThinkingBlock,
-    ToolResultBlock,
-    ToolUseBlock,
-    UserMessage,
-)
-from .options import AgentOptions
-from .query import query
-from .stores.sessions import (
-    SDKSessionInfo,
-    SessionMessage,
-    SessionStore,
-    delete_session_via_store,
-    get_session_messages_from_store,
-    list_sessions_from_store,
-)
-from .stores.sqlite import SqliteSessionStore
+from .approval import PermissionResult as PermissionResult
+from .approval import PermissionResultAllow as PermissionResultAllow
+from .approval import PermissionResultDeny as PermissionResultDeny
+from .approval import ToolPermissionContext as ToolPermissionContext
+from .client import AgentClient as AgentClient
+from .messages import AssistantMessage as AssistantMessage
+from .messages import Message as Message
+from .messages import ResultMessage as ResultMessage
+from .messages import StreamEvent as StreamEvent
+from .messages import SystemMessage as SystemMessage
+from .messages import TextBlock as TextBlock
+from .messages import ThinkingBlock as ThinkingBlock
+from .messages import ToolResultBlock as ToolResultBlock
+from .messages import ToolUseBlock as ToolUseBlock
+from .messages import UserMessage as UserMessage
+from .options import AgentOptions as AgentOptions
+from .query import query as query
+from .stores.sessions import SDKSessionInfo as SDKSessionInfo
+from .stores.sessions import SessionMessage as SessionMessage
+from .stores.sessions import SessionStore as SessionStore
+from .stores.sessions import delete_session_via_store as delete_session_via_store
+from .stores.sessions import get_session_messages_from_store as get_session_messages_from_store
+from .stores.sessions import list_sessions_from_store as list_sessions_from_store
+from .stores.sqlite import SqliteSessionStore as SqliteSessionStore
 
 # For programs that were written for claude_agent_sdk.
 ClaudeAgentOptions = AgentOptions
 ClaudeSDKClient = AgentClient
-
-__all__ = [
-    "AgentClient",
-    "AgentOptions",
-    "AssistantMessage",
-    "ClaudeAgentOptions",
-    "ClaudeSDKClient",
-    "Message",
-    "PermissionResult",
-    "PermissionResultAllow",
-    "PermissionResultDeny",
-    "ResultMessage",
-    "SDKSessionInfo",
-    "SessionMessage",
-    "SessionStore",
-    "SqliteSessionStore",
-    "StreamEvent",
-    "SystemMessage",
-    "TextBlock",
-    "ThinkingBlock",
-    "ToolPermissionContext",
-    "ToolResultBlock",
-    "ToolUseBlock",
-    "UserMessage",
-    "delete_session_via_store",
-    "get_session_messages_from_store",
-    "list_sessions_from_store",
-    "query",
-]

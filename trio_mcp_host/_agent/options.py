@@ -20,7 +20,7 @@ from .stores.sessions import DEFAULT_TIMEOUT_MS, SessionStore
 
 logger = logging.getLogger("trio_mcp_host")
 
-Effort: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
+EffortLevel: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 
 _THINKING_TYPES = ("adaptive", "enabled", "disabled", "between_tools")
 # The host's options that each query on a shared host may set for itself.
@@ -34,7 +34,7 @@ class AgentOptions(HostOptions):
     model: Annotated[str | Model | None, Holds.OBJECT] = None
     fallback_model: Annotated[str | Model | None, Holds.OBJECT] = None
     thinking: Mapping[str, Any] | None = None
-    effort: Effort | None = None
+    effort: EffortLevel | None = None
     betas: Sequence[str] = ()
     system_prompt: str | None = attrs.field(default=None, repr=False)
     max_turns: int | None = None
@@ -95,8 +95,8 @@ def _check_model_options(options: AgentOptions) -> None:
             )
         if thinking["type"] == "enabled" and type(thinking.get("budget_tokens")) is not int:
             raise ConfigError("thinking of type 'enabled' needs a whole number as budget_tokens")
-    if options.effort not in (None, *get_args(Effort)):
-        levels = ", ".join(get_args(Effort))
+    if options.effort not in (None, *get_args(EffortLevel)):
+        levels = ", ".join(get_args(EffortLevel))
         raise ConfigError(f"effort is {options.effort!r}; it must be one of {levels}")
     betas = options.betas
     if not isinstance(betas, list | tuple) or not all(

@@ -16,4 +16,5 @@ def exports(door: Mapping[str, Any]) -> tuple[list[str], Callable[[str], Any]]:
             raise AttributeError(f"module {door['__name__']!r} has no attribute {name!r}")
         return getattr(_api, name)
 
-    return sorted({*types.__all__, *_LOADED_LATE, *(door.keys() & _api.__all__)}), load
+    shared = types.__all__  # type: ignore[attr-defined]  # It is computed.
+    return sorted({*shared, *_LOADED_LATE, *(door.keys() & _api.__all__)}), load
