@@ -110,10 +110,6 @@ class Pool(httpx2.AsyncBaseTransport):
             await connections.aclose()
 
 
-def describe_failure(error: BaseException) -> str:
-    return str(diagnose(error))
-
-
 def diagnose(error: BaseException) -> Failure:
     """What went wrong at the bottom: the outer errors say only that connecting failed."""
     chain = [error]

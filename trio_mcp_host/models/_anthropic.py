@@ -7,7 +7,7 @@ from typing import ClassVar, Unpack
 from .._errors import ConfigError
 from .._marks import runs_on_trio
 from ._anthropic_request import betas_of, has_new_form, messages_request
-from ._client import Client, ClientOptions, Dialect, environment
+from ._client import Client, ClientOptions, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
 from ._failures import Failure
 from ._features import Features
@@ -107,17 +107,3 @@ class AnthropicModel(Client):
         if self._native and request.deferred:
             if failure.mentions(_LATER_TOOLS) or has_new_form(request):
                 failure.kind = "unsupported_form"
-
-    def _dialect(self) -> Dialect:
-        return _Unchanged()
-
-
-class _Unchanged:
-    def translate(self, data: Json) -> list[Json]:
-        return [data]
-
-    def finish(self, *, announced: bool) -> list[Json]:
-        return []
-
-    def recover(self, failure: Failure) -> list[Json]:
-        raise failure

@@ -3,15 +3,9 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from ._history import (
-    ERROR_MARK,
-    ILLEGAL_CHARACTER,
-    REASONING_MARK,
-    Block,
-    blocks_of,
-    legal_name,
-    text_block,
-)
+from .._tools.content import text_block
+from .._tools.names import legal
+from ._history import ERROR_MARK, REASONING_MARK, Block, blocks_of, legal_name
 from ._images import limit_images, longest_side
 from ._json import Json
 from ._protocol import ModelRequest
@@ -98,8 +92,8 @@ def _content(message: Block, references: Mapping[str, Sequence[str]]) -> list[Bl
             result["tool_use_id"] = _legal_id(block["tool_use_id"])
             content.append(result)
         elif block["type"] == "tool_use":
-            legal = {"id": _legal_id(block["id"]), "name": legal_name(block["name"])}
-            content.append({**block, **legal})
+            mended = {"id": _legal_id(block["id"]), "name": legal_name(block["name"])}
+            content.append({**block, **mended})
         elif not _is_blank(block) or (block["text"] and _is_thought(blocks[index + 1 : index + 2])):
             content.append(block)
     if not content and message["role"] == "user":
@@ -119,7 +113,7 @@ def _is_thought(following: Sequence[Block]) -> bool:
 
 
 def _legal_id(given: str) -> str:
-    if given and not ILLEGAL_CHARACTER.search(given):
+    if given and legal(given) == given:
         return given
     return f"toolu_{hashlib.sha256(given.encode(errors='replace')).hexdigest()[:24]}"
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import TypeVar
 
+from ._failures import Failure
 from ._json import Json, parse_arguments
 from ._protocol import ModelReply
 
@@ -37,6 +38,21 @@ def usage_of(usage: Json) -> Json:
         "cache_read_input_tokens": read,
         "cache_creation_input_tokens": written,
     }
+
+
+class Dialect:
+    """Turns one reply's stream into Messages API events. That API's own pass as they are."""
+
+    def translate(self, data: Json) -> list[Json]:
+        return [data]
+
+    def finish(self, *, announced: bool) -> list[Json]:
+        """The stream has ended: with `[DONE]` if `announced`, else perhaps too early."""
+        return []
+
+    def recover(self, failure: Failure) -> list[Json]:
+        """Finish the reply from what the failure holds, or raise it."""
+        raise failure
 
 
 class Events:

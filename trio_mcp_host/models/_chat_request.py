@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from .._tools.content import text_block
 from ._features import Features
 from ._history import (
     ERROR_MARK,
@@ -9,11 +10,11 @@ from ._history import (
     REASONING_MARK,
     Block,
     blocks_of,
+    function_of,
     image_url,
     left_out,
     legal_name,
     short_id,
-    text_block,
 )
 from ._images import limit_images
 from ._json import Json, to_json
@@ -41,12 +42,7 @@ def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
 
 
 def chat_tool(tool: Block) -> Json:
-    function = {
-        "name": tool["name"],
-        "description": tool.get("description") or "",
-        "parameters": {"properties": {}, **tool["input_schema"]},
-    }
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function_of(tool)}
 
 
 def chat_messages(request: ModelRequest, features: Features) -> list[Json]:

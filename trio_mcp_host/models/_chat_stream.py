@@ -5,7 +5,7 @@ import secrets
 
 import attrs
 
-from ._assembly import Events, expect, usage_of
+from ._assembly import Dialect, Events, expect, usage_of
 from ._failures import Failure, error_object
 from ._history import OPENAI, REASONING_MARK
 from ._json import Json, parse_arguments, to_json
@@ -27,7 +27,7 @@ class _Call:
     extra: Json = attrs.Factory(dict)
 
 
-class ChatStream:
+class ChatStream(Dialect):
     """Text passes as it comes. Calls are held to the end, since their pieces may interleave."""
 
     def __init__(self) -> None:

@@ -5,17 +5,17 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict
 
 import trio
 
 from .._concurrency import preload, require_trio
 from .._errors import ConfigError, ModelError
-from ._assembly import Assembly
+from ._assembly import Assembly, Dialect
 from ._endpoint import ApiEndpoint, read_headers
 from ._failures import Failure, stream_failure, well_formed
 from ._features import Features, Refusals
-from ._json import DONE, Json, encode, to_json
+from ._json import DONE, Json, to_json
 from ._protocol import ModelReply, ModelRequest, OnEvent
 
 if TYPE_CHECKING:
@@ -28,18 +28,6 @@ CLOSE_TIMEOUT = 0.125
 _MAX_REASON = 1000
 # Objects that hold an option of ours beside fields that only `extra_body` can give.
 _SHARED_FIELDS = ("output_config", "reasoning")
-
-
-class Dialect(Protocol):
-    """Turns one reply's stream into Messages API events."""
-
-    def translate(self, data: Json) -> list[Json]: ...
-
-    def finish(self, *, announced: bool) -> list[Json]:
-        """The stream has ended: with `[DONE]` if `announced`, else perhaps too early."""
-
-    def recover(self, failure: Failure) -> list[Json]:
-        """Finish the reply from what the failure holds, or raise it."""
 
 
 class ClientOptions(TypedDict, total=False):
@@ -58,6 +46,7 @@ class ClientOptions(TypedDict, total=False):
 class Client(abc.ABC):
     _PACKAGE: ClassVar[str]  # Of the API's official client.
     _PATH: ClassVar[str]
+    _DIALECT: ClassVar[type[Dialect]] = Dialect
     _REFUSAL_PATTERNS: ClassVar[Mapping[str, str]]  # See `Refusals`.
 
     name: str
@@ -140,9 +129,6 @@ class Client(abc.ABC):
     @abc.abstractmethod
     def _body(self, request: ModelRequest, features: Features) -> Json: ...
 
-    @abc.abstractmethod
-    def _dialect(self) -> Dialect: ...
-
     def _headers(self, request: ModelRequest) -> dict[str, str]:
         return {}
 
@@ -157,7 +143,9 @@ class Client(abc.ABC):
             for key in _SHARED_FIELDS:
                 if ours.get(key) and isinstance(body[key], dict):
                     body[key] = ours[key] | body[key]
-            return encode({key: value for key, value in body.items() if value is not None})
+            text = to_json({key: value for key, value in body.items() if value is not None})
+            # Half a surrogate pair, as left by a server that cut a string short, becomes "?".
+            return text.encode(errors="replace")
         except RecursionError:
             raise ModelError(
                 "the request is nested too deeply to be sent as JSON", kind="invalid_request"
@@ -207,7 +195,7 @@ class Client(abc.ABC):
             self._pool = self._pool or Pool(self._env)
         from ._http import open_events
 
-        dialect, assembly = self._dialect(), Assembly()
+        dialect, assembly = self._DIALECT(), Assembly()
 
         async def take(events: list[Json]) -> None:
             with well_formed():

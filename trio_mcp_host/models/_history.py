@@ -1,10 +1,11 @@
 """Repairs to a conversation that more than one API needs. Nothing is changed in place."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from .._tools.content import text_block
+from .._tools.names import legal
 from ._json import Json
 
 Block: TypeAlias = Mapping[str, Any]
@@ -15,11 +16,6 @@ ERROR_MARK = "The tool reported an error:"
 REASONING_MARK = "openai:"
 # Under this key, a block holds what one of those APIs wants back and a block has no field for.
 OPENAI = "openai"
-ILLEGAL_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")  # In a name or a call's id.
-
-
-def text_block(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 def blocks_of(holder: Block) -> Sequence[Block]:
@@ -30,7 +26,16 @@ def blocks_of(holder: Block) -> Sequence[Block]:
 
 def legal_name(name: str) -> str:
     """A model may call a tool by any name, which its own API then refuses in the history."""
-    return ILLEGAL_CHARACTER.sub("_", name)[:64] or "_"
+    return legal(name)[:64] or "_"
+
+
+def function_of(tool: Block) -> Json:
+    """A tool as both of OpenAI's APIs describe it."""
+    return {
+        "name": tool["name"],
+        "description": tool.get("description") or "",
+        "parameters": {"properties": {}, **tool["input_schema"]},
+    }
 
 
 def short_id(call_id: str, limit: int) -> str:

@@ -11,7 +11,7 @@ import httpx2
 import trio
 
 from .._jsonrpc.framing import Event, EventParser, Overflow
-from .._net.pool import describe_failure
+from .._net.pool import diagnose
 from ._endpoint import ApiEndpoint
 from ._failures import Failure, response_failure, stream_failure, well_formed
 from ._json import DONE, Json
@@ -90,7 +90,7 @@ async def _post(
 
 
 def network_failure(error: httpx2.HTTPError, what: str) -> Failure:
-    reason = describe_failure(error)
+    reason = str(diagnose(error))
     failure = Failure(f"{what}: {reason}", "connection")
     failure.transient = not (
         isinstance(error, httpx2.LocalProtocolError) or "certificate" in reason

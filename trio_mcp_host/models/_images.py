@@ -7,7 +7,8 @@ import base64
 import struct
 from collections.abc import Callable, Sequence
 
-from ._history import Block, blocks_of, text_block
+from .._tools.content import text_block
+from ._history import Block, blocks_of
 
 # Past 20 images, Anthropic takes none over 2,000 pixels; and no request over 32 MB.
 MAX_IMAGES = 20

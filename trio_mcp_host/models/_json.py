@@ -19,11 +19,6 @@ def to_json(value: object) -> str:
         return _strict.encode(json.loads(lenient, parse_constant=lambda _: None))
 
 
-def encode(body: Json) -> bytes:
-    """Half a surrogate pair, as left by a server that cut a string short, becomes "?"."""
-    return to_json(body).encode(errors="replace")
-
-
 def parse_arguments(text: str) -> Json | None:
     """A call's arguments, or `None` if they are not a JSON object."""
     try:

@@ -8,7 +8,7 @@ from .._errors import ConfigError
 from .._marks import runs_on_trio
 from ._chat_request import USER_AFTER_TOOL, chat_messages, chat_tool, most_needed_tools
 from ._chat_stream import ChatStream
-from ._client import Client, ClientOptions, Dialect, check_count, logger
+from ._client import Client, ClientOptions, check_count, logger
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
 from ._failures import Failure
 from ._features import Features
@@ -77,6 +77,7 @@ class OpenAIModel(_OpenAIClient):
     """
 
     _PATH = "/chat/completions"
+    _DIALECT = ChatStream
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("stream_options"),
         # A limit that is merely too high draws both names as well.
@@ -129,9 +130,6 @@ class OpenAIModel(_OpenAIClient):
         if failure.mentions("/v1/responses"):
             failure.advice = f"name the model 'openai-responses:{self.name}' to use that API"
 
-    def _dialect(self) -> Dialect:
-        return ChatStream()
-
 
 @runs_on_trio
 class OpenAIResponsesModel(_OpenAIClient):
@@ -142,6 +140,7 @@ class OpenAIResponsesModel(_OpenAIClient):
     """
 
     _PATH = "/responses"
+    _DIALECT = ResponsesStream
     _REFUSAL_PATTERNS: ClassVar = _field_patterns("include", "prompt_cache_key")
 
     def __init__(
@@ -176,6 +175,3 @@ class OpenAIResponsesModel(_OpenAIClient):
         # Not every server names the type of item that it does not know.
         if request.deferred and failure.mentions("additional_tools|type of 'item'|item type"):
             failure.kind = "unsupported_form"
-
-    def _dialect(self) -> Dialect:
-        return ResponsesStream()

@@ -11,6 +11,7 @@ from ._history import (
     OPENAI,
     Block,
     blocks_of,
+    function_of,
     image_url,
     left_out,
     legal_name,
@@ -51,13 +52,8 @@ def responses_request(request: ModelRequest, *, native: bool) -> Json:
 
 
 def _tool(tool: Block) -> Json:
-    return {
-        "type": "function",
-        "name": tool["name"],
-        "description": tool.get("description") or "",
-        "parameters": {"properties": {}, **tool["input_schema"]},
-        "strict": False,  # Left unsaid, the API makes every optional argument a required one.
-    }
+    # If `strict` is left unsaid, the API makes every optional argument a required one.
+    return {"type": "function", **function_of(tool), "strict": False}
 
 
 def _assistant(blocks: Sequence[Block], declared: set[str]) -> list[Json]:

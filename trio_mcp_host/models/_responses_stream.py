@@ -8,8 +8,8 @@ import secrets
 
 import attrs
 
-from ._assembly import Events, expect, usage_of
-from ._failures import Failure, stream_failure
+from ._assembly import Dialect, Events, expect, usage_of
+from ._failures import stream_failure
 from ._history import OPENAI, REASONING_MARK
 from ._json import Json, to_json
 
@@ -32,7 +32,7 @@ class _Item:
     done: bool = False
 
 
-class ResponsesStream:
+class ResponsesStream(Dialect):
     def __init__(self) -> None:
         self._out = Events()
         self._items: list[_Item] = []
@@ -60,12 +60,6 @@ class ResponsesStream:
         elif kind in ("response.completed", "response.incomplete"):
             self._end(response)
         return self._out.take()
-
-    def finish(self, *, announced: bool) -> list[Json]:
-        return []
-
-    def recover(self, failure: Failure) -> list[Json]:
-        raise failure
 
     def _find(self, position: int | None, item_id: str | None) -> _Item | None:
         # llama.cpp gives no positions, and some gateways give a new id with each event.
