@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import trio
@@ -51,6 +52,8 @@ importing = ForkSafeLock()
 # The standard library has its own lock, so that its small modules do not queue behind large ones.
 _importing_stdlib = ForkSafeLock()
 _loaded: set[str] = set()
+# Closing any descriptor of a file drops all of the process's locks on it.
+_creating = ForkSafeLock()
 
 
 def require_trio(door: str = "trio_mcp_host.aio") -> None:
@@ -121,8 +124,8 @@ async def hidden_nursery() -> AsyncIterator[trio.Nursery]:
         errors = [error for error in group.exceptions if not _is_cancellation(error)]
         if len(errors) > 1:
             raise
-        lone = errors[0] if errors else next(_leaves(group))
-        if not isinstance(lone, ExceptionGroup) and len(leaves := list(_leaves(lone))) == 1:
+        lone = errors[0] if errors else next(leaves_of(group))
+        if not isinstance(lone, ExceptionGroup) and len(leaves := list(leaves_of(lone))) == 1:
             lone = leaves[0]  # Ctrl-C lands in whichever task is running, however deep.
     else:
         return
@@ -134,16 +137,16 @@ async def hidden_nursery() -> AsyncIterator[trio.Nursery]:
         del lone, context
 
 
-def _leaves(error: BaseException) -> Iterator[BaseException]:
+def leaves_of(error: BaseException) -> Iterator[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
-            yield from _leaves(inner)
+            yield from leaves_of(inner)
     else:
         yield error
 
 
 def _is_cancellation(error: BaseException) -> bool:
-    return all(isinstance(leaf, trio.Cancelled) for leaf in _leaves(error))
+    return all(isinstance(leaf, trio.Cancelled) for leaf in leaves_of(error))
 
 
 def is_clock_mocked() -> bool:
@@ -174,6 +177,13 @@ async def preload(module: str) -> None:
         await trio.lowlevel.checkpoint()
     else:
         await off_loop(load, abandon_on_cancel=True)
+
+
+def create_private_file(path: Path) -> None:
+    """Make a database's file if it is not there, such that only the user can read it. It blocks."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _creating, suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
 
 
 def is_instance_of(value: object, module: str, class_name: str) -> bool:

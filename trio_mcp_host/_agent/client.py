@@ -4,7 +4,6 @@ import collections
 import contextlib
 import contextvars
 from collections.abc import AsyncIterable, AsyncIterator
-from types import TracebackType
 from typing import Annotated, Any, Self
 
 import attrs
@@ -41,14 +40,9 @@ class AgentClient:
         await self.connect()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool | None:
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
         block, self._block = self._block, None
-        return await block.__aexit__(kind, error, traceback) if block else None
+        return await block.__aexit__(*exc_info) if block else None
 
     async def connect(self, prompt: Prompt | None = None) -> None:
         """Enter without `async with`. The same task must `disconnect`, in the same cancel scope."""

@@ -15,7 +15,8 @@ from .._calls.toolset import Toolset
 from .._concurrency import hidden_nursery, preload
 from .._config.settings import Settings, read_settings
 from .._errors import ConfigError, HostError
-from .._facade.host import Host, read_servers, start_host
+from .._facade.host import Host, read_servers
+from .._host.fleet import open_fleet
 from .._host.shared import layer_hooks
 from .._policy.permissions import Allowances, Denials, PermissionMode, Reserved
 from .._policy.policy import Clause, Policy, ReadOnly, ServersWishes, Verdict
@@ -60,7 +61,8 @@ async def open_conversation(
         Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
         journal = await open_journal(options, settings.cwd)
         if host is None or opens_host:
-            host = await stack.enter_async_context(start_host(options, settings, configs, host))
+            opening = open_fleet(options, settings, configs, host._fleet if host else None)
+            host = Host(await stack.enter_async_context(opening))
         conversation = Conversation(
             host, options, settings, models, model, fallback, journal, output_format
         )

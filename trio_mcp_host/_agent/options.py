@@ -107,14 +107,14 @@ def _check_model_options(options: AgentOptions) -> None:
 
 def brings_servers(options: AgentOptions, fleet: Fleet) -> bool:
     """Whether a query on an open host has servers that no host above it was opened with."""
-    servers = options.mcp_servers
-    return bool(servers) and all(servers != theirs.mcp_servers for theirs in fleet.all_options())
+    servers, above = options.mcp_servers, fleet.shared.all_options
+    return bool(servers) and all(servers != theirs.mcp_servers for theirs in above)
 
 
 def on_shared_host(options: AgentOptions, fleet: Fleet) -> tuple[AgentOptions, Settings]:
     """Fill in the host's options. One that the open host cannot follow is not ignored."""
     fleet.check_open()
-    if options.model is None and any(getattr(o, "model", None) for o in fleet.all_options()):
+    if options.model is None and any(getattr(o, "model", None) for o in fleet.shared.all_options):
         logger.warning("the model given to open_host is not used; give it to each query")
     if brings_servers(options, fleet):
         return fleet.shared.for_child(options)
@@ -127,7 +127,7 @@ def _refuse_changes(options: AgentOptions, settings: Settings, fleet: Fleet) -> 
     """A query with no servers of its own may only repeat the options that govern the host's."""
     unset, hosts = HostOptions(), fleet.shared.settings
     for name in sorted(attrs.fields_dict(HostOptions).keys() - _PER_QUERY):
-        known = [getattr(theirs, name) for theirs in (unset, *fleet.all_options())]
+        known = [getattr(theirs, name) for theirs in (unset, *fleet.shared.all_options)]
         if getattr(options, name) not in (*known, getattr(hosts, name, None)):
             raise ConfigError(f"{name} has no effect on a host that is open; pass it to open_host")
     for name, (variable, _) in VARIABLES.items():

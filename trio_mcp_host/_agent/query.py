@@ -4,8 +4,7 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator
-from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import trio
@@ -104,14 +103,9 @@ class Query:
         await self._block.__aenter__()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool | None:
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
         assert self._block
-        return await self._block.__aexit__(kind, error, traceback)
+        return await self._block.__aexit__(*exc_info)
 
     def __aiter__(self) -> Self:
         return self

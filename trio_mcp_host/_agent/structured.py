@@ -107,15 +107,13 @@ class OutputFormat:
 
 
 def _read_schema(given: object) -> dict[str, Any]:
-    is_format = isinstance(given, Mapping) and given.get("type") == "json_schema"
-    schema = given.get("schema") if isinstance(given, Mapping) and is_format else None
-    if not isinstance(schema, Mapping):
-        raise ConfigError("output_format must be like {'type': 'json_schema', 'schema': {...}}")
-    try:
-        copy: dict[str, Any] = json.loads(json.dumps({**schema}, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"output_format's schema is not JSON: {error}") from None
-    return copy
+    match given:
+        case {"type": "json_schema", "schema": {**schema}}:
+            try:
+                return dict(json.loads(json.dumps(schema, allow_nan=False)))
+            except (TypeError, ValueError) as error:
+                raise ConfigError(f"output_format's schema is not JSON: {error}") from None
+    raise ConfigError("output_format must be like {'type': 'json_schema', 'schema': {...}}")
 
 
 def _check_references(schema: dict[str, Any]) -> None:

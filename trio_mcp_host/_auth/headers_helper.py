@@ -23,6 +23,11 @@ class HelperError(Exception):
     """The command gave no headers. The text never quotes its stdout."""
 
 
+def is_proxy_challenge(response: httpx2.Response) -> bool:
+    """An access proxy sends its challenge with a redirect. OAuth's library notices only a 401."""
+    return response.is_redirect and "www-authenticate" in response.headers
+
+
 class HeadersHelper(httpx2.Auth):
     """Runs the command once for a connection, and again when the server refuses its headers.
 
@@ -61,9 +66,7 @@ class HeadersHelper(httpx2.Auth):
             outgoing = await anext(flow)
             while True:
                 response = yield outgoing
-                refused = response.status_code in (401, 403) or (
-                    response.is_redirect and "www-authenticate" in response.headers
-                )
+                refused = response.status_code in (401, 403) or is_proxy_challenge(response)
                 if refused and may_rerun and outgoing.url == request.url:
                     may_rerun = False
                     if (fresh := await self.headers(refused=headers)) != headers:

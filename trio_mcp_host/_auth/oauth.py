@@ -20,7 +20,7 @@ from .._config.servers import ServerConfig
 from .._net.pool import Pool, diagnose
 from .._secrets import Redactor
 from .._transports.http.client import http_url, origin_of
-from .headers_helper import HeadersHelper, HelperError
+from .headers_helper import HeadersHelper, HelperError, is_proxy_challenge
 from .steps import Steps, TokenRequests, explain
 
 logger = logging.getLogger("trio_mcp_host")
@@ -185,11 +185,6 @@ def _challenge(header: str, url: str) -> oauth.Challenge | None:
     return oauth.Challenge.from_response(refusal, url)
 
 
-def _is_proxy_challenge(response: httpx2.Response) -> bool:
-    """An access proxy sends its challenge with a redirect. The library notices only a 401."""
-    return response.is_redirect and "www-authenticate" in response.headers
-
-
 class _Demand:
     """The scopes that a server has refused calls for, kept for a login in any process."""
 
@@ -230,7 +225,7 @@ class _Token(httpx2.Auth):
             outgoing = await anext(flow)
             while True:
                 response = yield outgoing
-                if _is_proxy_challenge(response):
+                if is_proxy_challenge(response):
                     response = httpx2.Response(401, headers=response.headers, request=outgoing)
                 outgoing = await flow.asend(response)
         except StopAsyncIteration:
@@ -310,6 +305,6 @@ class _OAuthPool(Pool):
         response = await super().handle_async_request(sent)
         # httpx's client logs a request's URL once it is answered, and a server's can hold a key.
         request.url = request.url.copy_with(path=self._redact(request.url.path), query=None)
-        if _is_proxy_challenge(response):
+        if is_proxy_challenge(response):
             response.status_code = 401
         return response

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,8 +64,8 @@ async def open_host(
     else:
         settings = read_settings(options)
     configs = await read_servers(options, settings)
-    async with start_host(options, settings, configs, parent) as host:
-        yield host
+    async with open_fleet(options, settings, configs, parent._fleet if parent else None) as fleet:
+        yield Host(fleet)
 
 
 async def read_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]:
@@ -76,17 +76,6 @@ async def read_servers(options: HostOptions, settings: Settings) -> list[ServerC
             await trio.lowlevel.checkpoint()
             return load_servers(options, settings)
     return await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
-
-
-@contextlib.asynccontextmanager
-async def start_host(
-    options: HostOptions,
-    settings: Settings,
-    configs: Sequence[ServerConfig],
-    parent: Host | None = None,
-) -> AsyncIterator[Host]:
-    async with open_fleet(options, settings, configs, parent._fleet if parent else None) as fleet:
-        yield Host(fleet)
 
 
 class Host:

@@ -3,11 +3,13 @@
 import attrs
 import trio
 
+from .._concurrency import preload
 from .._config.servers import ServerConfig
 from .._jsonrpc.failures import AuthNeeded
 from .._jsonrpc.transport import Endpoint
 from .._protocol.handshake import Greeting, HandshakeError, is_modern_error
 from .._secrets import Redactor
+from .._transports.in_process import LocalServer
 from .connection import Connection, choose_transport
 from .shared import Shared
 
@@ -18,6 +20,20 @@ class Dialer:
     _redact: Redactor
     _is_remote: bool
     connection: Connection | None = None  # The latest, in whatever state.
+
+    async def load_modules(self, config: ServerConfig) -> None:
+        """Load what the transport would load on first use, before any deadline starts."""
+        shared = self._shared
+        await choose_transport(config, shared.guard)
+        if config.instance is not None:
+            if not isinstance(config.instance, LocalServer):
+                await preload("anyio._backends._trio")
+        elif config.is_remote:
+            await preload("trio_mcp_host._net.connections")
+            if config.url.lower().startswith(("https:", "wss:")) and not shared.options.ssl_context:
+                from .._net.pool import load_default_ssl_context
+
+                await load_default_ssl_context(shared.settings.env)
 
     async def wait_clear(self) -> None:
         """An old process may hold a port or a lock that a new one needs."""
@@ -65,7 +81,6 @@ class Dialer:
             settings=self._shared.settings,
             redact=self._redact,
             max_message_size=self._shared.settings.max_message_size,
-            max_connections=self._shared.settings.max_connections,
             ssl_context=options.ssl_context,
             on_stderr=options.stderr,
         )

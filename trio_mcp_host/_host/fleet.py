@@ -93,13 +93,10 @@ class Fleet:
         sample = None if options.on_sampling == ours.on_sampling else options.on_sampling
         return {**self.answerers, **answerers_for(elicit, sample)}
 
-    def all_options(self) -> list[HostOptions]:
-        """This host's options, its parent's, and so on."""
-        return [self.shared.options, *(self.parent.all_options() if self.parent else ())]
-
     def denied_tools(self) -> frozenset[str]:
         """A host's `disallowed_tools` hold for all of its agents and its gateway's clients."""
-        return frozenset(rule for options in self.all_options() for rule in options._denied_tools())
+        every = self.shared.all_options
+        return frozenset(rule for options in every for rule in options._denied_tools())
 
     def start(self, config: ServerConfig) -> Supervisor:
         self.check_open()

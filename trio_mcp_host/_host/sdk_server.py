@@ -29,7 +29,7 @@ import trio
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
 from typing_extensions import ReadOnly, TypedDict, TypeVar, is_typeddict
 
-from .._concurrency import on_callers_loop
+from .._concurrency import leaves_of, on_callers_loop
 from .._errors import ConfigError
 from .._json import JsonObject
 from .._jsonrpc.codes import METHOD_NOT_FOUND
@@ -157,9 +157,8 @@ class ToolServer(LocalServer):
             copy: JsonObject = json.loads(
                 pydantic_core.to_json(content, by_alias=True, inf_nan_mode="null")
             )
-        except Exception as error:
-            while isinstance(error, ExceptionGroup):  # A nursery's own text says nothing.
-                error = error.exceptions[0]
+        except Exception as raised:
+            error = next(leaves_of(raised))  # A nursery's own text says nothing.
             # Its author needs to hear of it, but the text may hold a secret.
             frames = "".join(traceback.format_tb(error.__traceback__, limit=-3)).rstrip()
             logger.warning("tool %r raised %s:\n%s", name, type(error).__name__, frames)

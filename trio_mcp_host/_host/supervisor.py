@@ -21,7 +21,6 @@ from .._secrets import Redactor, public_config
 from . import restricted
 from .connection import CANCEL_LIMIT
 from .dialer import Dialer
-from .modules import load_transport_modules
 from .refreshing import RefreshPace
 from .retry import Schedule
 from .shared import Shared
@@ -211,7 +210,7 @@ class Supervisor:
             await self._load_modules(await self._shared.credentials.has_token(self.config))
 
     async def _load_modules(self, has_token: bool) -> None:
-        await load_transport_modules(self.config, self._shared)
+        await self._dialer.load_modules(self.config)
         await self._shared.credentials.load_modules(self.config, has_token)
         self._has_modules = True
 

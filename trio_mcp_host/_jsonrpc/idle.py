@@ -52,10 +52,9 @@ class IdleWatch:
             self._watcher.unpark()
 
     @contextlib.contextmanager
-    def paused(self, requests: Iterable[int] | None = None) -> Iterator[None]:
-        """Stop the clocks of these requests, or of all, while the server waits for our answer."""
-        numbers = self._timers if requests is None else requests
-        timers = [self._timers[number] for number in numbers if number in self._timers]
+    def paused(self, requests: Iterable[int]) -> Iterator[None]:
+        """Stop the clocks of these requests while the server waits for our answer."""
+        timers = [self._timers[number] for number in requests if number in self._timers]
         for timer in timers:
             timer.pauses += 1
             if timer.pauses == 1:

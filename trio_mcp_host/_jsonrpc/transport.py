@@ -47,7 +47,6 @@ class Endpoint:
     settings: Settings
     redact: Redactor
     max_message_size: int
-    max_connections: int
     ssl_context: ssl.SSLContext | None = None
     on_stderr: Callable[[str], object] | None = None
 

@@ -13,7 +13,7 @@ import attrs
 
 from .._errors import ConfigError
 from .._tools.info import ToolInfo
-from .._tools.names import could_belong_to, joined, legal
+from .._tools.names import could_belong_to, prefixes_of
 from .._tools.view import View
 from .patterns import RuleList, matches
 from .policy import Clause, Policy, Verdict, whole_server
@@ -53,7 +53,7 @@ class Reserved(Clause):
     name: str
 
     def judge(self, tool: ToolInfo) -> Verdict:
-        names = tool.name, *(prefix + tool.tool for prefix in _prefixes(tool.server))
+        names = tool.name, *(prefix + tool.tool for prefix in prefixes_of(tool.server))
         return Verdict.HIDE if self.name in names else Verdict.ALLOW
 
 
@@ -113,14 +113,9 @@ def _readings(rule: str, server: str) -> list[str]:
     """The rule as a pattern for the tools of `server`, if it can be read as one."""
     return [
         "*" if f"{rule}__" == prefix else rule.removeprefix(prefix)
-        for prefix in _prefixes(server)
+        for prefix in prefixes_of(server)
         if f"{rule}__" == prefix or (rule.startswith(prefix) and rule != prefix)
     ]
-
-
-@functools.lru_cache(maxsize=1024)
-def _prefixes(server: str) -> tuple[str, ...]:
-    return tuple({joined(server, ""), joined(legal(server), "")})
 
 
 def _spans_servers(rule: str) -> bool:
@@ -144,7 +139,7 @@ def _rule_list(rules: list[tuple[str, Verdict]], prefixes: tuple[str, ...] = (""
 def _denials_for(rules: frozenset[str], server: str) -> Policy:
     own = [(pattern, Verdict.HIDE) for rule in rules for pattern in _readings(rule, server)]
     spanning = [(rule, Verdict.HIDE) for rule in _spanning(rules)]
-    lists = _rule_list(own), _rule_list(spanning, _prefixes(server))
+    lists = _rule_list(own), _rule_list(spanning, prefixes_of(server))
     return Policy(tuple(each for each in lists if each.rules))
 
 

@@ -8,7 +8,7 @@ import attrs
 
 from .._concurrency import map_with_checkpoints
 from .info import ToolInfo
-from .names import Names, contested, readings
+from .names import Names, contested, prefixes_of
 from .search import Index
 from .view import ToolList, View
 
@@ -71,12 +71,13 @@ class Catalogue:
         """By issued name or, failing that, as its server spells it."""
         if tool := self.tools.get(name):
             return tool
-        lists = self.view.by_server
         found = (
-            lists[server].by_original_name.get(rest)
-            for server, rest in readings([name], lists)[name]
+            tools.by_original_name.get(name.removeprefix(prefix))
+            for server, tools in self.view.by_server.items()
+            for prefix in prefixes_of(server)
+            if name.startswith(prefix)
         )
-        return next(filter(None, found), None)
+        return min(filter(None, found), key=lambda tool: len(tool.server), default=None)
 
     async def put(self, server: str, entries: Sequence[Entry], *, always_load: bool) -> bool:
         """Replace a server's tools with `entries`, which are repaired and have distinct names.

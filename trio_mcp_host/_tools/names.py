@@ -1,6 +1,7 @@
 """The names under which tools are offered to a model."""
 
 import collections
+import functools
 import hashlib
 import json
 import re
@@ -11,8 +12,6 @@ from .info import ToolInfo
 MAX_LENGTH = 64
 MAX_WITHDRAWN = 10_000
 _KEPT = 55  # Of a name that gets a hash.
-_MAX_PREFIX = 2000
-_SEPARATOR = re.compile(r"(?=__)")
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -22,6 +21,12 @@ def legal(text: str) -> str:
 
 def joined(server: str, tool: str) -> str:
     return f"mcp__{server}__{tool}"
+
+
+@functools.lru_cache(maxsize=1024)
+def prefixes_of(server: str) -> tuple[str, ...]:
+    """`mcp__<server>__`, with the server's name as it is given and as it is issued."""
+    return tuple({joined(server, ""), joined(legal(server), "")})
 
 
 def could_belong_to(name: str, server: str) -> bool:
@@ -38,22 +43,6 @@ def issued_part(tool: ToolInfo) -> str:
 def spellings(tool: ToolInfo) -> set[str]:
     """What may follow the server's name in a rule about the tool."""
     return {tool.tool, legal(tool.tool), issued_part(tool)}
-
-
-def readings(names: Iterable[str], servers: Iterable[str]) -> dict[str, list[tuple[str, str]]]:
-    """For each name, the ways to read it as `mcp__<server>__<rest>`: the server and the rest."""
-    spelt_as: dict[str, list[str]] = {}
-    for server in servers:
-        for spelling in {server, legal(server)}:
-            spelt_as.setdefault(f"mcp__{spelling}", []).append(server)
-    return {
-        name: [
-            (server, name[separator.start() + 2 :])
-            for separator in _SEPARATOR.finditer(name[:_MAX_PREFIX])
-            for server in spelt_as.get(name[: separator.start()], ())
-        ]
-        for name in names
-    }
 
 
 class Names:

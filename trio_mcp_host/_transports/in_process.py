@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._concurrency import callers_loop, is_instance_of, on_callers_loop, preload
+from .._concurrency import callers_loop, is_instance_of, leaves_of, on_callers_loop, preload
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost
 from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
@@ -60,9 +60,7 @@ class InProcessTransport(QueueingTransport):
                 )
                 nursery.cancel_scope.cancel()
         except* Exception as group:
-            error: Exception = group
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
+            error = next(leaves_of(group))
             crash = ConnectionLost(f"it raised {type(error).__name__}: {error}")
             lost = error if isinstance(error, ConnectionLost) else crash
         finally:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
 
-from ..._concurrency import ForkSafeLock, off_loop, preload, require_trio
+from ..._concurrency import create_private_file, off_loop, preload, require_trio
 from ..._errors import SessionStoreError
 from ..._marks import runs_on_trio
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
@@ -41,9 +41,6 @@ _SCHEMA = (
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
 _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
-
-# Closing any descriptor of a file drops all of the process's locks on it.
-_creating = ForkSafeLock()
 
 
 @runs_on_trio
@@ -139,7 +136,7 @@ class SqliteSessionStore:
 
             try:
                 if creates:
-                    self._create_file()
+                    create_private_file(self.path)
                 elif not self.path.exists():
                     return if_empty
                 connection = sqlite3.connect(self.path, timeout=_LOCK_TURN, isolation_level=None)
@@ -159,11 +156,6 @@ class SqliteSessionStore:
             with contextlib.suppress(BlockingIOError):
                 return await off_loop(attempt, abandon_on_cancel=True)
         raise SessionStoreError(f"cannot use {self.path}: another process keeps it locked")
-
-    def _create_file(self) -> None:
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _creating, contextlib.suppress(FileExistsError):
-            self.path.touch(mode=0o600, exist_ok=False)
 
     def _has_schema(self, database: "sqlite3.Connection", creates: bool) -> bool:
         [owner], [version] = (

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ..._concurrency import ForkSafeLock
+from ..._concurrency import create_private_file
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -23,9 +23,6 @@ _LOCK_WAIT = 1.0
 _SCHEMA = """CREATE TABLE IF NOT EXISTS vectors (
     id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, vector BLOB NOT NULL, crc32 INTEGER NOT NULL
 )"""
-
-# Closing any descriptor of a file drops all of the process's locks on it.
-_creating = ForkSafeLock()
 
 
 class VectorFile:
@@ -61,9 +58,7 @@ class VectorFile:
 
     def _transact(self, work: Callable[[sqlite3.Connection], None]) -> None:
         try:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with _creating, contextlib.suppress(FileExistsError):
-                self._path.touch(mode=0o600, exist_ok=False)
+            create_private_file(self._path)
             connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT)
             with contextlib.closing(connection) as database, database:
                 database.execute("PRAGMA synchronous = OFF")

@@ -71,7 +71,7 @@ class PostingTransport(Transport):
         self._http = HttpClient(endpoint)
         self._context = contextvars.copy_context()
         self._nursery: trio.Nursery | None = None
-        self._queue = FairQueue(endpoint.max_connections)
+        self._queue = FairQueue(endpoint.settings.max_connections)
         self._queued: dict[int, Exchange] = {}
         self._requests: dict[int, Exchange] = {}  # Those that are out of the queue.
         self._notices: dict[Exchange, trio.Event] = {}  # Each is set when its notice is done with.
