@@ -16,7 +16,9 @@ from ._bridge import exports
 from ._bridge.crossing import BlockingCrossing, block
 from ._bridge.proxies import ClientProxy, ContextProxy, HostProxy, IteratorProxy, QueryProxy, call
 from .types import *  # noqa: F403
-from .types import AgentOptions, HostOptions, Message
+from .types import AgentOptions as AgentOptions
+from .types import HostOptions as HostOptions
+from .types import Message as Message
 
 P = ParamSpec("P")
 T = TypeVar("T")

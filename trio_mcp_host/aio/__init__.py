@@ -15,7 +15,9 @@ from .._bridge import exports
 from .._bridge.crossing import AsyncioCrossing
 from .._bridge.proxies import ClientProxy, HostProxy, QueryProxy
 from ..types import *  # noqa: F403
-from ..types import AgentOptions, HostOptions, Message
+from ..types import AgentOptions as AgentOptions
+from ..types import HostOptions as HostOptions
+from ..types import Message as Message
 from . import models as models
 from . import types as types
 from ._forms import Context, Items, awaited, method, on_either_loop, on_own_trio, watcher
