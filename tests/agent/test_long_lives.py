@@ -128,7 +128,7 @@ def test_no_request_is_refused_and_no_call_is_lost(turns, lives):
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     stored = [json.loads(entry) for entries in store.lists.values() for entry in entries]
     results = [
-        str(e["content"]) for e in {e["uuid"]: e for e in stored}.values() if "tool_use_id" in e
+        str(e["content"]) for e in {e["uuid"]: e for e in stored}.values() if e["type"] == "result"
     ]
     written = sum("Written." in text for text in results)
     assert written <= len(ran) <= written + sum("may have run" in text for text in results)

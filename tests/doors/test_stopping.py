@@ -131,7 +131,8 @@ async def test_a_program_that_ends_with_a_host_open(main, left):
     """`asyncio.run` stops it on the way out. Otherwise, the interpreter's exit does."""
     async with python_process(PROGRAM, main) as (process, heard):
         await process.wait()
-    said = [line for line in heard.lines if line.split()[0] not in ("pids", "EOF", "TERM")]
+    # Two servers write to the same stream, and a line's end may come apart from its text.
+    said = [line for line in heard.lines if line and not line.startswith(("pids", "EOF", "TERM"))]
     assert (process.returncode, said) == (0, [f"left {left}"])
     assert heard.pids
     await wait_gone(*heard.pids)

@@ -105,7 +105,8 @@ async def kill_and_resume(api, folder, fatal):
     assert len(ran) == len(set(ran))
     assert all(json.dumps(content) in told for content in stored[1:])
     for who, text in zip("ab", told, strict=True):
-        assert "may have run" in text or (f"paid {who}" in text and who in ran)
+        if "may have run" not in text:
+            assert (f"paid {who}" if who in ran else "it did not run") in text
     assert len(blocks_in(messages, "thinking")) == sum(m["role"] == "assistant" for m in messages)
     return done.returncode != 0
 

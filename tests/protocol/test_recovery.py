@@ -35,7 +35,8 @@ async def test_calls_that_find_it_uninitialized_share_one_new_handshake(autojump
             for _ in range(5):
                 nursery.start_soon(call, host)
     assert len(ran) == 5
-    assert len(server.seen("initialize")) == len(server.seen("logging/setLevel")) == 2
+    assert len(server.seen("initialize")) == 2
+    assert server.seen("logging/setLevel") == [{"level": "info"}] * 2
 
 
 async def test_a_call_that_may_have_run_is_not_sent_again_but_the_next_one_works(autojump_clock):

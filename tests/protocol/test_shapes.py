@@ -58,6 +58,11 @@ VALUES = st.recursive(
 thorough = settings(max_examples=max(300, settings().max_examples))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def classes_are_loaded():
+    trio.run(results.load)
+
+
 def containers(value):
     if isinstance(value, dict | list):
         yield value
@@ -116,7 +121,9 @@ def test_any_call_result_is_mended(result):
 def test_any_resource_is_mended(result):
     mended = trio.run(repair.resource_result, result, "r:a")
     assert len(trio.run(results.resource_result, mended).contents) == len(mended["contents"])
-    assert content.of_resource(mended)
+    assert content.of_result(
+        {"content": [{"type": "resource", "resource": r} for r in mended["contents"]]}
+    )
 
 
 @thorough

@@ -88,7 +88,9 @@ class Link:
         """From revision 2026-07-28 the level travels in each request's `_meta` instead."""
         if self.options.on_log and self.agreement.offers("logging") and not self.is_modern:
             with contextlib.suppress(Fault), trio.move_on_after(1):
-                await self._send_once("logging/setLevel", {"level": self.options.log_level})
+                await self._send_once(
+                    "logging/setLevel", {"level": self.endpoint.settings.log_level}
+                )
 
     async def read_tools(
         self, send: Callable[..., Awaitable[JsonObject]]
@@ -149,7 +151,7 @@ class Link:
         if "_meta" in params:
             meta = params["_meta"] | meta
         if self.options.on_log:
-            meta.setdefault(f"{envelope.PREFIX}logLevel", self.options.log_level)
+            meta.setdefault(f"{envelope.PREFIX}logLevel", self.endpoint.settings.log_level)
         is_http = self.endpoint.config.type == "http"
         headers = envelope.modern_headers(method, params, self._mirrors) if is_http else {}
         return params | {"_meta": meta}, headers
