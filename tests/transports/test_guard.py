@@ -143,6 +143,41 @@ async def test_a_fork_in_the_middle_of_a_spawn_does_not_hold_it_up():
     assert heard.lines == ["status connected"]
 
 
+SPAWN_DURING_FORK = """
+import os, subprocess, threading, time, warnings
+
+warnings.simplefilter("ignore", DeprecationWarning)  # It has threads.
+is_forking, is_spawning, fork_exec = threading.Event(), threading.Event(), subprocess._fork_exec
+# Hooks run in reverse order, so this one delays the fork after ours, as a slow import would.
+os.register_at_fork(before=lambda: (is_forking.set(), is_spawning.wait(0.5)))
+
+from tests.support.stdio_server import entry
+from trio_mcp_host.sync import HostOptions, open_host
+
+def slowly(*arguments):
+    is_spawning.set()
+    time.sleep(0.25)
+    return fork_exec(*arguments)
+
+subprocess._fork_exec = slowly
+with open_host(HostOptions(mcp_servers={"s": entry()}, lazy=True, startup_wait=0)) as host:
+    starter = threading.Thread(target=lambda: (is_forking.wait(), host.wait_ready("s")))
+    starter.start()
+    until_closed, to_copy = os.pipe()
+    if not os.fork():
+        os.close(to_copy), os.read(until_closed, 1), os._exit(0)
+    starter.join(15)
+    print("status", host.servers["s"].status)
+    os.close(to_copy)
+"""
+
+
+async def test_no_spawn_begins_while_a_fork_is_under_way():
+    async with python_process(SPAWN_DURING_FORK) as (process, heard):
+        await process.wait()
+    assert heard.lines == ["status connected"]
+
+
 async def test_a_fork_that_stops_its_copy_of_the_host_leaves_the_parents_alone():
     then = """
 import warnings; warnings.simplefilter("ignore", DeprecationWarning)  # It has threads.

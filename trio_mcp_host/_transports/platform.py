@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,16 +87,28 @@ _GUARD_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT"
 # The processes that this one started. A fork has none: they are not its to signal or write to.
 _children: weakref.WeakSet[trio.Process] = weakref.WeakSet()
 _spawns: dict[threading.Event, int] = {}  # Those under way, and the thread of each one's loop.
+_forks: dict[int, threading.Event] = {}  # Those under way, by the thread that makes each one.
 
 
-@contextlib.contextmanager
-def _spawning() -> Iterator[None]:
-    _spawns[done := threading.Event()] = threading.get_ident()
-    try:
-        yield
-    finally:
-        _spawns.pop(done, None)
-        done.set()
+async def _spawn(command: Sequence[str], **options: Any) -> trio.Process:
+    """Start a process in a session of its own, at a time when no thread forks."""
+    while True:
+        # Noted before the look at `_forks`, so that a fork and a spawn never miss each other.
+        _spawns[done := threading.Event()] = threading.get_ident()
+        try:
+            if not (forks := list(_forks.values())):
+                process = await trio.lowlevel.open_process(
+                    command, start_new_session=True, **options
+                )
+                _children.add(process)
+                return process
+        finally:
+            _spawns.pop(done, None)
+            done.set()
+        # The spawns that the fork waits for need the default limiter's threads.
+        await trio.to_thread.run_sync(
+            forks[0].wait, FORK_WAIT, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+        )
 
 
 class _GuardProcess:
@@ -113,8 +125,7 @@ class _GuardProcess:
         """Have `folder` deleted if the host is killed. It takes the place of any earlier one."""
         if not is_clock_mocked():  # That clock would jump while the process starts.
             self._folder = folder
-            with _spawning():
-                await self._start()
+            await self._start()
             async with self._starting:
                 await self._tell_folder()
 
@@ -157,20 +168,16 @@ async def _open_guard() -> trio.Process | None:
     cause: str | None = "there is no interpreter for it"
     for command in GUARD_COMMANDS:
         try:
-            process = await trio.lowlevel.open_process(
+            return await _spawn(
                 [*command, "trio-mcp-host-guard"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env={name: os.environ[name] for name in _GUARD_VARIABLES if name in os.environ},
                 cwd=os.sep,
-                start_new_session=True,
             )
         except OSError as error:
             cause = error.strerror
-        else:
-            _children.add(process)
-            return process
     logger.warning(
         "no guard could be started (%s): saved results and servers may outlive a killed host", cause
     )
@@ -184,12 +191,8 @@ if sys.platform != "win32":
             self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
         ) -> trio.Process:
             """Start a server in a process group of its own. The caller must `release` it."""
-            with _spawning():
-                await self._start()
-                process = await trio.lowlevel.open_process(
-                    command, env=env, cwd=cwd, start_new_session=True, **_PIPES
-                )
-                _children.add(process)
+            await self._start()
+            process = await _spawn(command, env=env, cwd=cwd, **_PIPES)
             self._groups.add(process.pid)
             self._tell("add", process.pid)
             return process
@@ -208,10 +211,15 @@ if sys.platform != "win32":
 
         A spawn cannot finish while its own loop is here, but its worker thread's part can.
         """
+        _forks[threading.get_ident()] = threading.Event()
         began = time.monotonic()
         for done, thread in list(_spawns.items()):
             limit = SPAWN_TIME if thread == threading.get_ident() else FORK_WAIT
             done.wait(began + limit - time.monotonic())
+
+    def _resume_spawns() -> None:
+        if fork := _forks.pop(threading.get_ident(), None):
+            fork.set()
 
     def _let_go_after_fork() -> None:
         """A copy of the host would hold our pipes open, and so hide our exit from their readers."""
@@ -221,8 +229,11 @@ if sys.platform != "win32":
                     os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
         _children.clear()
         _spawns.clear()
+        _forks.clear()
 
-    os.register_at_fork(before=_wait_for_spawns, after_in_child=_let_go_after_fork)
+    os.register_at_fork(
+        before=_wait_for_spawns, after_in_parent=_resume_spawns, after_in_child=_let_go_after_fork
+    )
 
     async def _reap_orphans(group: int) -> None:
         """As PID 1 of a container, we inherit a dead server's children. They have been killed."""
