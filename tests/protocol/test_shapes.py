@@ -208,3 +208,10 @@ def test_an_answer_must_fit_its_question():
     assert is_answer("elicitation/create", {"action": "decline"})
     assert not is_answer("elicitation/create", {"action": "accept", "content": {"a": {}}})
     assert not is_answer("sampling/createMessage", {"action": "decline"})
+
+
+@pytest.mark.parametrize("spelling", ["on", "OFF", "t", "f", "y", "n", "1", "No", 1.0, 0, True])
+def test_a_boolean_may_be_spelled_as_the_classes_allow(spelling):
+    prompt = {"name": "p", "arguments": [{"name": "a", "required": spelling}]}
+    [argument] = shapes.PROMPT(prompt, drop_invalid=True)["arguments"]
+    assert argument["required"] is types.Prompt.model_validate(prompt).arguments[0].required

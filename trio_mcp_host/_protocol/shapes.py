@@ -15,6 +15,8 @@ from .._json import JsonObject
 Reader: TypeAlias = Callable[[Any], Any]
 
 MAX_CHOICES = 1000  # In one answer to a form. `mcp.types` refuses more.
+_TRUE = (True, "true", "t", "yes", "y", "on", "1")
+_FALSE = (False, "false", "f", "no", "n", "off", "0")
 
 
 class Shape:
@@ -59,7 +61,7 @@ def _where(is_valid: Callable[[Any], bool]) -> Reader:
     return read
 
 
-def _one_of(*choices: str) -> Reader:
+def _one_of(*choices: object) -> Reader:
     return _where(lambda value: value in choices)
 
 
@@ -105,8 +107,7 @@ def _fraction(value: object) -> float:
 
 
 def _boolean(value: object) -> bool:
-    word = str(value).lower() if isinstance(value, str | int) else ""
-    return _one_of("true", "yes", "1", "false", "no", "0")(word) in ("true", "yes", "1")
+    return _one_of(*_TRUE, *_FALSE)(value.lower() if isinstance(value, str) else value) in _TRUE
 
 
 def is_form_value(value: object) -> bool:
