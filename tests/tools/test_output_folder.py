@@ -145,3 +145,16 @@ async def test_a_killed_host_leaves_no_file(tmp_path, number, setting):
             while await path.parent.exists():  # noqa: ASYNC110  # Nothing announces it.
                 await trio.sleep(0.01)
     assert os.listdir(odd) == ["bystander"]
+
+
+async def test_a_save_that_hangs_does_not_keep_the_folder(autojump_clock, nursery):
+    async def watch(path):
+        watched.append(path)
+        await trio.sleep_forever()
+
+    watched = []
+    folder = OutputFolder(None, watch)
+    nursery.start_soon(folder.save, "t", "text", {})
+    await trio.sleep(1)
+    await folder.aclose()
+    assert not watched[0].exists()

@@ -218,7 +218,8 @@ class Toolset:
         if hooks.layers:
             said = await consent.fire(hooks, "PreToolUse", call)
             call = consent.with_arguments(call, said.arguments)._replace(hooks_said=said)
-        call = await self._approved(call)
+        if self._needs_approval(call):
+            call = await self._approved(call)
         # Unless it is denied after all, the call now ends in exactly one of two events.
         began = trio.current_time()
 
@@ -227,7 +228,8 @@ class Toolset:
             return (await consent.fire(hooks, event, call, duration_ms=duration, **fields)).result
 
         try:
-            call = await self._still_approved(call)
+            if hooks.layers or call.is_approved:  # Otherwise no time has passed since `find`.
+                call = await self._still_approved(call)
             if span:
                 span.note_arguments(call.arguments)
             if self.caller.on_start:
@@ -260,13 +262,10 @@ class Toolset:
         return consent.needs_approval(call, self.policy.judge(call.tool))
 
     async def _approved(self, call: Call) -> Call:
-        if self._needs_approval(call):
-            async with self.caller.approver.turn if self.caller.approver else nullcontext():
-                # The answer before this one may have cancelled the caller, or changed its policy.
-                await trio.lowlevel.checkpoint_if_cancelled()
-                if self._needs_approval(call):
-                    return await consent.approved(self.caller, call)
-        return call
+        async with self.caller.approver.turn if self.caller.approver else nullcontext():
+            # The answer before this one may have cancelled the caller, or changed its policy.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return await consent.approved(self.caller, call) if self._needs_approval(call) else call
 
     async def _still_approved(self, call: Call) -> Call:
         """An answer may take hours, in which the tool or the policy may have changed."""
@@ -294,7 +293,8 @@ class Toolset:
             # reconnected with a new list, or the policy may have changed.
             if self.caller.policy.clauses:
                 tool = self.fleet.catalogue.tools.get(call.name)
-                if tool is None or self._needs_approval(self._with_tool(call, tool)):
+                now = call if tool is call.tool else tool and self._with_tool(call, tool)
+                if not now or self._needs_approval(now):
                     raise call.denied(f"{call.name} did not run: it has changed. Call it again.")
             return methods.call_tool(session, call.tool.tool, call.arguments, origin)
 
@@ -337,7 +337,7 @@ class Toolset:
         if caller.answerers:
             answerers = {**answerers, **caller.answerers}
         # A server's own process has no queue, so there the user matters only to a question.
-        matters = server.config.is_remote or answerers or self.fleet.takes_questions
+        matters = server.is_remote or answerers or self.fleet.takes_questions
         user = caller.user or (guess_user(self.fleet, answerers) if matters else ANYBODY)
         return Origin(
             user=user.identity,

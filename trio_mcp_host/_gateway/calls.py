@@ -7,7 +7,7 @@ from typing import TypeAlias
 import attrs
 
 from .._calls import local, reads
-from .._calls.caller import Approver, User
+from .._calls.caller import Approver, Caller, User
 from .._calls.hooks import Hooks
 from .._calls.toolset import DETAIL, LocalTool, Toolset
 from .._errors import CallError, HostError
@@ -39,8 +39,8 @@ class Calls:
 
     def _toolset(self, request: Request, user: User, ask: Ask, on_progress: OnProgress) -> Toolset:
         fleet, relays = self._offer.toolset.fleet, Relay.all_for(request, ask)
-        caller = attrs.evolve(
-            self._offer.toolset.caller,
+        caller = Caller(
+            policy=self._offer.toolset.caller.policy,
             hooks=Hooks(fleet.shared.hooks, fleet.shared.settings.cwd),
             user=user,
             approver=Approver(partial(ask_for_consent, relays["elicitation"])),
@@ -48,8 +48,9 @@ class Calls:
             on_progress=on_progress if request.wants_progress else None,
             meta=request.meta_for_server or None,
         )
-        searching = self._search.local_tools(request) if self._search else []
-        return Toolset(fleet, caller, [reads.READ_RESOURCE, reads.GET_PROMPT, *searching])
+        if request.method != "tools/call":
+            return Toolset(fleet, caller, [reads.READ_RESOURCE, reads.GET_PROMPT])
+        return Toolset(fleet, caller, self._search.local_tools(request) if self._search else ())
 
     async def call_tool(self, request: Request, toolset: Toolset) -> JsonObject:
         name = field(request.params, "name", str)

@@ -48,7 +48,7 @@ async def request(
                         raise await _error(server, what, fault, session) from None
                     session = None
                 else:
-                    server.note_answer()
+                    server.has_answered = True
                     return result
     finally:
         server.end_request(is_call=is_call)

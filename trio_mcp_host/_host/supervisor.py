@@ -36,6 +36,7 @@ REFRESH_TRIES = 3
 class Supervisor:
     def __init__(self, config: ServerConfig, shared: Shared) -> None:
         self.config = config
+        self.is_remote = config.is_remote
         self.redact = Redactor(config, shared.settings.env)
         self.call_timeout, self.idle_timeout = shared.settings.call_limits(config)
         error = self.redact(config.error) if config.error else None
@@ -66,7 +67,7 @@ class Supervisor:
         self._attempt: trio.CancelScope | None = None
         self._is_loading = False  # An attempt is waiting for our imports, and has no deadline yet.
         self._has_modules = False  # Those that the next attempt needs.
-        self._answered = False
+        self.has_answered = False  # If so, this connection was not one that died at birth.
         # Stopping a server that runs in process would free nothing.
         self._idle_stop = None if config.type == "sdk" else shared.options.idle_stop
         self._last_call = 0.0
@@ -125,10 +126,6 @@ class Supervisor:
         if self._idle_stop:
             self._last_call = trio.current_time() if is_call else self._last_call
             self._requests_done.unpark()
-
-    def note_answer(self) -> None:
-        """It has answered a request, so this connection was not one that died at birth."""
-        self._answered = True
 
     def note_challenge(self, fault: Fault | None) -> None:
         self.challenge = fault.challenge if isinstance(fault, AuthNeeded) else None
@@ -268,12 +265,12 @@ class Supervisor:
             except Fault as error:
                 fault, step = error, schedule.after_failure(error)
             else:
-                since, self._answered = trio.current_time(), False
+                since, self.has_answered = trio.current_time(), False
                 with session_duration(self.config, session.agreement.version) as measured:
                     fault = await self._stay_connected(session)
                     measured["error.type"] = None if fault.kind == "closed" else fault.kind
                 lasted = trio.current_time() - since
-                step = schedule.after_drop(fault, lasted=lasted, answered=self._answered)
+                step = schedule.after_drop(fault, lasted=lasted, answered=self.has_answered)
             # A command has shown its own status, which must not be overwritten.
             await trio.lowlevel.checkpoint_if_cancelled()
             connection = self._dialer.connection

@@ -35,7 +35,7 @@ async def call_tool(
             result = await Task(session, origin).follow(result)
         if "resultType" in result:
             finished(result)
-    return await repair.call_result(result)
+    return repair.usual_call_result(result) or await repair.call_result(result)
 
 
 async def read_resource(session: Session, uri: str, origin: Origin) -> JsonObject:

@@ -81,19 +81,20 @@ def tool(entry: object) -> JsonObject:
     return fields | {"inputSchema": schema}
 
 
+def usual_call_result(result: JsonObject) -> JsonObject | None:
+    """A short cut for a result of one block, as nearly all are. `call_result` agrees with it."""
+    blocks = result.get("content")
+    if not (type(blocks) is list and len(blocks) == 1 and result.keys() <= _USUAL_CALL_FIELDS):
+        return None
+    fields: JsonObject = {"content": [block(blocks[0])], "isError": result.get("isError") in _TRUE}
+    if (structured := result.get("structuredContent")) is not None:
+        fields["structuredContent"] = structured
+    return fields
+
+
 async def call_result(result: JsonObject) -> JsonObject:
     """It always has `content` and `isError`."""
-    blocks = result.get("content")
-    if type(blocks) is list and len(blocks) == 1 and result.keys() <= _USUAL_CALL_FIELDS:
-        # A short cut for nearly every call. The rest of this function agrees with it.
-        fields: JsonObject = {
-            "content": [block(blocks[0])],
-            "isError": result.get("isError") in _TRUE,
-        }
-        if (structured := result.get("structuredContent")) is not None:
-            fields["structuredContent"] = structured
-        return fields
-    blocks = as_list(blocks)
+    blocks = as_list(result.get("content"))
     fields = _other_fields(result, "is_error", "structuredContent")
     if (structured := result.get("structuredContent")) is not None:
         fields["structuredContent"] = structured

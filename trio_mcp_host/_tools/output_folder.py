@@ -64,9 +64,11 @@ class OutputFolder:
     async def aclose(self) -> None:
         self._closed = True
         with trio.move_on_after(CLOSE_WAIT, shield=True):
-            async with self._lock:
-                if (folder := self._temporary) and self._owner == os.getpid():
-                    await off_loop(lambda: shutil.rmtree(folder, ignore_errors=True))
+            async with self._lock:  # A save that is under way may yet make the folder.
+                pass
+        if (folder := self._temporary) and self._owner == os.getpid():
+            with trio.move_on_after(CLOSE_WAIT, shield=True):
+                await off_loop(lambda: shutil.rmtree(folder, ignore_errors=True))
 
     # The rest runs in threads.
 

@@ -158,6 +158,8 @@ def definition_text(definition: Mapping[str, Any]) -> str:
 
 def without_oldest_images(entries: Sequence[Entry]) -> dict[str, list[Block]]:
     """What a revision must replace to keep a request within the APIs' limits on images."""
+    if not any(_images(entries)):
+        return {}
     entries = revised(entries)
     sizes = [len(block["source"].get("data", "")) for block in _images(entries)]
     count = 0

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hmac
 import ipaddress
 import secrets
@@ -52,6 +53,7 @@ _HEADERS_OF_STATUS = {
 }
 
 
+@functools.lru_cache(maxsize=16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -59,6 +61,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+@functools.lru_cache(maxsize=16)  # Nearly every request has the same one.
 def _host_in(text: str) -> str:
     """The name or address in `host`, `host:port` or a URL."""
     with contextlib.suppress(ValueError):

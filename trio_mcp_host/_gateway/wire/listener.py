@@ -65,6 +65,7 @@ class _Connection:
         self.is_idle = False
         self._socket = socket
         self._address = socket.getsockname()[:2]
+        self._peer: object = None  # Asked for late, since that fails if the client has gone.
         self._http = h11.Connection(h11.SERVER, MAX_HEAD_SIZE)
         self._unsent = bytearray()
         self._is_head = False
@@ -83,6 +84,7 @@ class _Connection:
         if not isinstance(request, h11.Request):
             return None
         self._is_head = request.method == b"HEAD"
+        self._peer = self._peer or self._socket.getpeername()[:2]
         path, _, query = request.target.partition(b"?")
         return {
             "type": "http",
@@ -91,7 +93,7 @@ class _Connection:
             "query_string": query,
             "headers": request.headers,
             "server": self._address,
-            "client": self._socket.getpeername()[:2],
+            "client": self._peer,
         }
 
     async def _next_event(self) -> object:
