@@ -106,6 +106,7 @@ def blocks_in(*ways):
 )
 def test_any_call_result_is_mended(result):
     mended = trio.run(repair.call_result, result)
+    assert repair.usual_call_result(result) in (None, mended)
     built = trio.run(results.call_result, mended)
     assert [block.type for block in built.content] == [b["type"] for b in mended["content"]]
     assert built.is_error is mended["isError"]
