@@ -133,11 +133,11 @@ def leave_trace() -> None:
 
 
 def trace_fields() -> dict[str, str]:
-    """`traceparent` and its kin, for a request's `_meta`."""
-    from opentelemetry import propagate
+    """`traceparent` and its kin, for a request's `_meta`. Baggage may name users: it stays out."""
+    from opentelemetry import baggage, propagate
 
     fields: dict[str, str] = {}
-    propagate.inject(fields)
+    propagate.inject(fields, baggage.clear())
     return fields
 
 

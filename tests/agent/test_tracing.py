@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import trio
-from opentelemetry import metrics, trace
+from opentelemetry import baggage, context, metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -227,6 +227,18 @@ async def test_a_traceparent_in_meta_is_the_parent_when_no_span_is_current(sdk, 
     [span] = sdk.named("tools/call echo")
     assert (span.parent.span_id, span.parent.is_remote) == (int("b" * 16, 16), True)
     assert server.meta["traceparent"].startswith(f"00-{'a' * 32}-{span.context.span_id:016x}")
+
+
+async def test_baggage_reaches_a_server_only_if_it_is_passed(sdk, autojump_clock):
+    token = context.attach(baggage.set_baggage("user", "ann"))
+    try:
+        async with hosting(server := Listening()) as host:
+            await host.call_tool("mcp__s__echo", {"text": ""})
+            assert "traceparent" in server.meta and "ann" not in str(server.meta)
+            await host.call_tool("mcp__s__echo", {"text": ""}, meta={"baggage": "tier=gold"})
+            assert server.meta["baggage"] == "tier=gold"
+    finally:
+        context.detach(token)
 
 
 async def test_with_no_sdk_meta_goes_as_it_came(autojump_clock):

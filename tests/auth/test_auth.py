@@ -185,7 +185,7 @@ async def test_more_scope_costs_one_call_until_the_next_login(server):
     [
         ({"consents": False}, {}, "access_denied"),
         ({"registration": False}, {}, "Registration; register a client .* oauth.clientId"),
-        ({}, {"oauth": {**KNOWN_CLIENT, "clientSecret": "mistyped"}}, "invalid_client"),
+        ({}, {"oauth": KNOWN_CLIENT}, "secret sent to 'http://127.0.0.1:.* oauth.issuer"),
         ({}, {"oauth": {"clientMetadataUrl": "https://no-path.invalid"}}, "with a path"),
         ({}, {"headers": {"Authorization": "Bearer fixed"}}, "credentials of its own"),
         ({}, {"auth": httpx2.BasicAuth("user", "password")}, "credentials of its own"),
@@ -349,10 +349,18 @@ async def test_two_processes_share_a_rotating_token(server):
 # Clients that were registered in advance, and the application's own credentials
 
 
+async def test_a_mistyped_secret_is_refused_in_the_issuers_words(server):
+    with pytest.raises(AuthError, match="invalid_client"):
+        await sign_in(
+            server, {"oauth": KNOWN_CLIENT | {"issuer": server.issuer, "clientSecret": "no"}}
+        )
+
+
 @pytest.mark.parametrize("names_issuer", [True, False])
 async def test_a_known_client_from_login_to_logout(server, let_pass, names_issuer):
-    entry = {"oauth": KNOWN_CLIENT | ({"issuer": server.issuer} if names_issuer else {})}
-    await sign_in(server, entry)
+    """An earlier release stored tokens for entries that name no issuer."""
+    await sign_in(server, entry := {"oauth": KNOWN_CLIENT | {"issuer": server.issuer}})
+    entry = entry if names_issuer else {"oauth": KNOWN_CLIENT}
     assert CLIENT_SECRET.encode() not in await trio.Path(STORE).read_bytes()
     let_pass(3601)
     async with host_for(server, entry) as host:
@@ -363,7 +371,7 @@ async def test_a_known_client_from_login_to_logout(server, let_pass, names_issue
 
 
 async def test_a_client_secret_stays_with_its_first_issuer(server):
-    await sign_in(server, {"oauth": KNOWN_CLIENT})
+    await sign_in(server, {"oauth": KNOWN_CLIENT | {"issuer": server.issuer}})
     async with oauth_server() as other, host_for(server, {"oauth": KNOWN_CLIENT}) as host:
         moved = Reply(200, {"resource": server.url, "authorization_servers": [other.issuer]})
         server.routes["/.well-known/oauth-protected-resource/mcp"] = answering(moved)
@@ -637,6 +645,8 @@ async def test_a_call_that_gives_up_does_not_lose_a_rotating_token(server):
 async def test_no_secret_is_ever_shown(server, caplog, entry):
     caplog.set_level(logging.DEBUG)
     entry = {**entry, "url": f"{server.url}?api_key=dummy-key-in-url", "disabled": True}
+    if "oauth" in entry:
+        entry["oauth"] = KNOWN_CLIENT | {"issuer": server.issuer}
     shown = []
 
     async def quote_the_request(request):

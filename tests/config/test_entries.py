@@ -85,10 +85,14 @@ def test_paths():
     assert server.cwd == os.path.join(cwd, "sub")
 
 
-def test_unset_variables_in_args_and_env_only_warn(caplog):
-    server = from_file({"command": "x", "args": ["${NO}"], "env": {"A": "${NO}", "B": "b"}})
-    assert (server.error, server.args, server.env) == (None, ("${NO}",), {"B": "b"})
-    assert ["variable NO" in message for message in caplog.messages] == [True, True]
+def test_an_unset_variable_is_left_out_of_env_and_left_to_a_shell(caplog):
+    server = from_file({"command": "sh", "args": ["-c", "${NO}"], "env": {"A": "${NO}", "B": "b"}})
+    assert (server.error, server.args, server.env) == (None, ("-c", "${NO}"), {"B": "b"})
+    assert ["variable NO" in message for message in caplog.messages] == [True]
+
+
+def test_an_unset_variable_in_args_fails_the_entry():
+    assert "NO, which is not set. Set it" in from_file({"command": "x", "args": ["${NO}"]}).error
 
 
 @pytest.mark.parametrize(

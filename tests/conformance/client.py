@@ -109,8 +109,8 @@ async def credentials(url):
         return {"oauth": {"clientMetadataUrl": METADATA_URL}}
     fields = {"clientId": CONTEXT["client_id"], "clientSecret": secret}
     if SCENARIO.startswith("auth/client-credentials"):
-        fields |= {"grantType": "client_credentials", "issuer": await find_issuer(url)}
-    return {"oauth": fields | ({"issuer": CONTEXT["issuer"]} if "issuer" in CONTEXT else {})}
+        fields["grantType"] = "client_credentials"
+    return {"oauth": fields | {"issuer": CONTEXT.get("issuer") or await find_issuer(url)}}
 
 
 # Using the server

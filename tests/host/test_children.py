@@ -270,10 +270,13 @@ async def test_a_hosts_denials_hold_on_its_children(autojump_clock):
     assert db.calls == own.calls == []
 
 
-async def test_a_hosts_model_is_not_used_and_that_is_said(autojump_clock, caplog):
-    options = AgentOptions(env={"ANTHROPIC_API_KEY": "dummy"})
-    async with open_host(AgentOptions(model=ScriptedModel([]))) as host:
-        await converse(host=host)
-        assert not caplog.text
-        async with AgentClient(options, host=host):
-            assert "model given to open_host is not used" in caplog.text
+async def test_a_query_takes_its_hosts_model_and_limits_but_none_of_its_grants(autojump_clock):
+    db, calls = FakeServer(), [tool_call("mcp__db__crash"), tool_call("mcp__db__echo", text="")]
+    limits = {"model": ScriptedModel([calls] * 3), "max_turns": 1, "permission_mode": "plan"}
+    given = AgentOptions(mcp_servers={"db": db}, allowed_tools=["mcp__db"], **limits)
+    async with open_host(given) as host, AgentClient(host=host) as client:
+        await client.query("Go.")
+        *_, results, end = [message async for message in client.receive_response()]
+    assert (end.subtype, db.calls) == ("error_max_turns", [])
+    assert "plan mode" in results.content[0].content
+    assert "not been granted" in results.content[1].content

@@ -1,6 +1,5 @@
 """What an application can ask of an agent."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, get_args
@@ -17,8 +16,6 @@ from .._tools.search import Ranker
 from ..models import Model, Price
 from .approval import CanUseTool
 from .stores.sessions import DEFAULT_TIMEOUT_MS, SessionStore
-
-logger = logging.getLogger("trio_mcp_host")
 
 EffortLevel: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -114,13 +111,23 @@ def brings_servers(options: AgentOptions, fleet: Fleet) -> bool:
 def on_shared_host(options: AgentOptions, fleet: Fleet) -> tuple[AgentOptions, Settings]:
     """Fill in the host's options. One that the open host cannot follow is not ignored."""
     fleet.check_open()
-    if options.model is None and any(getattr(o, "model", None) for o in fleet.shared.all_options):
-        logger.warning("the model given to open_host is not used; give it to each query")
+    for theirs in fleet.shared.all_options:
+        if isinstance(theirs, AgentOptions):
+            options = _with_limits_of(theirs, options)
     if brings_servers(options, fleet):
         return fleet.shared.for_child(options)
     filled_in, settings = fleet.shared.for_child(attrs.evolve(options, mcp_servers={}))
     _refuse_changes(options, settings, fleet)
     return filled_in, settings
+
+
+def _with_limits_of(hosts: AgentOptions, options: AgentOptions) -> AgentOptions:
+    """Left out, these would send prompts to another model, or lift a limit, without a word."""
+    names = ["model", "prices", "max_budget_usd", "max_turns"]
+    if hosts.permission_mode in ("plan", "dontAsk"):
+        names.append("permission_mode")
+    unset = (name for name in names if getattr(options, name) in (None, {}))
+    return attrs.evolve(options, **{name: getattr(hosts, name) for name in unset})
 
 
 def _refuse_changes(options: AgentOptions, settings: Settings, fleet: Fleet) -> None:

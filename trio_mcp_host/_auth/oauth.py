@@ -102,7 +102,7 @@ class OAuth:
     async def _issuer_of_client(
         self, config: ServerConfig, challenge: oauth.Challenge | None, steps: Steps
     ) -> str | None:
-        """Unless the entry says, the server is believed once, and cannot then divert the secret."""
+        """The entry says where a secret may go. For a client with none, the server is believed."""
         given = config.oauth
         if given.issuer or not given.client_id:
             return None
@@ -116,7 +116,13 @@ class OAuth:
             challenge=challenge,
             http_client_factory=self._http_clients(config),
         )
-        return (await steps.discover(context)).authorization_server.issuer
+        issuer = (await steps.discover(context)).authorization_server.issuer
+        if given.client_secret and not given.auth_server_metadata_url:
+            raise oauth.OAuthError(
+                f"the server wants the client's secret sent to {issuer!r}. If that is where the "
+                "client is registered, give it as oauth.issuer"
+            )
+        return issuer
 
     def _stored(
         self, config: ServerConfig, client: oauth.RegisteredClient | None = None

@@ -62,8 +62,8 @@ def _args(value: object, fields: Fields) -> list[str]:
     for index, item in enumerate(fields.items("args", value)):
         script = any(re.fullmatch(r"-[a-z]?c|/c|-command", arg.lower()) for arg in args)
         text, unset = fields.partial(f"args[{index}]", item, script=script)
-        if unset:
-            fields.warn(f"{unset}, so the text stays as it is.")
+        if unset and not script:  # In a script, the reference may be to the shell's own variable.
+            raise BadEntry(f"{unset}. Set it, or give a default as in ${{NAME:-default}}.")
         args.append(text)
     return args
 
