@@ -36,6 +36,7 @@ HELLO = {
     "capabilities": {},
     "clientInfo": {"name": "bench", "version": "1"},
 }
+TOKEN = "bench-token"  # Ours checks it on every request. The rivals ignore it.
 ports = itertools.count(20_000)  # The network namespace is the benchmark's own.
 
 
@@ -66,7 +67,7 @@ def command_of(gateway, port):
 
 
 def home_with(gateway, servers):
-    env = env_of(gateway) | {"MCP_CONNECT_TIMEOUT_MS": "120000"}
+    env = env_of(gateway) | {"MCP_CONNECT_TIMEOUT_MS": "120000", "TRIO_MCP_HOST_TOKEN": TOKEN}
     Path(env["HOME"], ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
     return env
 
@@ -84,7 +85,7 @@ def resident_with_children(pid):
 async def session(port):
     """Give a function that calls `echo`, on a connection and a session of its own."""
     ids = itertools.count()
-    headers = {"accept": "application/json, text/event-stream"}
+    headers = {"accept": "application/json, text/event-stream", "authorization": f"Bearer {TOKEN}"}
     limits = httpx2.Limits(keepalive_expiry=3)  # Node and uvicorn hang up after 5 s.
     async with httpx2.AsyncClient(
         headers=headers, limits=limits, timeout=120, verify=False

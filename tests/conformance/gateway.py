@@ -103,7 +103,8 @@ async def gateway_to(url, greeting):
     async with contextlib.AsyncExitStack() as stack:
         with mock.patch.object(Link, "greet", lambda self, _: greet(self, greeting)):
             host = await stack.enter_async_context(open_host(options))
-        gateway = await stack.enter_async_context(open_gateway(host))
+        # The suite's client sends no credentials.
+        gateway = await stack.enter_async_context(open_gateway(host, token=False))
         nursery = await stack.enter_async_context(trio.open_nursery())
         listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
         nursery.start_soon(listener.serve, renamed(gateway), listeners)

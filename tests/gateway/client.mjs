@@ -10,6 +10,7 @@ const { StdioClientTransport } = require("@modelcontextprotocol/client/stdio");
 const mode = revision < "2026" ? "legacy" : { pin: revision };
 const options = { capabilities: { elicitation: {} }, versionNegotiation: { mode } };
 const client = new Client({ name: "test", version: "1" }, options);
+const headers = { authorization: `Bearer ${process.env.TRIO_MCP_HOST_TOKEN}` };
 let asked = false;
 let progress = 0;
 client.setRequestHandler("elicitation/create", async () => {
@@ -18,7 +19,7 @@ client.setRequestHandler("elicitation/create", async () => {
 });
 await client.connect(
   target.startsWith("http://")
-    ? new StreamableHTTPClientTransport(new URL(target))
+    ? new StreamableHTTPClientTransport(new URL(target), { requestInit: { headers } })
     : new StdioClientTransport({ command: target, args, env: process.env }),
 );
 await client.listTools();

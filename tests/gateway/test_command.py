@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -90,14 +91,15 @@ async def test_the_official_python_client_on_stdio(mode):
 
 @pytest.mark.parametrize("wire", ["stdio", "http"])
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
-async def test_the_official_typescript_client(wire, revision):
+async def test_the_official_typescript_client(wire, revision, monkeypatch):
+    monkeypatch.setenv("TRIO_MCP_HOST_TOKEN", "s3cret")
     configure(e={"command": program("node"), "args": [npm_program("mcp-server-everything")]})
     script = [program("node"), Path(__file__).with_name("client.mjs"), TOOLS.resolve()]
     async with contextlib.AsyncExitStack() as stack:
         target = SERVE
         if wire == "http":
             client = await stack.enter_async_context(gateway("--http", "0"))
-            target = (await stderr_until(client, "/mcp")).split()[-1:]
+            target = re.findall(r"Serving at (\S+)", await stderr_until(client, "/mcp"))
         done = await trio.run_process([*script, revision, *target], capture_stdout=True)
     seen = {"echo": "Echo: hi", "progress": True, "asked": True, "read": True, "prompt": True}
     assert json.loads(done.stdout) == seen | {"revision": revision}
@@ -168,7 +170,7 @@ async def test_a_known_server_runs_only_around_its_calls():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--http", "0.0.0.0:0"], "set TRIO_MCP_HOST_TOKEN"),
+        (["--http", "0.0.0.0:0", "--no-token"], "leave out --no-token"),
         (["--http", "localhost"], "has no port"),
         (["--allow", ""], "a rule is empty"),
         (["--idle-stop", "0"], "not in the range"),

@@ -27,8 +27,8 @@ HELLO = {"protocolVersion": LEGACY, "capabilities": {}}
 
 
 @contextlib.asynccontextmanager
-async def listening(servers, web_server="ours", **options):
-    async with serving(servers, **options) as gateway, trio.open_nursery() as nursery:
+async def listening(servers, web_server="ours", token=False, **options):
+    async with serving(servers, token=token, **options) as gateway, trio.open_nursery() as nursery:
         if web_server == "ours":
             url = await nursery.start(gateway.serve_http, 0)
         else:
@@ -162,7 +162,7 @@ async def test_who_is_let_in(headers, status):
 
 
 async def test_it_listens_beyond_loopback_only_with_a_token():
-    async with serving({}) as gateway:
+    async with serving({}, token=False) as gateway:
         with pytest.raises(ConfigError, match="needs a token"):
             await gateway.serve_http(0, "0.0.0.0")
 
@@ -293,7 +293,7 @@ async def test_a_body_that_never_ends_is_refused_on_time(autojump_clock):
         sent.append(event)
 
     headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
-    async with serving({}) as gateway:
+    async with serving({}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, send)
     assert (sent[0]["status"], trio.current_time()) == (408, asgi.BODY_PATIENCE)
@@ -307,7 +307,7 @@ async def test_a_client_that_does_not_read_is_given_up_on_time(autojump_clock):
         return events.pop() if events else await trio.sleep_forever()
 
     headers = [(k.encode(), v.encode()) for k, v in (fields | JSON | {"host": "localhost"}).items()]
-    async with serving({"s": FakeServer()}) as gateway:
+    async with serving({"s": FakeServer()}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, lambda event: trio.Event().wait())
     assert trio.current_time() == asgi.WRITE_PATIENCE
@@ -322,7 +322,7 @@ async def test_an_allowed_host_may_be_written_as_people_write_it(name):
 
 async def test_a_session_keeps_nothing_large_of_its_greeting():
     padded = {"experimental": {"x": "y" * 1000}, "elicitation": {"form": {"x": "y" * 1000}}}
-    async with serving({}) as gateway:
+    async with serving({}, token=False) as gateway:
         transport = httpx2.ASGITransport(gateway)
         async with httpx2.AsyncClient(transport=transport) as http:
             http.url = "http://localhost/mcp"

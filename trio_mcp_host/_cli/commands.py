@@ -319,9 +319,10 @@ def _read_served(context: click.Context, _: click.Parameter, values: tuple[str, 
     "--http",
     metavar="[HOST:]PORT",
     callback=_read_address,
-    help="Serve at /mcp on this port, and not on stdio. HOST is 127.0.0.1 by default; any other "
-    "needs a bearer token in TRIO_MCP_HOST_TOKEN.",
+    help="Serve at /mcp on this port, and not on stdio. HOST is 127.0.0.1 by default. "
+    "Clients send a bearer token: TRIO_MCP_HOST_TOKEN, or else one that is made and kept.",
 )
+@click.option("--no-token", is_flag=True, help="With --http, let in every account on this machine.")
 @click.option(
     "--allow-host",
     multiple=True,
@@ -358,3 +359,12 @@ def serve(**flags: Any) -> None:
     from .serve import Flags, serve_all
 
     _launch(serve_all, Flags(**flags))
+
+
+@cli.command()
+@_common_options
+def token() -> None:
+    """Print the bearer token of serve --http."""
+    from .serve import print_token
+
+    _launch(print_token)

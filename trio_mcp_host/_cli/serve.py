@@ -1,4 +1,4 @@
-"""`serve`: every server behind one."""
+"""`serve`: every server behind one. `token`: what its HTTP clients must send."""
 
 import contextlib
 import hashlib
@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import attrs
 import trio
+from rich.text import Text
 
 from trio_mcp_host import (
     ConfigError,
@@ -32,6 +33,7 @@ ABOVE = "TRIO_MCP_HOST_GATEWAYS"
 @attrs.frozen(kw_only=True)
 class Flags:
     http: tuple[str, int] | None
+    no_token: bool
     allow_host: tuple[str, ...]
     allow: list[str]
     deny: list[str]
@@ -51,8 +53,10 @@ async def serve_all(terminal: Terminal, sources: Sources, flags: Flags) -> int:
 async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
     token = os.environ.pop(TOKEN, None) or None  # No server may inherit it.
     files = [Path.cwd() / file for file in sources.candidates()]
-    if flags.http and not token and flags.http[0] not in ("127.0.0.1", "::1", "localhost"):
-        raise ConfigError(f"anyone could call these tools on {flags.http[0]}; set {TOKEN} first")
+    if flags.no_token and token:
+        raise ConfigError(f"{TOKEN} is set, and --no-token is given; leave one of them out")
+    if flags.no_token and flags.http and flags.http[0] not in ("127.0.0.1", "::1", "localhost"):
+        raise ConfigError(f"anyone could call these tools on {flags.http[0]}; leave out --no-token")
     options = attrs.evolve(
         HostOptions(**sources.options(terminal)),
         on_elicitation=_refuse,
@@ -70,7 +74,7 @@ async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
             disallowed_tools=flags.deny,
             search=flags.search or flags.embeddings,
             ranker=EmbeddingRanker() if flags.embeddings else None,
-            token=token,
+            token=False if flags.no_token else token,
             allowed_hosts=flags.allow_host,
         ) as gateway,
         trio.open_nursery() as nursery,
@@ -81,10 +85,39 @@ async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
             await nursery.start(_apply_edits, host, files, terminal)
         if flags.http:
             address, port = flags.http
-            terminal.note(f"Serving at {await nursery.start(gateway.serve_http, port, address)}")
+            url = await nursery.start(gateway.serve_http, port, address)
+            _show_entry(terminal, url, await gateway.get_token(), was_given=bool(token))
         else:
             await gateway.serve_stdio()
             nursery.cancel_scope.cancel()
+
+
+def _show_entry(terminal: Terminal, url: str, token: str | None, *, was_given: bool) -> None:
+    """The token is shown only on a terminal, since any other stderr may be a log."""
+    terminal.note(f"Serving at {url}")
+    # A client cannot connect to the address that stands for every interface.
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    entry: dict[str, object] = {"type": "http", "url": url}
+    advice = "Paste this into your editor's MCP config"
+    if token is None:
+        terminal.warn("there is no token, so every account on this machine can call these tools")
+    else:
+        if was_given or not terminal.err.is_terminal:
+            source = f"the value of {TOKEN}" if was_given else "what `trio-mcp-host token` prints"
+            token, advice = "TOKEN", f"{advice}, with {source} for TOKEN"
+        entry["headers"] = {"Authorization": f"Bearer {token}"}
+    terminal.note(f"{advice}:")
+    # Not wrapped, or it would be pasted with line breaks inside its strings.
+    terminal.tell(Text(json.dumps({"mcpServers": {"all": entry}}), "cyan"))
+
+
+async def print_token(terminal: Terminal, sources: Sources) -> int:
+    async with (
+        open_host(HostOptions(setting_sources=[])) as host,
+        open_gateway(host, token=os.environ.get(TOKEN) or None) as gateway,
+    ):
+        await terminal.write_line(f"{await gateway.get_token()}")
+    return 0
 
 
 def _with_this_gateway(files: list[Path]) -> str:

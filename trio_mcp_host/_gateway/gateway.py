@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Sequence
+from typing import Literal
 from urllib.parse import urlsplit
 
 import trio
@@ -15,6 +16,7 @@ from .._tools.search import Ranker
 from .dispatch import Dispatcher
 from .offer import Offer, policy_for
 from .search import Search
+from .token import Token
 from .wire import stdio
 from .wire.asgi import App, Event, Receive, SendEvent, is_loopback
 
@@ -29,18 +31,18 @@ async def open_gateway(
     disallowed_tools: Sequence[str] = (),
     search: bool = False,
     ranker: Ranker | None = None,
-    token: str | None = None,
+    token: str | Literal[False] | None = None,
     allowed_hosts: Sequence[str] = (),
 ) -> AsyncIterator["Gateway"]:
     """Offer `host` as one MCP server. When the block ends, every client's calls are cancelled.
 
     Without `allowed_tools`, all are served. With `search`, clients see two tools, one to find the
-    others and one to call them. Over HTTP, a request must have `token` as its bearer token, if
-    there is one, and be addressed to loopback or to one of `allowed_hosts`.
+    others and one to call them. Over HTTP, a request must be addressed to loopback or to one of
+    `allowed_hosts`, and have the bearer token. If `token` is not given, one is made and kept in a
+    private file: see `Gateway.get_token`. `token=False` lets in every account on the machine.
     """
     require_trio()
-    if token is not None and not (token and token.isascii() and token.split() == [token]):
-        raise ConfigError("the gateway's token must be ASCII with no spaces, and not empty")
+    bearer = Token(token)
     if isinstance(allowed_hosts, str):
         raise ConfigError("allowed_hosts must be a list of names, such as ['mcp.example.com']")
     fleet = host._fleet
@@ -49,7 +51,7 @@ async def open_gateway(
     async with hidden_nursery() as nursery:
         finder = Search(offer, ranker) if search else None
         dispatcher = Dispatcher(offer, finder, nursery)
-        app = App(dispatcher, token, allowed_hosts)
+        app = App(dispatcher, bearer, allowed_hosts)
         try:
             if not search:
                 await nursery.start(dispatcher.changes.follow_tools)
@@ -77,6 +79,15 @@ class Gateway:
         require_trio()
         await self._app(scope, receive, send)
 
+    async def get_token(self) -> str | None:
+        """The bearer token that HTTP clients must send, or None with `token=False`.
+
+        If none was given, this is the user's stored token, which is made if there is none yet.
+        Raises `ConfigError` if its file is damaged, open to other accounts or cannot be written.
+        """
+        await trio.lowlevel.checkpoint()
+        return await self._app.token.get()
+
     async def serve_stdio(self, stream: trio.abc.Stream | None = None) -> None:
         """Serve one client on stdin and stdout, or on `stream`, until it leaves."""
         self._dispatcher.check_open()
@@ -91,7 +102,7 @@ class Gateway:
     ) -> None:
         """Serve until cancelled. `nursery.start` returns the URL, which tells what port 0 chose."""
         self._dispatcher.check_open()
-        if not (is_loopback(address) or self._app.has_token):
+        if not (await self.get_token() or is_loopback(address)):
             raise ConfigError(f"the gateway needs a token before it will listen on {address}")
         await preload(f"{__package__}.wire.listener")
         from .wire.listener import serve

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hmac
 import ipaddress
+import logging
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping, MutableMapping
 from functools import partial
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 import trio
 
 from ..._concurrency import hidden_nursery
+from ..._errors import ConfigError
 from ..._json import JsonObject
 from ..._jsonrpc.codes import (
     HEADER_MISMATCH,
@@ -28,6 +30,9 @@ from .. import messages
 from ..clients import Client, Connection, Request, revision_in
 from ..dispatch import Dispatcher
 from ..messages import ProtocolError
+from ..token import Token
+
+logger = logging.getLogger("trio_mcp_host")
 
 Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]
@@ -75,18 +80,14 @@ def _refusal(status: int, problem: str) -> ProtocolError:
 
 class App:
     def __init__(
-        self, dispatcher: Dispatcher, token: str | None, allowed_hosts: Collection[str]
+        self, dispatcher: Dispatcher, token: Token, allowed_hosts: Collection[str]
     ) -> None:
         self._dispatcher = dispatcher
-        self._token = token
+        self.token = token
         self._allowed_hosts = {*map(str.lower, allowed_hosts), *map(_host_in, allowed_hosts)} - {""}
         self._sessions: dict[str, Client] = {}  # The least recently used first.
         self._unattended: dict[trio.Nursery, Callable[[], Awaitable[None]]] = {}
         self._attendant = trio.lowlevel.ParkingLot()
-
-    @property
-    def has_token(self) -> bool:
-        return self._token is not None
 
     def allows(self, host: str | None) -> bool:
         return host in self._allowed_hosts or is_loopback(host or "")
@@ -106,7 +107,7 @@ class App:
         response = _Response(receive, send)
         message: JsonObject = {}
         try:
-            self._admit(scope, headers)
+            await self._admit(scope, headers)
             if scope["method"] == "POST":
                 message = messages.decode(await _read_body(headers, receive))
                 connection = Connection(*scope.get("client") or (None, object()))
@@ -122,18 +123,28 @@ class App:
         except ProtocolError as error:
             await response.whole(error.status, error.reply_to(messages.id_of(message)))
 
-    def _admit(self, scope: Event, headers: Mapping[str, str]) -> None:
+    async def _admit(self, scope: Event, headers: Mapping[str, str]) -> None:
         # A web page can reach a loopback port under a name of its own (DNS rebinding).
-        address = (scope.get("server") or [None])[0] if self._token else None
+        address = (scope.get("server") or [None])[0] if self.token.is_required else None
         for header in ("host", "origin") if "origin" in headers else ("host",):
             host = _host_in(headers.get(header, ""))
             if not (host and (self.allows(host) or host == address)):
                 raise _refusal(403, f"The {header.title()} header is not an allowed host")
-        if self._token:
+        try:
+            token = await self.token.get()
+        except ConfigError as error:
+            logger.error("%s", error)
+            problem = "The gateway cannot read its token, and lets nobody in. Its log says why"
+            raise ProtocolError(INTERNAL_ERROR, problem, status=500) from None
+        if token:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode(), self._token.encode())
+            matches = hmac.compare_digest(given.strip().encode(), token.encode())
             if not (matches and scheme.lower() == "bearer"):
-                raise _refusal(401, "Send the gateway's token as `Authorization: Bearer TOKEN`")
+                raise _refusal(
+                    401,
+                    "Send the gateway's token as `Authorization: Bearer TOKEN`. Unless the gateway "
+                    "was given a token, `trio-mcp-host token` prints it for the gateway's owner",
+                )
         if not scope["path"].rstrip("/").endswith("/mcp"):
             raise _refusal(404, "The MCP endpoint is /mcp")
 

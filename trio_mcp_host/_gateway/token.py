@@ -1,0 +1,80 @@
+"""The bearer token that the gateway's HTTP clients must send."""
+
+import contextlib
+import os
+import re
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+import trio
+
+from .._concurrency import off_loop
+from .._errors import ConfigError
+
+FILE_TIMEOUT = 10.0
+
+_PREFIX = "tmh1_"  # The digit is the version of the file's format.
+_STORED = re.compile(rf"{_PREFIX}[\w-]{{43}}".encode())
+_WAY_OUT = "Give the gateway a token of your own (TRIO_MCP_HOST_TOKEN, or token= in code)."
+
+
+class Token:
+    """The token that was given, or else the user's stored one, which is made at its first use."""
+
+    def __init__(self, given: str | Literal[False] | None) -> None:
+        is_word = isinstance(given, str) and re.fullmatch("[!-~]+", given)
+        if not (is_word or given is None or given is False):
+            raise ConfigError("the gateway's token must be ASCII with no spaces, and not empty")
+        self.is_required = given is not False
+        self._value = given or None
+
+    async def get(self) -> str | None:
+        """None only if the application chose to go without. Never None because of a failure."""
+        if self.is_required and self._value is None:
+            path = platformdirs.user_data_path("trio-mcp-host") / "gateway-token"
+            with trio.move_on_after(FILE_TIMEOUT):
+                self._value = await off_loop(lambda: _read_or_make(path), abandon_on_cancel=True)
+            if self._value is None:
+                raise ConfigError(f"{path} was not read within {FILE_TIMEOUT:g} s. {_WAY_OUT}")
+        return self._value
+
+
+def _read_or_make(path: Path) -> str:
+    try:
+        if not path.exists():
+            _make(path)
+        with path.open("rb") as file:
+            status, token = os.fstat(file.fileno()), file.read(1024).strip()
+    except OSError as error:
+        raise ConfigError(
+            f"the gateway cannot keep its token in {path}: {error.strerror}. {_WAY_OUT}"
+        ) from None
+    # Such a file is not replaced unasked: a gateway that is running would still accept its token.
+    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
+        problem = "is open to other accounts, which may know the token"
+    elif not _STORED.fullmatch(token):
+        problem = "is damaged"
+    else:
+        return token.decode()
+    raise ConfigError(
+        f"the gateway's token file {problem}. Delete it, and a new token is made: {path}"
+    )
+
+
+def _make(path: Path) -> None:
+    """A link appears whole and replaces nothing, so gateways that start at once agree."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(f"{_PREFIX}{secrets.token_urlsafe(32)}\n".encode())
+            file.flush()
+            os.fsync(descriptor)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
