@@ -131,9 +131,9 @@ def stopping(reason, *blocks):
 @pytest.mark.parametrize(
     ("turns", "subtype", "says"),
     [
-        ([stopping("max_tokens")], "success", "So"),
+        ([stopping("max_tokens")], "success", "SoDone."),
         ([stopping("stop_sequence")], "success", "So"),
-        ([stopping("something_new")], "success", "So"),
+        ([stopping("something_new")], "success", "Done."),
         ([stopping("pause_turn")], "success", "Done."),
         ([stopping("max_tokens", ECHO)], "success", "Done."),
         ([stopping("max_tokens", ECHO)] * 5, "error_during_execution", "cut off"),

@@ -80,13 +80,22 @@ async def test_a_client_s_cost_and_budget_run_over_its_prompts():
             await client.query("Go.")
             results.append([message async for message in client.receive_response()][-1])
         with pytest.raises(ConfigError, match="needs the price of 'other'"):
-            await client.set_model(type("Other", (ScriptedModel,), {"name": "other"})([]))
+            await client.set_model(
+                type("Other", (ScriptedModel,), {"name": "other", "_is_free": False})([])
+            )
     assert [(r.total_cost_usd, r.is_error) for r in results] == [(1, False), (2, True), (2, True)]
     assert [r.model_usage["scripted"]["costUSD"] for r in results] == [1, 2, 2]
     assert len(model.requests) == 2
 
 
-async def test_a_budget_is_not_kept_blind():
+@pytest.mark.parametrize("prices", [{}, DOLLAR_EACH])
+async def test_a_scripted_model_works_with_a_budget(prices):
+    seen = await converse(tool_call("none"), prices=prices, max_budget_usd=1)
+    assert (seen.result.result, seen.result.total_cost_usd) == ("Done.", 0)
+
+
+async def test_a_budget_is_not_kept_blind(monkeypatch):
+    monkeypatch.setattr(ScriptedModel, "_is_free", False)
     seen = await converse(turn(tool_call("none"), usage={}), prices=DOLLAR_EACH, max_budget_usd=1)
     assert (seen.error.subtype, len(seen.model.requests)) == ("error_max_budget_usd", 1)
     assert "does not count tokens" in str(seen.error)
@@ -100,7 +109,8 @@ async def test_a_budget_is_not_kept_blind():
         ({"prices": {"m": (1, 2)}}, "prices must be like"),
     ],
 )
-async def test_a_bad_budget_starts_nothing(options, cause):
+async def test_a_bad_budget_starts_nothing(options, cause, monkeypatch):
+    monkeypatch.setattr(ScriptedModel, "_is_free", False)
     server = FakeServer([])
     with pytest.raises(ConfigError, match=cause):
         await converse(mcp_servers={"s": server}, **options)

@@ -33,7 +33,7 @@ def objects_once():
         (
             [ModelReply(content=TEXT, stop_reason="model_context_window_exceeded"), "So.", "Done."],
             {},
-            "AskModel Compact AskModel CheckAnswer",
+            "AskModel Compact AskToFinish AskModel CheckAnswer",
         ),
         (
             ["Three.", tool_call("StructuredOutput"), tool_call("StructuredOutput", n=3)],

@@ -519,9 +519,10 @@ def test_run_denies_when_there_is_nobody_to_ask():
 
 
 def test_run_takes_its_prompt_from_stdin_and_goes_on_without_servers():
-    result, api = run([Turn("Cut o", "max_tokens")], "-", input="\ufeffa long prompt".encode())
+    result, api = run([Turn("Cut o", "max_tokens")] * 4, "-", input="\ufeffa long prompt".encode())
     assert api.requests[0]["messages"][0]["content"][0]["text"] == "a long prompt"
     assert "warning: there is no .mcp.json" in result.stderr and "cut off" in result.stderr
+    assert (result.exit_code, result.stdout) == (1, "")
 
 
 @pytest.mark.parametrize(

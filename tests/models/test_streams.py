@@ -21,6 +21,7 @@ from trio_mcp_host import ModelError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel
 
 DONE = "data: [DONE]\n\n"
+USAGE = {"choices": [], "usage": {"prompt_tokens": 1}}
 
 
 @pytest.fixture
@@ -142,7 +143,7 @@ TWO_CALLS = {
 
 
 @pytest.mark.parametrize("form", TWO_CALLS)
-@pytest.mark.parametrize("end", [[chunk("tool_calls")], [chunk("stop"), DONE], [DONE]])
+@pytest.mark.parametrize("end", [[chunk("tool_calls")], [chunk("stop"), DONE], [USAGE, DONE]])
 async def test_calls_as_compatible_servers_send_them(read, form, end):
     reply = await read(OpenAIModel, *TWO_CALLS[form], *end)
     assert [(b["name"], b["input"]) for b in reply.content] == [("one", {"a": 1}), ("two", {})]
@@ -195,3 +196,16 @@ async def test_a_stream_that_is_compressed_unasked_is_read_within_the_cap(monkey
     assert (await model.reply(request())).content == [text("hi")]
     with pytest.raises(ModelError, match="over the limit of 1,000 bytes"):
         await model.reply(request())
+
+
+@pytest.mark.parametrize(
+    ("kind", "events"),
+    [
+        (OpenAIModel, [chunk(content="DELETE"), DONE]),
+        (OpenAIModel, [piece("delete", None, index=0, id="x"), DONE]),
+        (AnthropicModel, message_events(stop_reason=None)),
+    ],
+)
+async def test_a_stream_that_ends_with_no_reason_is_no_reply(monkeypatch, kind, events):
+    with pytest.raises(ModelError, match="before the reply was complete"):
+        await FakeNetwork(monkeypatch).model(kind, respond(*events), max_retries=0).reply(request())

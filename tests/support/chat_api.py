@@ -18,7 +18,12 @@ from tests.support.model_checks import (
     sse,
 )
 
-FINISH_REASONS = {"tool_use": "tool_calls", "max_tokens": "length", "refusal": "content_filter"}
+FINISH_REASONS = {
+    "end_turn": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "refusal": "content_filter",
+}
 
 
 class ChatAPI:
@@ -134,7 +139,7 @@ def _chat_stream(message):
             pieces += [{"function": {"arguments": half}} for half in halves(block["input"])]
             index = next(indexes)
             deltas += [{"tool_calls": [{"index": index, **piece}]} for piece in pieces]
-    reason = FINISH_REASONS.get(message["stop_reason"], "stop")
+    reason = FINISH_REASONS.get(message["stop_reason"], message["stop_reason"])
     usage = {
         "prompt_tokens": INPUT_TOKENS,
         "completion_tokens": OUTPUT_TOKENS,

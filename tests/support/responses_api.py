@@ -70,6 +70,7 @@ class ResponsesAPI:
             else:
                 part = {"type": "output_text", "text": block["text"], "annotations": []}
                 phase = "commentary" if message["stop_reason"] == "tool_use" else "final_answer"
+                phase = block.get("phase", phase)
                 item = {"type": "message", "id": f"msg_{n}", "status": "completed", "phase": phase}
                 item |= {"role": "assistant", "content": [part]}
             output.append(item)
@@ -90,7 +91,8 @@ class ResponsesAPI:
             "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
         }
         final = {**response, "status": "completed", "output": message["output"], "usage": usage}
-        if reason := INCOMPLETE.get(message["stop_reason"]):
+        if message["stop_reason"] not in ("end_turn", "tool_use"):
+            reason = INCOMPLETE.get(message["stop_reason"], message["stop_reason"])
             final |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         events.append({"type": f"response.{final['status']}", "response": final})
         texts = [sse({**event, "sequence_number": n}) for n, event in enumerate(events)]

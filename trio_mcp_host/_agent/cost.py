@@ -49,7 +49,9 @@ class Ledger:
 
     async def admit(self, model: Model, name: str) -> None:
         """A budget cannot be kept with a model whose price is not known."""
-        if self._budget and name not in self._prices and not await find_listing(model, name):
+        if not self._budget or _is_free(model):
+            return
+        if name not in self._prices and not await find_listing(model, name):
             raise ConfigError(
                 f"max_budget_usd needs the price of {name!r}, which is not known; "
                 f"give it as prices={{{name!r}: Price(input=..., output=...)}}"
@@ -78,6 +80,8 @@ class Ledger:
                 cost = cost_at(price, tokens)
             elif listing := await find_listing(model, answered) or await find_listing(model, name):
                 cost, window = listing.cost(tokens), window or listing.context_window
+        if cost is None and self._budget and _is_free(model):
+            cost = 0.0
         share = self._by_model.setdefault(answered, _empty_share())
         share["inputTokens"] += tokens.input
         share["outputTokens"] += tokens.output
@@ -86,6 +90,11 @@ class Ledger:
         share["contextWindow"] = window or share["contextWindow"]
         if cost is not None:
             share["costUSD"] = (share["costUSD"] or 0) + cost
+
+
+def _is_free(model: Model) -> bool:
+    """Under a budget, a `ScriptedModel` costs nothing unless a test gives it usage and a price."""
+    return getattr(model, "_is_free", False) is True
 
 
 def _empty_share() -> ModelUsage:

@@ -30,6 +30,7 @@ from .transcript.render import revised
 from .transcript.steps import (
     TOO_LONG,
     AskModel,
+    AskToFinish,
     CheckAnswer,
     Compact,
     Finish,
@@ -155,6 +156,8 @@ class Run:
             match step:
                 case AskModel():
                     await self._ask_model(emit)
+                case AskToFinish(notice):
+                    self._transcript.add("notice", text=notice, unfinished=True)
                 case RunCalls(calls):
                     await self._dispatch.run(calls)
                     await self._report_results(emit)

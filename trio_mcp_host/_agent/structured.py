@@ -5,6 +5,7 @@ theirs with tools. A tool works with every model, an application's own included,
 gets a result that says what to mend. Importing this module loads `jsonschema`, so `preload` it.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -30,6 +31,8 @@ _DESCRIPTION = (
     "Call it once, by itself, after any other tools that you need."
 )
 _WRAPPED = "value"
+# Models sometimes put the whole of their arguments under one of these keys.
+_ENVELOPES = ("output", "input", "arguments", "parameters", "result", "answer", "response", "data")
 _POINTER = re.compile(r'"\$ref": "#(?=[/"])')  # In JSON text, a reference from the schema's root.
 
 
@@ -53,6 +56,7 @@ class OutputFormat:
         except referencing.exceptions.Unresolvable as error:
             raise ConfigError(f"output_format: $ref {error.ref!r} is not in the schema") from None
         self._checker = Checker(schema)
+        self._envelopes = {key for key in _ENVELOPES if f'"{key}"' not in json.dumps(schema)}
         # A tool's arguments are an object, so any other answer is one of them.
         self._wrapped = schema.get("type") != "object"
         if self._wrapped:
@@ -89,6 +93,16 @@ class OutputFormat:
         """The answer in a call. Raises `ValueError`, with what the model should mend."""
         if arguments is None:
             raise ValueError("the arguments were cut off or malformed")
+        try:
+            return await self._from_exact_arguments(arguments)
+        except ValueError:
+            match list(arguments.items()):
+                case [(key, dict(inner))] if key in self._envelopes:
+                    with contextlib.suppress(ValueError):
+                        return await self._from_exact_arguments(inner)
+            raise
+
+    async def _from_exact_arguments(self, arguments: Mapping[str, Any]) -> str:
         restored = self._definition.restore(arguments)
         if self._wrapped and _WRAPPED not in restored:
             raise ValueError(f"{_WRAPPED!r} is required")

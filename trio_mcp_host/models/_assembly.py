@@ -43,6 +43,8 @@ def usage_of(usage: Json) -> Json:
 class Dialect:
     """Turns one reply's stream into Messages API events. That API's own pass as they are."""
 
+    usage: Json | None = None  # The latest counts, where the events have them only at the end.
+
     def translate(self, data: Json) -> list[Json]:
         return [data]
 
@@ -186,6 +188,11 @@ class Assembly:
             id=str(self._message.get("id") or "") or None,
             stop_details=self._stop_details,
         )
+
+    def without_content(self, usage: Json | None) -> ModelReply:
+        """What a stream that broke has cost. `usage` is the dialect's."""
+        model = str(self._message.get("model") or "")
+        return ModelReply(content=(), model=model, usage=usage or self._usage)
 
     def _block(self, index: int) -> Json:
         block: Json = {**self._blocks[index]}

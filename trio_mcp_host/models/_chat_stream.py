@@ -15,6 +15,9 @@ _STOP_REASONS = {
     "model_length": "model_context_window_exceeded",
     "content_filter": "refusal",
 }
+# OpenAI's, and then those of TGI, Together and gateways to Claude. Any other is passed on as it is.
+_FINISHED = ("stop", "eos_token", "stop_sequence", "eos", "end_turn")
+_CALLED = ("tool_calls", "function_call", "tool_use")
 _FAILED = ("error", "insufficient_system_resource")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,40}")
 
@@ -40,22 +43,25 @@ class ChatStream(Dialect):
         self._thought = False
         self._finish_reason: str | None = None
         self._refusal: str | None = None
-        self._usage: Json = {}
 
     def translate(self, data: Json) -> list[Json]:
-        self._usage = data.get("usage") or (data.get("x_groq") or {}).get("usage") or self._usage
+        self._count(data.get("usage") or (data.get("x_groq") or {}).get("usage"))
         for choice in data.get("choices") or ():
             if not choice.get("index"):
                 self._out.start_message(data)
                 self._take(choice.get("delta") or {})
                 self._finish_reason = choice.get("finish_reason") or self._finish_reason
-                self._usage = choice.get("usage") or self._usage  # Where Kimi puts it.
+                self._count(choice.get("usage"))  # Where Kimi puts it.
         return self._out.take()
 
     def finish(self, *, announced: bool) -> list[Json]:
         if self._finish_reason in _FAILED:
             raise Failure("failed in the middle of the reply", "server_error")
-        if not (self._finish_reason or (announced and self._out.started)):
+        # A gateway may send [DONE] when its source breaks. Servers that never give a reason, such
+        # as Snowflake's, still count the tokens of a reply that has ended. Calls need no such
+        # sign once the last has arguments, since JSON that was cut off does not parse.
+        has_ended = self.usage or (self._calls and self._calls[-1].arguments)
+        if not (self._finish_reason or (announced and self._out.started and has_ended)):
             return []
         if self._details:
             texts = [d.get("text") or d.get("summary") or "" for d in self._details]
@@ -73,11 +79,20 @@ class ChatStream(Dialect):
             self._start_block(block | call.extra)
             self._write("tool_use", "".join(call.arguments))
         self._stop_block()
-        # Some servers say "stop" after a call, so the calls decide.
-        usual = "tool_use" if self._calls else "refusal" if self._refusal else "end_turn"
-        reason = _STOP_REASONS.get(self._finish_reason or "", usual)
-        self._out.stop_message(reason, usage_of(self._usage), self._refusal)
+        self._out.stop_message(self._stop_reason(), self.usage or usage_of({}), self._refusal)
         return self._out.take()
+
+    def _stop_reason(self) -> str:
+        given = str(self._finish_reason or "stop").lower()
+        if given in _CALLED:
+            return "tool_use"
+        if given in _FINISHED:  # Some servers say "stop" after a call, so the calls decide.
+            return "tool_use" if self._calls else "refusal" if self._refusal else "end_turn"
+        return _STOP_REASONS.get(given, given)
+
+    def _count(self, usage: Json | None) -> None:
+        if usage:
+            self.usage = usage_of(usage)
 
     def recover(self, failure: Failure) -> list[Json]:
         """Groq answers a call that does not fit its tool with an error, which quotes the call.
@@ -93,6 +108,7 @@ class ChatStream(Dialect):
             raise failure
         self._out.start_message({})
         self._calls.append(_Call("", function["name"], [_as_text(function.get("arguments", {}))]))
+        self._finish_reason = "tool_calls"
         return self.finish(announced=True)
 
     def _take(self, delta: Json) -> None:

@@ -4,7 +4,8 @@ import abc
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict
 
 import trio
@@ -17,6 +18,7 @@ from ._failures import Failure, stream_failure, well_formed
 from ._features import Features, Refusals
 from ._json import DONE, Json, to_json
 from ._protocol import ModelReply, ModelRequest, OnEvent
+from ._tokens import Tokens
 
 if TYPE_CHECKING:
     from .._net.pool import Pool
@@ -28,6 +30,12 @@ CLOSE_TIMEOUT = 0.125
 _MAX_REASON = 1000
 # Objects that hold an option of ours beside fields that only `extra_body` can give.
 _SHARED_FIELDS = ("output_config", "reasoning")
+
+# Gets the usage of each attempt that fails after it has counted tokens, and may raise to prevent
+# another. It is in the context so that it reaches a client that an application's own model wraps.
+on_broken_reply: ContextVar[Callable[[ModelReply], Awaitable[None]] | None] = ContextVar(
+    "on_broken_reply", default=None
+)
 
 
 class ClientOptions(TypedDict, total=False):
@@ -164,8 +172,9 @@ class Client(abc.ABC):
         attempts = 1
         async with self:
             while True:
+                dialect, assembly = self._DIALECT(), Assembly()
                 try:
-                    reply = await self._attempt(content, headers, on_event)
+                    reply = await self._attempt(content, headers, on_event, dialect, assembly)
                     self._refusals.learn(request, first, features)
                     return reply
                 except Failure as failure:
@@ -179,6 +188,7 @@ class Client(abc.ABC):
                     error = self._error(failure, attempts)
                     delay = failure.delay(attempts)
                 # Out here, so that the failure and its unmasked text are not the error's context.
+                await _report_broken(assembly.without_content(dialect.usage))
                 if delay is None or attempts > self._max_retries:
                     raise error
                 logger.info("trying again in %.1f s: %s", delay, error)
@@ -186,7 +196,12 @@ class Client(abc.ABC):
                 attempts += 1
 
     async def _attempt(
-        self, content: bytes, headers: Mapping[str, str], on_event: OnEvent | None
+        self,
+        content: bytes,
+        headers: Mapping[str, str],
+        on_event: OnEvent | None,
+        dialect: Dialect,
+        assembly: Assembly,
     ) -> ModelReply:
         if self._pool is None:  # httpx2 is slow to load, and a query does not need it for `init`.
             await preload(f"{__package__}._http")
@@ -194,8 +209,6 @@ class Client(abc.ABC):
 
             self._pool = self._pool or Pool(self._env)
         from ._http import open_events
-
-        dialect, assembly = self._DIALECT(), Assembly()
 
         async def take(events: list[Json]) -> None:
             with well_formed():
@@ -216,7 +229,7 @@ class Client(abc.ABC):
         else:
             rest = []
         await take(rest)
-        if not (assembly.stopped or assembly.stop_reason):
+        if not assembly.stop_reason:
             raise Failure("ended the stream before the reply was complete", "connection")
         with well_formed():
             return assembly.reply()
@@ -233,6 +246,12 @@ class Client(abc.ABC):
             reason += f" (after {attempts} attempts)"
         message = f"the model API at {self._endpoint} {reason}"
         return ModelError(message, status=failure.status, kind=failure.kind)
+
+
+async def _report_broken(reply: ModelReply) -> None:
+    tokens = Tokens.of(reply.usage)
+    if (tokens.prompt or tokens.output) and (report := on_broken_reply.get()):
+        await report(reply)
 
 
 def _translate(data: Json | None, dialect: Dialect) -> list[Json]:

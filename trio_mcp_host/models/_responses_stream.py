@@ -39,9 +39,12 @@ class ResponsesStream(Dialect):
         self._by_position: dict[int, _Item] = {}
         self._by_id: dict[str, _Item] = {}
         self._refusal: str | None = None
+        self._has_incomplete_item = False
 
     def translate(self, data: Json) -> list[Json]:
         kind, response = data.get("type", ""), data.get("response") or {}
+        if usage := response.get("usage"):
+            self.usage = usage_of(usage)
         if kind == "error":
             raise stream_failure(to_json(data))
         if kind == "response.failed" or response.get("error"):
@@ -58,7 +61,7 @@ class ResponsesStream(Dialect):
         elif kind == "response.reasoning_summary_part.added" and data.get("summary_index"):
             self._stream(data, "thinking", _BETWEEN_SUMMARIES)
         elif kind in ("response.completed", "response.incomplete"):
-            self._end(response)
+            self._end(response, response.get("status") or kind.removeprefix("response."))
         return self._out.take()
 
     def _find(self, position: int | None, item_id: str | None) -> _Item | None:
@@ -87,6 +90,7 @@ class ResponsesStream(Dialect):
         if found.done:
             return
         found.done = True
+        self._has_incomplete_item |= item.get("status") == "incomplete"
         kind, text = found.block["type"], _text(item)
         if text and not found.streamed:
             self._out.extend(found.index, kind, text)
@@ -99,7 +103,7 @@ class ResponsesStream(Dialect):
             final[kind] = text
         self._out.stop_block(found.index, final)
 
-    def _end(self, response: Json) -> None:
+    def _end(self, response: Json, status: str) -> None:
         if not self._items or not all(item.done for item in self._items):
             for position, item in enumerate(response.get("output") or ()):
                 self._close(position, item)
@@ -108,10 +112,13 @@ class ResponsesStream(Dialect):
                 self._out.stop_block(unfinished.index)
         calls = any(item.block["type"] == "tool_use" for item in self._items)
         reason = "tool_use" if calls else "end_turn" if self._refusal is None else "refusal"
-        if response.get("status") == "incomplete" or response.get("incomplete_details"):
-            cause = (response.get("incomplete_details") or {}).get("reason", "")
-            reason = _STOP_REASONS.get(cause, "max_tokens")
-        self._out.stop_message(reason, usage_of(response.get("usage") or {}), self._refusal)
+        if cause := (response.get("incomplete_details") or {}).get("reason"):
+            reason = _STOP_REASONS.get(cause, cause)
+        elif status != "completed":
+            reason = status
+        elif self._has_incomplete_item:
+            reason = "incomplete"
+        self._out.stop_message(reason, self.usage or usage_of({}), self._refusal)
 
 
 def _empty_block(item: Json) -> Json:

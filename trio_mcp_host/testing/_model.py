@@ -35,6 +35,7 @@ class ScriptedModel:
     """
 
     name = "scripted"
+    _is_free = True
 
     def __init__(
         self, turns: Iterable[Turn], *, delay: float = 0, append_only: bool = False

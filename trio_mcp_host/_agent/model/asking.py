@@ -15,6 +15,7 @@ from ..._concurrency import hidden_nursery
 from ..._errors import ModelError
 from ..._tools.content import text_block
 from ...models import Model, ModelReply, ModelRequest
+from ...models._client import on_broken_reply
 from ...models._prices import find_listing
 from ...models._protocol import OnEvent
 from ..conversation import Conversation, has_fixed_tools, name_of_model
@@ -68,17 +69,25 @@ class Asker:
                 # Prices take a while to load, and so does a reply.
                 nursery.start_soon(find_listing, model, name_of_model(model))
                 reply = await self._timed_reply(model, request, on_event)
-        await ledger.charge(model, name_of_model(model), reply)
-        self.usage.update({key: n for key, n in reply.usage.items() if type(n) is int})
+        await self._charge(model, reply)
         return reply
+
+    async def _charge(self, model: Model, reply: ModelReply) -> None:
+        await self._conversation.ledger.charge(model, name_of_model(model), reply)
+        self.usage.update({key: n for key, n in reply.usage.items() if type(n) is int})
 
     async def _timed_reply(
         self, model: Model, request: ModelRequest, on_event: OnEvent | None
     ) -> ModelReply:
-        began = trio.current_time()
+        async def charge_broken(reply: ModelReply) -> None:
+            await self._charge(model, reply)
+            self._conversation.ledger.check()
+
+        began, token = trio.current_time(), on_broken_reply.set(charge_broken)
         try:
             return await traced_reply(self._conversation, model, request, on_event)
         finally:
+            on_broken_reply.reset(token)
             self.api_time += trio.current_time() - began
 
     def _request(self) -> ModelRequest:

@@ -17,6 +17,7 @@ from ...models._prices import context_window
 from ..conversation import Conversation, name_of_model
 from ..messages import Emit, SystemMessage
 from ..transcript.calls import CALL_TOOL
+from ..transcript.endings import START_AGAIN, Ending, answer_text, ending_of
 from ..transcript.entries import Entry, name_of, new_entry, new_id
 from ..transcript.render import render, revised, without_thinking
 from .asking import Asker
@@ -29,6 +30,7 @@ MAX_RESERVE = 40_000  # Tokens that are left free for the next reply and its res
 MAX_TASK = 2000  # Characters of the first prompt that every summary repeats.
 MAX_PATHS = 20
 MIN_TOOLS_KEPT = 5
+SUMMARY_ATTEMPTS = 3  # For each part. Each asks for half as many words as the one before.
 _SMALLEST_PART = 1000  # Characters.
 _SMALLEST_WINDOW = 4096  # Of any model whose window would have to be looked up.
 _COUNTED = (
@@ -227,6 +229,7 @@ class Compactor:
         reply: Entry = without_thinking(entries[start]) | {"usage": {}}
         results = [entry for entry in entries[start:] if entry["type"] == "result"]
         remarks = [e for e in entries[start:] if _is_remark(e) and estimate(e["text"]) <= share]
+        remarks = [e | {"text": START_AGAIN} if e.get("unfinished") else e for e in remarks]
         if not results or estimate(reply["content"]) > share:
             return remarks
         results = [{k: v for k, v in e.items() if k not in ("found", "tools")} for e in results]
@@ -244,10 +247,10 @@ class Compactor:
     async def _summarize(
         self, passages: list[str], window: int | None, share: int, instructions: str | None
     ) -> str:
-        options, summary = self._conversation.options, ""
+        summary = ""
         room = sum(map(len, passages))
         room = min(room, window * 3) if window else room
-        task = f"Write the summary, in at most {min(share // 2, 1500)} words. {instructions or ''}"
+        words = min(share // 2, 1500)
         while passages:
             count, used = 1, len(passages[0])
             while count < len(passages) and used + len(passages[count]) <= room:
@@ -255,6 +258,22 @@ class Compactor:
                 count += 1
             earlier = [f"Summary of what came before:\n{_clip(summary, room)}"] if summary else []
             text = "\n\n".join([*earlier, *(_clip(passage, room) for passage in passages[:count])])
+            try:
+                summary = await self._finished_summary(text, words, instructions)
+            except ModelError as error:
+                if self._asker.fall_back(error):
+                    continue
+                if error.kind != "too_long" or room <= _SMALLEST_PART:
+                    raise
+                room = min(room, len(text)) // 2
+                continue
+            del passages[:count]
+        return _clip(summary, max(2 * share * BYTES_PER_TOKEN, MAX_TASK))
+
+    async def _finished_summary(self, text: str, words: int, instructions: str | None) -> str:
+        options = self._conversation.options
+        for _ in range(SUMMARY_ATTEMPTS):
+            task = f"Write the summary, in at most {words} words. {instructions or ''}"
             content = [text_block(f"<conversation>\n{text}\n</conversation>\n\n{task}".strip())]
             request = ModelRequest(
                 system=_SYSTEM,
@@ -264,22 +283,16 @@ class Compactor:
                 effort=options.effort,
                 betas=tuple(options.betas),
             )
-            try:
-                reply = await self._asker.send(request)
-                if reply.stop_reason == "model_context_window_exceeded":
-                    raise ModelError("the summary did not fit in the window", kind="too_long")
-            except ModelError as error:
-                if self._asker.fall_back(error):
-                    continue
-                if error.kind != "too_long" or room <= _SMALLEST_PART:
-                    raise
-                room = min(room, len(text)) // 2
-                continue
-            summary = text_of(reply.content).strip()
-            if not summary or reply.stop_reason == "refusal":
+            reply = await self._asker.send(request)
+            ending = ending_of(reply.stop_reason, reply.content)
+            if ending is Ending.WINDOW_FULL:
+                raise ModelError("the summary did not fit in the window", kind="too_long")
+            if ending is Ending.FINISHED and (summary := answer_text(reply.content).strip()):
+                return summary
+            if ending in (Ending.FINISHED, Ending.REFUSED):
                 raise ModelError(f"the model wrote no summary ({reply.stop_reason})")
-            del passages[:count]
-        return _clip(summary, max(2 * share * BYTES_PER_TOKEN, MAX_TASK))
+            words //= 2
+        raise ModelError(f"the model did not finish its summary ({reply.stop_reason})")
 
 
 def _is_remark(entry: Entry) -> bool:

@@ -10,6 +10,7 @@ import attrs
 from ..._calls.local import define
 from ..._tools.content import Block
 from ...models import ModelReply
+from .endings import Ending, ending_of
 
 MAX_DEPTH = 64
 
@@ -22,7 +23,6 @@ CALL_TOOL = define(
     arguments=("object", "Its arguments, as its input_schema describes them"),
 )
 
-_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 _DECLINED = ("thinking", "redacted_thinking", "connector_text", "tool_use")
 
 
@@ -40,14 +40,17 @@ def read_reply(reply: ModelReply, used_ids: Container[str]) -> tuple[list[Block]
     """
     blocks: list[Block] = []
     is_malformed: dict[str, bool] = {}
+    ending = ending_of(reply.stop_reason, reply.content)
     for given in _after_fallback(reply.content):
         block = dict(given)
         if block.get("type") == "tool_use":
             id, name = str(block.get("id") or ""), str(block.get("name") or "")
             if not id or id in used_ids or id in is_malformed:
                 id = f"toolu_{uuid.uuid4().hex}"
-            cut_off = reply.stop_reason in _CUT_OFF and given is reply.content[-1]
-            arguments = None if cut_off else _arguments(block.get("input"))
+            cut_off = ending in (Ending.CUT_OFF, Ending.WINDOW_FULL) and given is reply.content[-1]
+            arguments = (
+                None if cut_off or ending is Ending.UNUSABLE else _arguments(block.get("input"))
+            )
             block |= {"id": id, "name": name, "input": arguments or {}}
             is_malformed[id] = arguments is None
         blocks.append(block)

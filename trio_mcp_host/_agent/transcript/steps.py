@@ -8,11 +8,13 @@ from typing import TypeAlias
 import attrs
 
 from .calls import ToolUse
+from .endings import GO_ON, START_AGAIN, Ending
 from .entries import Transcript
 from .turns import Turn
 
 MAX_FRUITLESS_TURNS = 5
 MAX_FAULTY_ANSWERS = 5
+MAX_REQUESTS_TO_FINISH = 3
 
 TOO_LONG = "model_context_window_exceeded"
 
@@ -20,6 +22,13 @@ TOO_LONG = "model_context_window_exceeded"
 @attrs.frozen
 class AskModel:
     pass
+
+
+@attrs.frozen
+class AskToFinish:
+    """The reply was not finished, so a notice tells the model what to do."""
+
+    text: str
 
 
 @attrs.frozen
@@ -48,7 +57,7 @@ class Finish:
     kind: str | None = attrs.field(default=None, kw_only=True)  # Of the model's error.
 
 
-Step: TypeAlias = AskModel | RunCalls | Compact | CheckAnswer | Finish
+Step: TypeAlias = AskModel | AskToFinish | RunCalls | Compact | CheckAnswer | Finish
 
 
 def next_step(
@@ -67,30 +76,35 @@ def next_step(
         return Finish("hook_stopped", text=stop_reason)
     if max_turns is not None and turns.count >= max_turns:
         return Finish("max_turns", f"Reached the limit of {max_turns} turns (max_turns).")
+    if turns.unfinished > MAX_REQUESTS_TO_FINISH:
+        error = f"The model's answer was cut off or unfinished {turns.unfinished} times in a row"
+        return Finish("model_error", f"{error} (stop_reason {turn.stop_reason!r}).")
     if turns.fruitless >= MAX_FRUITLESS_TURNS:
         error = f"The model's replies were cut off or malformed {turns.fruitless} times in a row."
         return Finish("model_error", error)
+    if turn.is_unfinished and not turn.was_asked_to_finish:
+        return AskToFinish(GO_ON if turn.can_be_continued else START_AGAIN)
     return AskModel()
 
 
 def _failure_in(turn: Turn) -> Finish | None:
-    if turn.stop_reason == "refusal":
+    if turn.ending is Ending.REFUSED:
         details = turn.reply.get("stop_details", {})
         why = ": ".join(str(details[k]) for k in ("category", "explanation") if details.get(k))
         error = f"The model refused to go on{f' ({why})' if why else ''}."
         return Finish("refusal", error, kind="refusal")
-    if turn.stop_reason == "max_tokens" and not (turn.text or turn.calls):
+    if turn.ending is Ending.CUT_OFF and not (turn.text or turn.calls):
         error = "The model used up max_tokens before it answered; raise that, or lower effort."
         return Finish("model_error", error)
     return None
 
 
 def _unfinished_part_of(turn: Turn) -> Step | None:
-    if turn.stop_reason == TOO_LONG:
+    if turn.ending is Ending.WINDOW_FULL:
         return None if turn.was_compacted else Compact()
     if calls := turn.open_calls:
         return RunCalls(calls)
-    has_finished = turn.answer is not None or not (turn.calls or turn.stop_reason == "pause_turn")
+    has_finished = turn.answer is not None or (turn.ending is Ending.FINISHED and not turn.calls)
     if has_finished and not (turn.was_reminded or turn.was_objected_to):
         return CheckAnswer(turn)
     return None

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from .calls import ToolUse, calls_in
+from .endings import Ending, answer_text, ending_of
 
 
 @attrs.define
@@ -14,12 +15,15 @@ class Turn:
 
     reply: Mapping[str, Any]
     calls: list[ToolUse]
+    ending: Ending
+    earlier_text: str = ""  # Of the replies that were cut off, and that this one continues.
     begun: set[str] = attrs.field(factory=set)  # The ids of the calls that may have run.
     results: dict[str, Mapping[str, Any]] = attrs.field(factory=dict)  # Entries, by the call's id.
     answer: str | None = None  # JSON that fits `output_format`.
     was_reminded: bool = False  # To give its answer in that format.
     was_objected_to: bool = False  # By a `Stop` hook.
     was_compacted: bool = False
+    was_asked_to_finish: bool = False
 
     @property
     def stop_reason(self) -> str | None:
@@ -27,8 +31,20 @@ class Turn:
 
     @property
     def text(self) -> str:
-        texts = (str(b.get("text") or "") for b in self.reply["content"] if b.get("type") == "text")
-        return "\n".join(text for text in texts if text.strip())
+        return self.earlier_text + answer_text(self.reply["content"])
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the model must be told to finish. After calls, their results tell it."""
+        return not self.calls and self.ending not in (Ending.FINISHED, Ending.PAUSED)
+
+    @property
+    def can_be_continued(self) -> bool:
+        """After a compaction the model no longer has the words to go on from."""
+        is_part = self.ending is Ending.CUT_OFF or (
+            self.ending is Ending.PAUSED and bool(self.earlier_text)
+        )
+        return is_part and not (self.calls or self.was_compacted)
 
     @property
     def open_calls(self) -> list[ToolUse]:
@@ -42,6 +58,7 @@ class Turns:
     count: int = 0
     last: Turn | None = None
     fruitless: int = 0  # Replies in a row in which the model made no call that could be read.
+    unfinished: int = 0  # Replies in a row that were not finished, and had no call.
     objections: int = 0  # By `Stop` hooks, with no call in between.
     was_ever_objected_to: bool = False
     faults: list[str] = attrs.field(factory=list)  # Of each answer that did not fit its format.
@@ -55,7 +72,12 @@ class Turns:
     def _take_reply(self, reply: Mapping[str, Any]) -> None:
         if self.last and self.last.calls and not self.last.was_objected_to:
             self.objections = 0
-        turn = self.last = Turn(reply, calls_in(reply))
+        earlier = self.last.text if self.last and self.last.can_be_continued else ""
+        ending = ending_of(reply.get("stop_reason"), reply["content"])
+        turn = self.last = Turn(reply, calls_in(reply), ending, earlier)
+        if earlier and turn.text == earlier and ending is Ending.FINISHED and not turn.calls:
+            turn.ending = Ending.CUT_OFF  # Adding nothing does not finish the text.
+        self.unfinished = self.unfinished + 1 if turn.is_unfinished else 0
         if reply["version"] == 1:  # That format did not record which calls had begun.
             turn.begun.update(call.id for call in turn.calls)
         self.count += 1
@@ -72,6 +94,8 @@ class Turns:
                 turn.answer = entry.get("answer", turn.answer)
             case "notice" if "fault" in entry:
                 turn.was_reminded = True
+            case "notice" if entry.get("unfinished"):
+                turn.was_asked_to_finish = True
             case "notice" if entry.get("objection"):
                 turn.was_objected_to = self.was_ever_objected_to = True
                 self.objections, self.fruitless = self.objections + 1, 0
