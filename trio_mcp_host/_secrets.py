@@ -9,18 +9,17 @@ from typing import Any
 from urllib.parse import quote, unquote, unquote_plus
 
 from ._config.servers import ServerConfig
-from ._values import looks_secret
+from ._config.settings import MODEL_HEADERS, is_host_credential
+from ._values import SHORTEST_GUESS, looks_random, looks_secret, url_path
 
 MASK = "***"
 MAX_LEARNT = 64  # Tokens rotate for as long as a host lives. The oldest have long expired.
 
 # Masking "1" or "true" wherever it occurs would garble every message and protect nothing.
 _SHORTEST_SECRET = 4
-_SHORTEST_GUESS = 6  # For a header or query value whose name does not say that it is secret.
+_SHORTEST_IN_PATH = 20  # A shorter segment of a URL's path is more often a name, as `v1beta1` is.
 _TRIVIAL = frozenset({"true", "false", "none", "null", "enabled", "disabled", "bearer", "basic"})
 _PLAIN_HEADERS = frozenset({"accept", "content-type", "mcp-protocol-version", "user-agent"})
-# A word, a few run together as in `pullRequests`, a small number, or a version such as `v2`.
-_WORD = re.compile(r"[A-Za-z]?[a-z]{0,14}+(?:[A-Z][a-z]{2,14}+){0,4}|[A-Z]{1,10}|v?[0-9]{1,4}")
 
 # Each pattern is anchored on a literal and stops where the next match could begin: linear time.
 _PATTERNS = (
@@ -141,17 +140,27 @@ def _secrets_of(server: ServerConfig, env: Mapping[str, str]) -> Iterator[str]:
     yield server.oauth.client_secret or ""
     yield from _in_url(server.url)
     for name, value in server.headers.items():
-        if name.lower() not in _PLAIN_HEADERS and _worth_masking(name, value):
-            yield value
-            if _worth_masking(name, token := value.partition(" ")[2]):  # After a scheme.
-                yield token
-            if name.lower() == "cookie":
-                yield from re.findall(rf"=([^;]{{{_SHORTEST_GUESS},}})", value)
+        yield from _in_header(name, value)
     for name, value in (*env.items(), *server.env.items()):
         if looks_secret(name):
             yield value
+        elif name in MODEL_HEADERS:
+            for line in value.splitlines():
+                header, _, content = line.partition(":")
+                yield from _in_header(header.strip(), content.strip())
+        elif is_host_credential(name, value):
+            yield from _in_url(value)
         yield from _embedded(value)
     yield from _in_arguments((server.command, *server.args))
+
+
+def _in_header(name: str, value: str) -> Iterator[str]:
+    if name.lower() not in _PLAIN_HEADERS and _worth_masking(name, value):
+        yield value
+        if _worth_masking(name, token := value.partition(" ")[2]):  # After a scheme.
+            yield token
+        if name.lower() == "cookie":
+            yield from re.findall(rf"=([^;]{{{SHORTEST_GUESS},}})", value)
 
 
 def _in_arguments(args: Sequence[str]) -> Iterator[str]:
@@ -168,10 +177,7 @@ def _in_arguments(args: Sequence[str]) -> Iterator[str]:
 
 def _worth_masking(name: str, value: str) -> bool:
     """Under an innocent name, words are a setting: servers take lists of tools that way."""
-    if looks_secret(name):
-        return True
-    words = re.split(r"[-_.,:;/+* ]+", unquote(value))
-    return len(value) >= _SHORTEST_GUESS and not all(map(_WORD.fullmatch, words))
+    return looks_secret(name) or looks_random(value)
 
 
 def _in_url(url: str) -> Iterator[str]:
@@ -180,6 +186,9 @@ def _in_url(url: str) -> Iterator[str]:
         yield from (password or user, unquote(password or user))
         if colon:  # As it travels in a Basic header.
             yield base64.b64encode(unquote(match[0]).encode(errors="replace")).decode()
+    for segment in url_path(url).split("/"):
+        if len(segment) >= _SHORTEST_IN_PATH and looks_random(segment):
+            yield from (segment, unquote(segment))
     for name, value in _QUERY_VALUE.findall(url):
         if _worth_masking(name, value):
             yield from (value, unquote(value), unquote_plus(value))
@@ -205,5 +214,5 @@ def _spellings(secrets: Iterable[str]) -> frozenset[str]:
                 json.dumps(secret)[1:-1],
             }
             lines = map(str.strip, secret.splitlines())
-            spellings.update(line for line in lines if len(line) >= _SHORTEST_GUESS)
+            spellings.update(line for line in lines if len(line) >= SHORTEST_GUESS)
     return frozenset(spellings)

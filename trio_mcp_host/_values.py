@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
+from urllib.parse import unquote
 
 SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -18,6 +19,10 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(keys?|pat|pass|auth|jwt|sig|signature)(_|$)|_pwd$"
 )
 _PLAIN_NAME = re.compile(r"max_.*tokens|tokeniz|^no_|_(file|path|dir|sock|type|mode|method)$")
+SHORTEST_GUESS = 6  # Of a secret whose name does not say that it is one.
+# A word, a few run together as in `pullRequests`, a small number, or a version such as `v2`.
+_WORD = re.compile(r"[A-Za-z]?[a-z]{0,14}+(?:[A-Z][a-z]{2,14}+){0,4}|[A-Z]{1,10}|v?[0-9]{1,4}")
+_URL_PATH = re.compile(r"(?:http|ws)s?://[^\s/?#]*+([^\s?#\"']*+)", re.IGNORECASE)
 
 
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
@@ -50,6 +55,18 @@ def looks_secret(name: str) -> bool:
     """Whether a variable, flag or parameter of this name is likely to hold a secret."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-200:].lstrip("-")).lower()
     return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
+
+
+def looks_random(value: str) -> bool:
+    """Whether a value may be a key, whatever its name. One made of words is a setting."""
+    words = re.split(r"[-_.,:;/+* ]+", unquote(value))
+    return len(value) >= SHORTEST_GUESS and not all(map(_WORD.fullmatch, words))
+
+
+def url_path(text: str) -> str:
+    """The path of the first HTTP or WebSocket URL in `text`, or "" if there is none."""
+    match = _URL_PATH.search(text)
+    return match[1] if match else ""
 
 
 def env_name(name: str) -> str:

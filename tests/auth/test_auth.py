@@ -544,7 +544,7 @@ async def test_tokens_of_format_1_still_open(server):
     """Never write this fixture anew: it stands for what users already have on their disks."""
     shutil.copytree(Path(__file__).parents[1] / "stored" / "tokens-v1", STORE.parent)
     # Its URL is part of its key. As a proxy, our server can answer for one with no port.
-    env = {"HTTP_PROXY": server.issuer}
+    env = {"HTTP_PROXY": server.issuer, "NO_PROXY": "<-loopback>"}
     server.issuer = "http://fixture.localhost"
     server.clients["client-1"] = {}
     server.refresh_tokens["dummy-refresh-0004"] = Grant("client-1", server.url, ["from 2023"])

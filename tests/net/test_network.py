@@ -198,6 +198,8 @@ async def test_tls_to_a_plain_port(server, kind, ca):
 
 # Proxies
 
+LOOPBACK_TOO = {"NO_PROXY": "<-loopback>"}
+
 
 async def start_proxy(nursery, upstream, tls=None):
     """A proxy that reaches `upstream` and nothing else. Like most, it forwards no upgrade."""
@@ -230,7 +232,7 @@ async def test_a_proxy(nursery, either, kind, ca, scheme):
     proxy = await start_proxy(nursery, either, ca.server if scheme == "https" else None)
     variable = "HTTPS_PROXY" if either.tls else "HTTP_PROXY"
     env = {variable: f"{scheme}://me:p%40ss@127.0.0.1:{proxy.port}", "SSL_CERT_FILE": ca.file}
-    async with hosting(either.entry(kind), env=env) as host:
+    async with hosting(either.entry(kind), env=env | LOOPBACK_TOO) as host:
         assert await call(host) == "hi"
     assert {r.headers["proxy-authorization"] for r in proxy.requests} == {basic("me:p@ss")}
     assert either.connections == len(proxy.seen("CONNECT"))
@@ -245,7 +247,7 @@ def basic(credentials):
 
 async def test_a_proxy_that_refuses(server, either, kind, ca):
     server.script = lambda request: request.respond(407)
-    env = {"ALL_PROXY": f"me:{SECRET}@127.0.0.1:{server.port}"}
+    env = {"ALL_PROXY": f"me:{SECRET}@127.0.0.1:{server.port}"} | LOOPBACK_TOO
     cause = await failure_of(either.entry(kind), env=env, ssl_context=ca.client)
     assert "407" in cause
     assert "proxy" in cause.lower()
@@ -256,7 +258,7 @@ async def test_a_proxy_that_refuses(server, either, kind, ca):
 async def test_a_proxy_that_cannot_reach_a_local_server(nursery, server, kind):
     proxy = await RemoteServer().start(nursery)
     proxy.script = lambda request: request.respond(502)
-    env = {"HTTP_PROXY": f"me:{SECRET}@127.0.0.1:{proxy.port}"}
+    env = {"HTTP_PROXY": f"me:{SECRET}@127.0.0.1:{proxy.port}"} | LOOPBACK_TOO
     async with hosting(server.entry(kind), "failed", env=env) as host:
         assert host.servers["s"].failure.kind == "proxy"
         assert f"through the proxy 127.0.0.1:{proxy.port}" in host.servers["s"].error
@@ -275,23 +277,40 @@ async def test_a_proxy_that_is_down_is_blamed(server, kind):
     with trio.socket.socket() as reserved:
         await reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        cause = await failure_of(server.entry(kind), env={"HTTP_PROXY": f"me:{SECRET}@{address}"})
+        cause = await failure_of(
+            server.entry(kind), env={"HTTP_PROXY": f"me:{SECRET}@{address}"} | LOOPBACK_TOO
+        )
     assert f"through the proxy {address}: connection refused" in cause
 
 
 @pytest.mark.parametrize("setting", [f"ftp://me:{SECRET}@127.0.0.1", f"http://me:{SECRET}/x@[:"])
 async def test_a_proxy_setting_that_is_no_url(server, setting):
-    cause = await failure_of(server.entry(), env={"HTTP_PROXY": setting})
+    cause = await failure_of(server.entry(), env={"HTTP_PROXY": setting} | LOOPBACK_TOO)
     assert "proxy" in cause
     assert SECRET not in cause
 
 
 async def test_no_proxy(nursery, server, kind):
     proxy = await start_proxy(nursery, server)
-    env = {"http_proxy": f"127.0.0.1:{proxy.port}", "NO_PROXY": "localhost,127.0.0.1"}
+    env = {"http_proxy": f"127.0.0.1:{proxy.port}", "NO_PROXY": "<-loopback>,127.0.0.1"}
     async with hosting(server.entry(kind), env=env) as host:
         await call(host)
     assert proxy.connections == 0
+
+
+async def test_loopback_is_reached_directly(nursery, either, kind, ca):
+    proxy = await start_proxy(nursery, either)
+    env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), f"127.0.0.1:{proxy.port}")
+    async with hosting(either.entry(kind), env=env, ssl_context=ca.client) as host:
+        assert await call(host) == "hi"
+    assert proxy.connections == 0
+
+
+def test_which_hosts_are_loopback():
+    local = "localhost LOCALHOST. app.localhost 127.8.0.1 [::1] [::ffff:127.0.0.1] 0.0.0.0".split()
+    hosts = [*local, "notlocalhost", "localhost.a.test", "127.0.0.1.a.test", "192.0.2.1"]
+    env = {"HTTP_PROXY": "proxy.test"}
+    assert [host for host in hosts if not proxy_for(httpx2.URL(f"http://{host}"), env)] == local
 
 
 @pytest.mark.parametrize(

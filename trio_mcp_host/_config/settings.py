@@ -27,14 +27,30 @@ from .servers import ServerConfig
 
 Options = TypeVar("Options", bound=HostOptions)
 
-# These pay for the model. No server gets one unless its own entry passes it on.
-MODEL_KEYS = frozenset(
-    {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY"}
+# The host's own credentials. No server gets one unless its own entry passes it on.
+GATEWAY_TOKEN = "TRIO_MCP_HOST_TOKEN"
+MODEL_HEADERS = frozenset({"ANTHROPIC_CUSTOM_HEADERS", "OPENAI_CUSTOM_HEADERS"})
+MODEL_KEYS = MODEL_HEADERS | frozenset(
+    "ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN ANTHROPIC_AWS_API_KEY ANTHROPIC_FOUNDRY_API_KEY "
+    "ANTHROPIC_FOUNDRY_AUTH_TOKEN ANTHROPIC_IDENTITY_TOKEN AWS_BEARER_TOKEN_BEDROCK "
+    "AZURE_OPENAI_AD_TOKEN AZURE_OPENAI_API_KEY CLAUDE_CODE_OAUTH_TOKEN OPENAI_ADMIN_KEY "
+    "OPENAI_API_KEY".split()
 )
+_MODEL_URL = re.compile(r"(ANTHROPIC|OPENAI|AWS_BEDROCK)_(\w+_)?BASE_URL|AZURE_OPENAI_ENDPOINT")
 
 DEFAULT_TOOL_TIMEOUT = 100_000.0
 REMOTE_IDLE_TIMEOUT = 5 * 60.0
 STDIO_IDLE_TIMEOUT = 30 * 60.0
+
+
+def is_host_credential(name: str, value: str) -> bool:
+    """Whether a variable gives access to the model or to our gateway.
+
+    A model's URL does if it has a user, a password or a query.
+    """
+    if name in MODEL_KEYS or name == GATEWAY_TOKEN:
+        return True
+    return ("@" in value or "?" in value) and bool(_MODEL_URL.fullmatch(name))
 
 
 @attrs.frozen(kw_only=True)
@@ -72,8 +88,11 @@ class Settings:
         return DEFAULT_TOOL_TIMEOUT if chosen is None else chosen, idle
 
     def child_env(self, server: ServerConfig) -> dict[str, str]:
-        withheld = MODEL_KEYS | server.withheld
-        inherited = {name: value for name, value in self.env.items() if name not in withheld}
+        inherited = {
+            name: value
+            for name, value in self.env.items()
+            if name not in server.withheld and not is_host_credential(name, value)
+        }
         return {"CLAUDE_PROJECT_DIR": str(self.cwd), **inherited, **server.env}
 
 

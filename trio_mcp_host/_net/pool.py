@@ -44,7 +44,10 @@ async def load_default_ssl_context(env: Mapping[str, str]) -> None:
 
 
 def proxy_for(url: httpx2.URL, env: Mapping[str, str]) -> str | None:
-    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` name for `url`."""
+    """The proxy that `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` name for `url`.
+
+    This machine is reached directly, unless `NO_PROXY` has `<-loopback>`, as Chromium spells it.
+    """
 
     def variable(name: str) -> str:
         return env.get(name) or env.get(name.upper(), "")
@@ -53,7 +56,19 @@ def proxy_for(url: httpx2.URL, env: Mapping[str, str]) -> str | None:
     exemptions = variable("no_proxy").lower().replace(",", " ").split()
     if not proxy or any(_exempts(entry, url) for entry in exemptions):
         return None
+    if _is_this_machine(url.host) and "<-loopback>" not in exemptions:
+        return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host}".removesuffix(".").endswith(".localhost")
+    address = getattr(address, "ipv4_mapped", None) or address
+    # Local servers print 0.0.0.0 as their address, and people paste that.
+    return address.is_loopback or address.is_unspecified
 
 
 def _exempts(entry: str, url: httpx2.URL) -> bool:

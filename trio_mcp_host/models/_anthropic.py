@@ -6,6 +6,7 @@ from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
 from .._marks import runs_on_trio
+from .._values import SWITCHES
 from ._anthropic_request import betas_of, has_new_form, messages_request
 from ._client import Client, ClientOptions, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
@@ -16,6 +17,15 @@ from ._protocol import ModelRequest
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 SHORT_NAMES = {"sonnet": DEFAULT_MODEL, "opus": "claude-opus-5-6", "haiku": "claude-haiku-5-5"}
+# Claude Code's switches for other platforms, and the client of `anthropic` for each.
+_PLATFORMS = {
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS": "AsyncAnthropicAWS",
+    "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD": "AsyncAnthropicGoogleCloud",
+    "CLAUDE_CODE_USE_BEDROCK": "AsyncAnthropicBedrock",
+    "CLAUDE_CODE_USE_FOUNDRY": "AsyncAnthropicFoundry",
+    "CLAUDE_CODE_USE_MANTLE": "AsyncAnthropicBedrockMantle",
+    "CLAUDE_CODE_USE_VERTEX": "AsyncAnthropicVertex",
+}
 _HOST = "api.anthropic.com"
 _CLAUDE = re.compile("claude|sonnet|opus|haiku|fable|mythos", re.IGNORECASE)
 _LATER_TOOLS = "defer_loading|tool_reference|tool_addition|mid-conversation"
@@ -63,6 +73,13 @@ class AnthropicModel(Client):
         headers: Mapping[str, str] | None,
         env: Mapping[str, str],
     ) -> ApiEndpoint:
+        for variable, client in () if base_url else _PLATFORMS.items():
+            if SWITCHES.get(env.get(variable, "").strip().lower() or "0", True):
+                raise ConfigError(
+                    f"{variable} asks for a platform that only its own client can reach: pass "
+                    f"model=AnthropicModel(NAME, client=anthropic.{client}()), "
+                    f"or set {variable}=0 to send prompts to Anthropic's API"
+                )
         base = read_url(
             base_url or env.get("ANTHROPIC_BASE_URL") or f"https://{_HOST}",
             "base_url" if base_url else "ANTHROPIC_BASE_URL",

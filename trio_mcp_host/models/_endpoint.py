@@ -105,7 +105,8 @@ class ApiEndpoint:
             **custom,
         }
         user, password = unquote(base.username or ""), unquote(base.password or "")
-        secrets = [*filter(None, keys), password, *(value for _, value in parse_qsl(base.query))]
+        secrets = [*filter(None, keys), password or user]
+        secrets += [value for _, value in parse_qsl(base.query)]
         # The last word, since a scheme such as "Bearer" may come first.
         secrets += [
             v.rpartition(" ")[2] for name, v in custom.items() if name not in _PUBLIC_HEADERS

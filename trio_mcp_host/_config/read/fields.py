@@ -9,8 +9,17 @@ from typing import Any
 
 import attrs
 
-from ..._values import SWITCHES, closest, is_list, is_number, is_os_text, looks_secret
-from ..settings import MODEL_KEYS
+from ..._values import (
+    SWITCHES,
+    closest,
+    is_list,
+    is_number,
+    is_os_text,
+    looks_random,
+    looks_secret,
+    url_path,
+)
+from ..settings import GATEWAY_TOKEN, is_host_credential
 from .expand import expand, foreign_references
 from .files import COMMENT_MARKS, repeated
 
@@ -145,13 +154,19 @@ class Fields:
                 "in. Put the value in an environment variable and write ${NAME}."
             )
         for name in result.names:
-            if sent and name in MODEL_KEYS:
+            held = self.variables.get(name, "")
+            if sent and is_host_credential(name, held):
+                what = "the gateway's token" if name == GATEWAY_TOKEN else "a model key"
                 raise BadEntry(
-                    f"{field} uses {name}, a model key, which is never sent to a server. "
-                    "Give the server a credential of its own."
+                    f"{field} uses {name}, {what}, which is never sent to a server. "
+                    "Give the server a credential of its own, in a variable of another name."
                 )
-            if name in self.variables and looks_secret(name):
-                self.secrets.append(self.variables[name])
+            if held and (looks_secret(name) or is_host_credential(name, held)):
+                self.secrets.append(held)
+            if path := url_path(result.text):
+                # The variable may hold a key, a part of the path with a key in it, or the URL.
+                parts = (held, *re.split(r"[/?#]", held))
+                self.secrets.extend(part for part in parts if part in path and looks_random(part))
         if result.unset:
             return result.text, f"{field} uses the variable {result.unset[0]}, which is not set"
         return result.text, None
