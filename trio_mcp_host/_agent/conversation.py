@@ -56,6 +56,7 @@ async def open_conversation(
         models = _Models(settings, stack, Ledger(options.prices, options.max_budget_usd))
         model = await models.get(options.model)
         fallback = await models.get(options.fallback_model) if options.fallback_model else None
+        compact_model = await models.get(options.compact_model) if options.compact_model else None
         configs = await read_servers(options, settings) if opens_host else []
         servers = {*(host.servers if host else ()), *(config.name for config in configs)}
         Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
@@ -64,7 +65,7 @@ async def open_conversation(
             opening = open_fleet(options, settings, configs, host._fleet if host else None)
             host = Host(await stack.enter_async_context(opening))
         conversation = Conversation(
-            host, options, settings, models, model, fallback, journal, output_format
+            host, options, settings, models, model, fallback, compact_model, journal, output_format
         )
         stack.push_async_callback(conversation.outputs.aclose)
         if options.ranker and conversation.toolbox.searching:
@@ -118,6 +119,7 @@ class Conversation:
         models: _Models,
         model: Model,
         fallback_model: Model | None,
+        compact_model: Model | None,
         journal: Journal,
         output_format: "OutputFormat | None",
     ) -> None:
@@ -125,6 +127,7 @@ class Conversation:
         self.options = options
         self.model = model
         self.fallback_model = fallback_model
+        self.compact_model = compact_model
         self.ledger = models.ledger
         self.output_format = output_format
         self.journal = journal

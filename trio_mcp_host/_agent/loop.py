@@ -204,7 +204,10 @@ class Run:
                 return await self._asker.next_reply(on_event)
             except ModelError as error:
                 may_compact = error.kind == "too_long" and compactions < MAX_COMPACTIONS
-                if not (may_compact and await self._compactor.if_too_long(emit)):
+                if not (
+                    may_compact
+                    and await self._compactor.if_too_long(emit, keep_media=not compactions)
+                ):
                     raise
             compactions += 1
 

@@ -48,6 +48,8 @@ class AgentOptions(HostOptions):
     fork_session: bool = False
     load_timeout_ms: float = DEFAULT_TIMEOUT_MS
     auto_compact: bool = True
+    compact_threshold: int | None = None
+    compact_model: Annotated[str | Model | None, Holds.OBJECT] = None
 
     tools: Sequence[str] = ()  # Only `[]`, which is how claude_agent_sdk says "MCP tools only".
     allowed_tools: Sequence[str] = ()
@@ -77,9 +79,10 @@ def check(options: AgentOptions) -> None:
         raise ConfigError("set can_use_tool or permission_prompt_tool_name, but not both")
     if not isinstance(options.system_prompt, str | None):
         raise ConfigError("system_prompt must be a string; there are no presets")
-    turns = options.max_turns
-    if turns is not None and (type(turns) is not int or turns < 1):
-        raise ConfigError(f"max_turns is {turns!r}; it must be a whole number, 1 or more")
+    for name in ("max_turns", "compact_threshold"):
+        count = getattr(options, name)
+        if count is not None and (type(count) is not int or count < 1):
+            raise ConfigError(f"{name} is {count!r}; it must be a whole number, 1 or more")
     _check_model_options(options)
 
 

@@ -1,9 +1,12 @@
-"""The token counts in a reply's `usage`."""
+"""The token counts in a reply's `usage`, and an estimate where there is no count."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
 import attrs
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_IMAGE = 1600
 
 
 @attrs.frozen(kw_only=True)
@@ -36,3 +39,18 @@ class Tokens:
 def _count(counts: object, key: str) -> int:
     value = counts.get(key) if isinstance(counts, Mapping) else None
     return max(value, 0) if type(value) is int else 0
+
+
+def estimate(value: object) -> int:
+    """About how many tokens a part of a request takes."""
+    return _size(value) // BYTES_PER_TOKEN
+
+
+def _size(value: object) -> int:
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, Mapping):
+        if value.get("type") == "image":
+            return TOKENS_PER_IMAGE * BYTES_PER_TOKEN
+        return sum(len(str(key)) + 4 + _size(inner) for key, inner in value.items())
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else 4

@@ -58,9 +58,11 @@ class Asker:
                     raise
                 tried.add(remedy)
 
-    async def send(self, request: ModelRequest, on_event: OnEvent | None = None) -> ModelReply:
+    async def send(
+        self, request: ModelRequest, on_event: OnEvent | None = None, *, model: Model | None = None
+    ) -> ModelReply:
         """Raises `OverBudget` if nothing more may be spent."""
-        model, ledger = self.model, self._conversation.ledger
+        model, ledger = model or self.model, self._conversation.ledger
         ledger.check()
         if not ledger.needs_price_list(model, name_of_model(model)):
             reply = await self._timed_reply(model, request, on_event)

@@ -7,25 +7,27 @@ works on any API, and in parts if the whole is too long. Nothing is changed unti
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import attrs
 
 from ..._errors import ModelError
 from ..._tools.content import Block, text_block, text_of
-from ...models import ModelRequest
+from ...models import Model, ModelRequest
 from ...models._prices import context_window
+from ...models._tokens import BYTES_PER_TOKEN, estimate
 from ..conversation import Conversation, name_of_model
 from ..messages import Emit, SystemMessage
 from ..transcript.calls import CALL_TOOL
-from ..transcript.endings import START_AGAIN, Ending, answer_text, ending_of
+from ..transcript.endings import Ending, answer_text, ending_of
 from ..transcript.entries import Entry, name_of, new_entry, new_id
-from ..transcript.render import render, revised, without_thinking
+from ..transcript.render import render, revised
 from .asking import Asker
+from .keeping import clip, shortened, unseen
 
 logger = logging.getLogger("trio_mcp_host")
 
-BYTES_PER_TOKEN = 4
-TOKENS_PER_IMAGE = 1600
 MAX_RESERVE = 40_000  # Tokens that are left free for the next reply and its results.
 MAX_TASK = 2000  # Characters of the first prompt that every summary repeats.
 MAX_PATHS = 20
@@ -54,21 +56,6 @@ def read_command(prompt: Sequence[Block]) -> str | None:
     return (command[1] or "").strip() if command and len(prompt) == 1 else None
 
 
-def estimate(value: object) -> int:
-    """About how many tokens a part of a request takes."""
-    return _size(value) // BYTES_PER_TOKEN
-
-
-def _size(value: object) -> int:
-    if isinstance(value, str):
-        return len(value) if value.isascii() else len(value.encode(errors="replace"))
-    if isinstance(value, Mapping):
-        if value.get("type") == "image":
-            return TOKENS_PER_IMAGE * BYTES_PER_TOKEN
-        return sum(len(str(key)) + 4 + _size(inner) for key, inner in value.items())
-    return sum(map(_size, value)) if isinstance(value, list | tuple) else 4
-
-
 def tokens_in_context(entries: Sequence[Entry]) -> int:
     """What the API counted at its last reply, if that still holds, and an estimate of the rest."""
     later = 0
@@ -83,7 +70,12 @@ def tokens_in_context(entries: Sequence[Entry]) -> int:
     return estimate([request.system, request.tools, request.messages])
 
 
-def threshold(window: int) -> int:
+def threshold(window: int | None, wanted: int | None) -> int | None:
+    """The tokens at which to compact. `wanted` is the option, which can only lower that."""
+    return min(filter(None, (window and _room_in(window), wanted)), default=None)
+
+
+def _room_in(window: int) -> int:
     return window - min(window // 5, MAX_RESERVE)
 
 
@@ -113,7 +105,7 @@ async def context_usage(conversation: Conversation) -> dict[str, Any]:
         "percentage": window and round(100 * total / window, 1),
         "model": name_of_model(conversation.model),
         "isAutoCompactEnabled": conversation.options.auto_compact,
-        "autoCompactThreshold": window and threshold(window),
+        "autoCompactThreshold": threshold(window, conversation.options.compact_threshold),
         "mcpTools": tools,
     }
 
@@ -138,26 +130,33 @@ class Compactor:
     async def _is_nearly_full(self) -> bool:
         entries, model = self._conversation.transcript.entries, self._asker.model
         tokens = tokens_in_context(entries)
-        if tokens < threshold(_SMALLEST_WINDOW) and not getattr(model, "context_window", None):
-            return False
-        window = await context_window(model)
-        if window is None or tokens < threshold(window):
+        wanted = self._conversation.options.compact_threshold
+        if not (wanted or getattr(model, "context_window", None)):
+            if tokens < _room_in(_SMALLEST_WINDOW):
+                return False
+        limit = threshold(await context_window(model), wanted)
+        if limit is None or tokens < limit:
             return False
         # If it is the tools that fill the window, a summary at every turn would gain nothing.
         request = render(entries)
-        return estimate([request.system, request.tools]) < window * 2 // 3
+        return estimate([request.system, request.tools]) < limit * 5 // 6
 
-    async def if_too_long(self, emit: Emit) -> bool:
-        """Return whether it compacted. That is no help if the new prompt is by itself too long."""
+    async def if_too_long(self, emit: Emit, *, keep_media: bool = True) -> bool:
+        """Return whether it compacted. That is no help if the new prompt is by itself too long.
+
+        With `keep_media`, images and documents that the model has not seen stay at any size.
+        """
         if not self._conversation.options.auto_compact:
             return False
         window = await context_window(self._asker.model)
         prompt = revised(self._find_prompt(self._conversation.transcript.since_reply()))
         if window and estimate([entry["content"] for entry in prompt]) > window:
             return False
-        return await self.compact("auto", None, emit)
+        return await self.compact("auto", None, emit, keep_media=keep_media)
 
-    async def compact(self, trigger: str, instructions: str | None, emit: Emit) -> bool:
+    async def compact(
+        self, trigger: str, instructions: str | None, emit: Emit, *, keep_media: bool = True
+    ) -> bool:
         """Return whether there was anything to compact."""
         conversation = self._conversation
         if not any(entry["type"] == "reply" for entry in conversation.transcript.entries):
@@ -170,7 +169,7 @@ class Compactor:
                 raise ModelError(
                     f"a PreCompact hook blocked it: {said.reason or 'no reason given'}"
                 )
-            entry = await self._append(trigger, instructions)
+            entry = await self._append(trigger, instructions, keep_media)
         except ModelError as error:
             message = f"the conversation could not be compacted: {error}"
             raise ModelError(message, status=error.status, kind=error.kind) from None
@@ -184,7 +183,7 @@ class Compactor:
         await emit(SystemMessage("compact_boundary", data))
         return True
 
-    async def _append(self, trigger: str, instructions: str | None) -> Entry:
+    async def _append(self, trigger: str, instructions: str | None, keep_media: bool) -> Entry:
         conversation, transcript = self._conversation, self._conversation.transcript
         entries, before = revised(transcript.entries), tokens_in_context(transcript.entries)
         window = await context_window(self._asker.model)
@@ -193,13 +192,11 @@ class Compactor:
         prompt = self._find_prompt(entries)
         unanswered = bool(self._find_prompt(transcript.since_reply()))
         told = [entry for entry in entries if not (unanswered and entry in prompt)]
-        summary = await self._summarize(list(_as_text(told)), window, share, instructions)
-        task = entries[0].get("task") or _clip(text_of(_first_prompt(entries)), MAX_TASK)
-        if unanswered:
-            head, tail = [], prompt
-        else:
-            head = [await self._within(entry, share) for entry in prompt]
-            tail = await self._newest_exchange(entries, share) if prompt else []
+        summary = await self._summarize(list(_as_text(told)), share, instructions)
+        task = entries[0].get("task") or clip(text_of(_first_prompt(entries)), MAX_TASK)
+        outputs, answered = conversation.outputs, [] if unanswered else prompt
+        head = [await shortened(e, share, outputs, keep_media=False) for e in answered]
+        tail = await unseen(entries, prompt, share, outputs, keep_media=keep_media)
         paths = [*entries[0].get("paths", ())]
         paths += [entry["path"] for entry in transcript.entries if entry["type"] == "saved"]
         parts = [f"[The conversation was too long, so the host has summarized it.]\n{summary}"]
@@ -223,31 +220,19 @@ class Compactor:
     def _find_prompt(self, entries: Sequence[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.prompt and entry["uuid"] == self.prompt["uuid"]]
 
-    async def _newest_exchange(self, entries: Sequence[Entry], share: int) -> list[Entry]:
-        """What the model has yet to see: its last reply's results, and remarks on that reply."""
-        start = max(n for n, entry in enumerate(entries) if entry["type"] == "reply")
-        reply: Entry = without_thinking(entries[start]) | {"usage": {}}
-        results = [entry for entry in entries[start:] if entry["type"] == "result"]
-        remarks = [e for e in entries[start:] if _is_remark(e) and estimate(e["text"]) <= share]
-        remarks = [e | {"text": START_AGAIN} if e.get("unfinished") else e for e in remarks]
-        if not results or estimate(reply["content"]) > share:
-            return remarks
-        results = [{k: v for k, v in e.items() if k not in ("found", "tools")} for e in results]
-        kept = [await self._within(entry, share // len(results)) for entry in results]
-        return [reply, *kept, *remarks]
+    async def _summarize(self, passages: list[str], share: int, instructions: str | None) -> str:
+        if writer := self._conversation.compact_model:
+            try:
+                return await self._summary_by(writer, [*passages], share, instructions)
+            except ModelError as error:
+                logger.warning("summarizing without compact_model, since %s", error)
+        return await self._summary_by(None, passages, share, instructions)
 
-    async def _within(self, entry: Entry, share: int) -> Entry:
-        if estimate(entry["content"]) <= max(share, 64):
-            return entry
-        fate = await self._conversation.outputs.set_aside(entry["content"])
-        start = _clip(text_of(entry["content"]), share)
-        text = f"This was too long to keep here. {fate}\nIn short:\n{start}"
-        return entry | {"content": [text_block(text)]}
-
-    async def _summarize(
-        self, passages: list[str], window: int | None, share: int, instructions: str | None
+    async def _summary_by(
+        self, writer: Model | None, passages: list[str], share: int, instructions: str | None
     ) -> str:
-        summary = ""
+        """Without a `writer`, it is the conversation's model or its fallback."""
+        summary, window = "", await context_window(writer or self._asker.model)
         room = sum(map(len, passages))
         room = min(room, window * 3) if window else room
         words = min(share // 2, 1500)
@@ -256,21 +241,23 @@ class Compactor:
             while count < len(passages) and used + len(passages[count]) <= room:
                 used += len(passages[count])
                 count += 1
-            earlier = [f"Summary of what came before:\n{_clip(summary, room)}"] if summary else []
-            text = "\n\n".join([*earlier, *(_clip(passage, room) for passage in passages[:count])])
+            earlier = [f"Summary of what came before:\n{clip(summary, room)}"] if summary else []
+            text = "\n\n".join([*earlier, *(clip(passage, room) for passage in passages[:count])])
             try:
-                summary = await self._finished_summary(text, words, instructions)
+                summary = await self._finished_summary(writer, text, words, instructions)
             except ModelError as error:
-                if self._asker.fall_back(error):
+                if not writer and self._asker.fall_back(error):
                     continue
                 if error.kind != "too_long" or room <= _SMALLEST_PART:
                     raise
                 room = min(room, len(text)) // 2
                 continue
             del passages[:count]
-        return _clip(summary, max(2 * share * BYTES_PER_TOKEN, MAX_TASK))
+        return clip(summary, max(2 * share * BYTES_PER_TOKEN, MAX_TASK))
 
-    async def _finished_summary(self, text: str, words: int, instructions: str | None) -> str:
+    async def _finished_summary(
+        self, writer: Model | None, text: str, words: int, instructions: str | None
+    ) -> str:
         options = self._conversation.options
         for _ in range(SUMMARY_ATTEMPTS):
             task = f"Write the summary, in at most {words} words. {instructions or ''}"
@@ -279,11 +266,15 @@ class Compactor:
                 system=_SYSTEM,
                 messages=[{"role": "user", "content": content}],
                 prefix_id=new_id(),
-                thinking=options.thinking,
-                effort=options.effort,
-                betas=tuple(options.betas),
             )
-            reply = await self._asker.send(request)
+            if not writer:  # These options were chosen for the conversation's model.
+                request = attrs.evolve(
+                    request,
+                    thinking=options.thinking,
+                    effort=options.effort,
+                    betas=tuple(options.betas),
+                )
+            reply = await self._asker.send(request, model=writer)
             ending = ending_of(reply.stop_reason, reply.content)
             if ending is Ending.WINDOW_FULL:
                 raise ModelError("the summary did not fit in the window", kind="too_long")
@@ -293,12 +284,6 @@ class Compactor:
                 raise ModelError(f"the model wrote no summary ({reply.stop_reason})")
             words //= 2
         raise ModelError(f"the model did not finish its summary ({reply.stop_reason})")
-
-
-def _is_remark(entry: Entry) -> bool:
-    """A hook's words or a reminder. A new opening takes the place of any other notice."""
-    news = {"servers", "tools", "changed", "back", "gone"}
-    return entry["type"] == "notice" and news.isdisjoint(entry)
 
 
 def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
@@ -343,7 +328,3 @@ def _as_text(entries: Sequence[Entry]) -> Iterator[str]:
                     if block.get("type") == "tool_use":
                         arguments = json.dumps(block["input"], ensure_ascii=False, default=str)
                         yield f"Assistant's call {block['id']}: {block['name']} {arguments}"
-
-
-def _clip(text: str, size: int) -> str:
-    return text if len(text) <= size else f"{text[: size // 2]} [...] {text[-(size // 2) :]}"

@@ -1,0 +1,104 @@
+"""What a compaction keeps beside its summary: all that the model has yet to see.
+
+Each such entry is kept as it is, or with its text in a file that the model can read.
+"""
+
+import json
+from collections.abc import Sequence
+
+from ..._calls.saved import Outputs
+from ..._tools.content import Block, text_block, text_of
+from ...models._tokens import estimate
+from ..transcript.endings import START_AGAIN
+from ..transcript.entries import Entry, call_ids
+from ..transcript.render import without_thinking
+
+_SMALLEST_SHARE = 64  # Tokens. The note that names a file takes about as many.
+_NEWS = frozenset({"servers", "tools", "changed", "back", "gone"})
+
+
+async def unseen(
+    entries: Sequence[Entry],
+    prompt: Sequence[Entry],
+    share: int,
+    outputs: Outputs,
+    *,
+    keep_media: bool,
+) -> list[Entry]:
+    """The entries after the last reply, and that reply if they have its results.
+
+    `entries` are revised. `prompt` has the prompt under way, which stays whole. The reply may take
+    `share` tokens, and the other entries as many between them.
+    """
+    start = max((n for n, entry in enumerate(entries) if _is_answer(entry)), default=0)
+    calls = call_ids(entries[start]) if start else []
+    waiting = []
+    for entry in entries[start + 1 :]:
+        match entry["type"]:
+            case "result" if entry["tool_use_id"] in calls:
+                waiting.append({k: v for k, v in entry.items() if k not in ("found", "tools")})
+            case "prompt" if entry["content"]:
+                waiting.append(entry)
+            case "notice" if entry.get("unfinished"):  # The reply to go on from is not kept.
+                waiting.append(entry | {"text": START_AGAIN})
+            case "notice" if _NEWS.isdisjoint(entry):  # The new opening has the news of servers.
+                waiting.append(entry)
+    kept = [await _calls_of(entries[start], share, outputs)] if calls else []
+    each = share // max(sum(entry not in prompt for entry in waiting), 1)
+    for entry in waiting:
+        is_whole = entry in prompt
+        kept.append(
+            entry if is_whole else await shortened(entry, each, outputs, keep_media=keep_media)
+        )
+    return kept
+
+
+async def shortened(entry: Entry, share: int, outputs: Outputs, *, keep_media: bool) -> Entry:
+    """A prompt, a result or a notice, with about `share` tokens of text at most."""
+    if entry["type"] == "notice":
+        return entry | {"text": await _short_text(entry["text"], share, outputs)}
+    if estimate(entry["content"]) <= max(share, _SMALLEST_SHARE):
+        return entry
+    text = await _short_text(text_of(entry["content"]), share, outputs)
+    media = [block for block in entry["content"] if block["type"] != "text"]
+    if not keep_media:
+        media = [text_block(f"[Left out for lack of room: one {b['type']}.]") for b in media]
+    elif text == text_of(entry["content"]):
+        return entry
+    return entry | {"content": [text_block(text), *media] if text.strip() else media}
+
+
+async def _short_text(text: str, share: int, outputs: Outputs) -> str:
+    if estimate(text) <= max(share, _SMALLEST_SHARE):
+        return text
+    saved = len(outputs.paths)
+    fate = await outputs.save("result", text)
+    if len(outputs.paths) == saved:  # It could not be saved, so this is the only copy.
+        return text
+    return f"This was too long to keep here. {fate}\nIn short:\n{clip(text, max(share, 2))}"
+
+
+async def _calls_of(reply: Entry, share: int, outputs: Outputs) -> Entry:
+    """No API takes a result without its call, so a large reply is reduced to its calls."""
+    reply = without_thinking(reply) | {"usage": {}}
+    if estimate(reply["content"]) <= share:
+        return reply
+    each = share // len(call_ids(reply))
+    content: list[Block] = []
+    for block in reply["content"]:
+        if block.get("type") == "thinking":  # Some servers refuse a call that comes without it.
+            content.append(block | {"thinking": clip(block["thinking"], _SMALLEST_SHARE)})
+        elif block.get("type") == "tool_use":
+            arguments = json.dumps(block["input"], ensure_ascii=False)
+            if (short := await _short_text(arguments, each, outputs)) != arguments:
+                block = block | {"input": {"note_from_the_host": short}}
+            content.append(block)
+    return reply | {"content": content}
+
+
+def _is_answer(entry: Entry) -> bool:
+    return entry["type"] == "reply" and entry.get("stop_reason") != "refusal"
+
+
+def clip(text: str, size: int) -> str:
+    return text if len(text) <= size else f"{text[: size // 2]} [...] {text[-(size // 2) :]}"
