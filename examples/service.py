@@ -179,7 +179,7 @@ async def ask(host: Host, mail_url: str, users: dict[bytes, User], request: Requ
 
 async def main(args: argparse.Namespace, users: dict[bytes, User]) -> None:
     lines, backlog = trio.open_memory_channel[str](MAX_AUDIT_BACKLOG)
-    after = [HookMatcher(hooks=[redact, functools.partial(audit, lines)], on_failure="block")]
+    after = [HookMatcher(hooks=[redact, functools.partial(audit, lines)])]
     options = HostOptions(
         mcp_servers={"files": StdioServer(sys.executable, [FILES, args.folder])},
         strict_mcp_config=True,

@@ -104,8 +104,8 @@ class HookMatcher:
     """Hooks, and the tools that they are for.
 
     `matcher` is names with `|` between them, or else a regular expression; `None` matches all.
-    Each hook has `timeout` seconds, or 60. One that fails has no say, unless `on_failure` is
-    `"block"`.
+    Each hook has `timeout` seconds, or 60. A hook that fails blocks the call or the prompt, or
+    withholds the result. With `on_failure="continue"` it has no say instead.
     """
 
     matcher: str | None = None

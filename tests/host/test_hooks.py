@@ -21,7 +21,7 @@ from trio_mcp_host import (
     query,
 )
 from trio_mcp_host._agent.loop import MAX_OBJECTIONS
-from trio_mcp_host._calls.hooks import CANCEL_GRACE, WITHHELD
+from trio_mcp_host._calls.hooks import CANCEL_GRACE
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 ECHO = tool_call("mcp__s__echo", text="hi")
@@ -199,15 +199,17 @@ async def test_permission_request(autojump_clock, decision, text, reason):
     ("hook", "on_failure", "runs"),
     [
         (hangs, None, False),
-        (hangs, "continue", False),
-        (raises, None, True),
+        (hangs, "continue", True),
+        (raises, None, False),
+        (raises, "continue", True),
         (raises, "block", False),
-        (says(permissionDecision="Deny"), None, True),
+        (says(permissionDecision="Deny"), None, False),
         (says(permissionDecision="Deny"), "block", False),
         (says(hookEventName="Stop"), "block", False),
         (returns_none, None, True),
-        (returns_none, "block", False),
-        (says({"unknown": 1, "async_": True}), "block", True),
+        (returns_none, "block", True),
+        (says({"unknown": 1}), None, False),
+        (says({"async_": True}), "block", True),
         (says({"decision": "block"}), None, False),
         (says(permissionDecision="ask"), None, False),
     ],
@@ -293,11 +295,13 @@ async def test_the_text_of_a_call_error_can_be_rewritten(autojump_clock):
 
 
 @pytest.mark.parametrize("hook", [hangs, raises, says(updatedToolOutput=[{"type": "text"}])])
-@pytest.mark.parametrize(("on_failure", "text"), [(None, "hi"), ("block", WITHHELD)])
-async def test_a_hook_after_a_call_that_fails(autojump_clock, hook, on_failure, text):
+@pytest.mark.parametrize("on_failure", [None, "block", "continue"])
+async def test_a_hook_after_a_call_that_fails(autojump_clock, hook, on_failure):
     async with hosting(on("PostToolUse", hook, on_failure=on_failure)) as host:
         result = await host.call_tool("mcp__s__echo", {"text": "hi"})
-        assert (result.content[0].text, result.is_error) == (text, bool(on_failure))
+        assert result.is_error == (on_failure != "continue")
+        assert ("is withheld" in result.content[0].text) == result.is_error
+        assert (result.content[0].text == "hi") != result.is_error
 
 
 class WithResource(FakeServer):
@@ -409,7 +413,7 @@ async def test_a_blocked_prompt_is_never_sent(autojump_clock, hook):
         return await hook(given, *rest) if "password" in given["prompt"] else {}
 
     model = ScriptedModel(["Hello."])
-    options = AgentOptions(model=model, hooks=on("UserPromptSubmit", screen, on_failure="block"))
+    options = AgentOptions(model=model, hooks=on("UserPromptSubmit", screen))
     reasons = []
     async with AgentClient(options) as client:
         for prompt in ("My password is 1.", "Hi."):

@@ -22,7 +22,7 @@ from .loop import Run
 from .messages import Message, ResultMessage
 from .model.compaction import context_usage
 from .options import AgentOptions
-from .prompts import Prompt, blocks_of
+from .prompts import Prompt, read_prompt
 
 MAX_QUEUED_PROMPTS = 1000
 
@@ -176,7 +176,7 @@ class _Session:
     def submit(self, prompt: object) -> None:
         if len(self.runs) >= MAX_QUEUED_PROMPTS:
             raise HostError(f"{MAX_QUEUED_PROMPTS} prompts are waiting; receive their responses")
-        self.runs.append(_Asked(Run(self.conversation, blocks_of(prompt))))
+        self.runs.append(_Asked(Run(self.conversation, read_prompt(prompt))))
         self._idle.unpark()
 
     async def feed(

@@ -5,7 +5,7 @@ must not yield from inside a nursery or a cancel scope.
 """
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import trio
@@ -22,6 +22,7 @@ from .dispatch import Dispatch
 from .messages import Emit, ResultMessage, StreamEvent, SystemMessage
 from .model.asking import REFUSED, Asker
 from .model.compaction import Compactor, read_command
+from .prompts import UserPrompt
 from .stores.journal import Writer
 from .tracing import traced_prompt
 from .transcript.calls import read_reply
@@ -54,11 +55,12 @@ _LIMITS = {
 class Run:
     """One prompt, from `init` to its result."""
 
-    def __init__(self, conversation: Conversation, prompt: Sequence[Block]) -> None:
+    def __init__(self, conversation: Conversation, prompt: UserPrompt) -> None:
         self._conversation = conversation
         self._transcript = conversation.transcript
         self._hooks = conversation.hooks
-        self._prompt = prompt
+        self._prompt = prompt.blocks
+        self._is_verbatim = prompt.is_verbatim or conversation.options.verbatim_prompts
         self._asked_in = telemetry.current_context()  # A client runs it later, in its own task.
         self._scope = trio.CancelScope()
         self._asker = Asker(conversation)
@@ -93,21 +95,21 @@ class Run:
     async def _to_finish(self, emit: Emit) -> Finish:
         await self._conversation.catch_up()
         init = await self._conversation.init_message()
-        instructions = read_command(self._prompt)
+        instructions = None if self._is_verbatim else read_command(self._prompt)
         earlier = {e["uuid"] for e in self._transcript.since_reply() if e["type"] == "prompt"}
         finish = Finish("aborted", "The prompt was interrupted.")
         with self._scope:
             self._hooks.reset()
-            blocked = await self._submit() if instructions is None else None
+            blocked = await self._submit(is_command=instructions is not None)
             await self._writer.try_flush(verify=True)
             await emit(init)
             try:
                 await self._writer.flush()
-                if instructions is not None:
-                    finish = await self._compact_on_request(instructions, emit)
-                elif blocked:
+                if blocked:
                     await self._relay_hooks(emit)
                     finish = blocked
+                elif instructions is not None:
+                    finish = await self._compact_on_request(instructions, emit)
                 else:
                     finish = await self._take_steps(emit)
             except ModelError as error:
@@ -122,8 +124,8 @@ class Run:
             self._withdraw(prompt, earlier if finish.kind in REFUSED else ())
         return finish
 
-    async def _submit(self) -> Finish | None:
-        """Add the prompt to the transcript, unless a hook turns it away."""
+    async def _submit(self, *, is_command: bool) -> Finish | None:
+        """Show the prompt to the hooks. If they let it by, add all but a command as an entry."""
         self._conversation.prompt_id = new_id()
         said = await self._hooks.fire("UserPromptSubmit", prompt=text_of(self._prompt))
         context, self._hooks.for_model = "\n\n".join(self._hooks.for_model), []
@@ -131,6 +133,8 @@ class Run:
             reason = said.reason or self._hooks.stop_reason
             text = f"A UserPromptSubmit hook blocked the prompt{f': {reason}' if reason else '.'}"
             return Finish("hook_stopped", text=text)
+        if is_command:
+            return None
         entry = self._transcript.add("prompt", content=self._prompt, context=context or None)
         self._compactor.prompt, self._turns = entry, self._transcript.turns
         return None

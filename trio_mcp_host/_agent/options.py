@@ -39,6 +39,7 @@ class AgentOptions(HostOptions):
     prices: Mapping[str, Price] = attrs.field(factory=dict)
     output_format: Mapping[str, Any] | None = None
     include_partial_messages: bool = False
+    verbatim_prompts: bool = False
     ranker: Annotated[Ranker | None, Holds.OBJECT] = None
 
     session_store: Annotated[SessionStore | None, Holds.OBJECT] = None

@@ -1,7 +1,7 @@
 """The forms that a prompt takes."""
 
 from collections.abc import AsyncIterable, Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from .._errors import ConfigError
 from .._json import as_json
@@ -12,7 +12,17 @@ from .._tools.content import Block, text_block
 Prompt: TypeAlias = Annotated[str | AsyncIterable[Mapping[str, Any]], Holds.STREAM]
 
 
-def blocks_of(prompt: object) -> list[Block]:
+class UserPrompt(NamedTuple):
+    blocks: list[Block]
+    is_verbatim: bool  # Whether it goes to the model even if it looks like a command.
+
+
+def read_prompt(prompt: object) -> UserPrompt:
+    is_verbatim = isinstance(prompt, Mapping) and bool(prompt.get("client_composed"))
+    return UserPrompt(_blocks_of(prompt), is_verbatim)
+
+
+def _blocks_of(prompt: object) -> list[Block]:
     content = prompt
     if isinstance(prompt, Mapping) and isinstance(prompt.get("message"), Mapping):
         for role in (prompt.get("type", "user"), prompt["message"].get("role", "user")):

@@ -17,7 +17,7 @@ from .handoff import Handoff
 from .loop import Run
 from .messages import Message, ResultMessage
 from .options import AgentOptions
-from .prompts import Prompt, blocks_of
+from .prompts import Prompt, UserPrompt, read_prompt
 
 STOP_LIMIT = 1.0  # A host stops in 0.25 s. Only the application's own shields could take longer.
 
@@ -41,7 +41,7 @@ class _Producer:
         self.handoff = Handoff()
         self.done = trio.Event()
         self.error: BaseException | None = None
-        self._prompt = prompt if isinstance(prompt, AsyncIterable) else blocks_of(prompt)
+        self._prompt = prompt if isinstance(prompt, AsyncIterable) else read_prompt(prompt)
         self._options = options
         self._host = host
         self._everything = trio.CancelScope()
@@ -59,7 +59,7 @@ class _Producer:
                 async with open_conversation(self._options, self._host) as conversation:
                     with self._talk:
                         await self._converse(conversation, scoped)
-                if self._result and not scoped and isinstance(self._prompt, list):
+                if self._result and not scoped and isinstance(self._prompt, UserPrompt):
                     # Nothing can make a program wait after a bare `break`, so the servers have
                     # left before it sees the result.
                     self.handoff.post(self._result)
@@ -75,14 +75,14 @@ class _Producer:
             self.done.set()
 
     async def _converse(self, conversation: Conversation, scoped: bool) -> None:
-        if isinstance(self._prompt, list):
+        if isinstance(self._prompt, UserPrompt):
             self._result = await Run(conversation, self._prompt).to_result(self.handoff.emit)
             if scoped:
                 self.handoff.post(self._result)
             return
         async for prompt in self._prompt:
             self._result = None
-            self._result = await Run(conversation, blocks_of(prompt)).to_result(self.handoff.emit)
+            self._result = await Run(conversation, read_prompt(prompt)).to_result(self.handoff.emit)
             await self.handoff.emit(self._result)
 
 

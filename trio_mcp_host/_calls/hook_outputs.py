@@ -1,7 +1,8 @@
 """Reading what a hook returns. There is no I/O here, only the format."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -15,6 +16,24 @@ Decision: TypeAlias = Literal["allow", "ask", "deny"]
 
 AFTER_CALL = ("PostToolUse", "PostToolUseFailure")
 WEAKEST_FIRST = (None, "allow", "ask", "deny")
+
+# Every key that claude_agent_sdk defines. Some, such as `sessionTitle`, have no effect here.
+_TOP_KEYS = """
+    continue_ continue stopReason decision reason systemMessage hookSpecificOutput
+    suppressOutput async_ async asyncTimeout
+""".split()
+_KEYS_OF_ANY_EVENT = ("hookEventName", "additionalContext")
+_KEYS_BY_EVENT: Mapping[str, tuple[str, ...]] = {
+    "PreToolUse": ("permissionDecision", "permissionDecisionReason", "updatedInput"),
+    "PermissionRequest": ("decision",),
+    **dict.fromkeys(AFTER_CALL, ("updatedToolOutput", "updatedMCPToolOutput")),
+    "UserPromptSubmit": ("sessionTitle", "suppressOriginalPrompt"),
+}
+_DECISION_KEYS = ("behavior", "updatedInput", "updatedPermissions", "message", "interrupt")
+
+
+class BadOutput(Exception):
+    """A hook returned what cannot be followed. The text is safe to show to a model."""
 
 
 @attrs.define(kw_only=True)
@@ -32,11 +51,17 @@ class Answer:
 
 
 def read_output(event: HookEvent, output: object) -> Answer:
-    """Raises `ValueError` or `TypeError` for what cannot be followed. Unknown keys are ignored."""
+    """Raises `BadOutput`, or `ValueError` for a value that has no JSON form."""
     if not isinstance(output, Mapping):
-        raise TypeError(f"it returned a {type(output).__name__}, and not a dict")
+        raise BadOutput(f"it returned a {type(output).__name__}, and not a dict")
     specific = _field(output, "hookSpecificOutput", Mapping) or {}
     _choice(specific, "hookEventName", event)
+    specific_keys = (*_KEYS_OF_ANY_EVENT, *_KEYS_BY_EVENT.get(event, ()))
+    for key in specific_keys:
+        if key in output and key not in _TOP_KEYS:
+            raise BadOutput(f"its key {key!r} belongs in hookSpecificOutput")
+    _check_keys(output, "output", _TOP_KEYS)
+    _check_keys(specific, "hookSpecificOutput", specific_keys)
     answer = Answer(
         reason=_field(output, "reason", str) or "",
         for_model=_field(specific, "additionalContext", str) or "",
@@ -58,14 +83,16 @@ def read_output(event: HookEvent, output: object) -> Answer:
         elif answer.decision != "deny":
             answer.decision = decision or answer.decision
     elif event == "PermissionRequest" and (given := _field(specific, "decision", Mapping)):
-        answer.decision = _choice(given, "behavior", "allow", "deny")
-        if answer.decision is None:
-            raise ValueError("its decision has no behavior")
-        answer.reason = _field(given, "message", str) or ""
+        _check_keys(given, "decision", _DECISION_KEYS)
+        if (behavior := _choice(given, "behavior", "allow", "deny")) is None:
+            raise BadOutput("its decision has no behavior")
+        answer.decision = "deny" if answer.decision == "deny" else behavior
+        answer.reason = _field(given, "message", str) or answer.reason
         answer.interrupt = bool(_field(given, "interrupt", bool))
         answer.arguments = as_json(_field(given, "updatedInput", dict))
     elif event in AFTER_CALL:
-        given = specific.get("updatedToolOutput", specific.get("updatedMCPToolOutput"))
+        if (given := specific.get("updatedToolOutput")) is None:
+            given = specific.get("updatedMCPToolOutput")
         if given is not None:
             answer.result = result_of(given, is_error=event == "PostToolUseFailure")
     return answer
@@ -82,7 +109,7 @@ def result_of(output: object, *, is_error: bool) -> JsonObject:
         text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
         blocks = [text_block(text)]
     if not all(map(repair.is_block, blocks)):
-        raise ValueError("its updatedToolOutput has a malformed content block")
+        raise BadOutput("its updatedToolOutput has a malformed content block")
     return {"content": blocks, "isError": is_error}
 
 
@@ -98,13 +125,28 @@ def _as_mcp_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
     return block
 
 
+def _check_keys(holder: Mapping[Any, Any], where: str, known: Collection[str]) -> None:
+    """A key that was ignored could be a denial or a redaction that never happens."""
+    for key in holder:
+        if key not in known:
+            takes = ", ".join(known)
+            raise BadOutput(f"its {where} has the key {_shown(key)}, and takes only {takes}")
+
+
+def _shown(value: object) -> str:
+    """Only a word is quoted: a faulty hook may have returned the data that it should hide."""
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]{1,40}", value)
+    return repr(value) if is_word else f"<{type(value).__name__}>"
+
+
 def _field(holder: Mapping[str, Any], key: str, kind: type) -> Any:
     if not isinstance(value := holder.get(key), kind | None):
-        raise TypeError(f"its {key} is a {type(value).__name__}, and not a {kind.__name__}")
+        raise BadOutput(f"its {key} is a {type(value).__name__}, and not a {kind.__name__}")
     return value
 
 
 def _choice(holder: Mapping[str, Any], key: str, *choices: str) -> Any:
     if (value := holder.get(key)) not in (None, *choices):
-        raise ValueError(f"its {key} is {value!r}, and not {' or '.join(map(repr, choices))}")
+        wanted = " or ".join(map(repr, choices))
+        raise BadOutput(f"its {key} is {_shown(value)}, and not {wanted}")
     return value

@@ -22,13 +22,16 @@ from .._hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
 from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.names import joined, legal
-from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, read_output, result_of
+from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, BadOutput, read_output, result_of
 
 logger = logging.getLogger("trio_mcp_host")
 
 DEFAULT_TIMEOUT = 60.0
 CANCEL_GRACE = 0.1  # What the hooks after a call have between them, once its caller is cancelled.
-WITHHELD = "The call's result was withheld, because a hook that must see it failed."
+_WITHHELD = {
+    "PostToolUse": "The call ran and succeeded, so do not repeat it. Its result is withheld",
+    "PostToolUseFailure": "The call ended in an error, and may have run. The error is withheld",
+}
 
 
 @attrs.define
@@ -97,6 +100,8 @@ class Hooks:
                 key = "tool_response" if event == "PostToolUse" else "error"
                 seen = blocks if event == "PostToolUse" else content.text_of(blocks)
                 if seen != fields[key]:  # Otherwise the result keeps its `structuredContent`.
+                    # A later hook may reword a withheld result, which stays an error.
+                    answer.result["isError"] |= bool(merged.result and merged.result["isError"])
                     merged.result, fields[key] = answer.result, seen
             self._note(event, answer)
         return merged
@@ -133,7 +138,6 @@ async def _call(
     given: dict[str, Any],
     grace: "_Grace | None",
 ) -> Answer:
-    must_answer = matcher.on_failure == "block" and event != "Stop"
     name = getattr(hook, "__qualname__", type(hook).__name__)
     with trio.move_on_after(matcher.timeout or DEFAULT_TIMEOUT, shield=bool(grace)) as scope:
         if grace:
@@ -141,17 +145,25 @@ async def _call(
         try:
             output = hook(copy.deepcopy(given), given.get("tool_use_id"), {"signal": None})
             answer = await output if inspect.isawaitable(output) else output
-            return Answer() if answer is None and not must_answer else read_output(event, answer)
-        except Exception:
+            return Answer() if answer is None else read_output(event, answer)
+        except Exception as error:
             logger.exception("the %s hook %s failed", event, name)
+            # The text of the hook's own exception may quote what the hook was there to hide.
+            is_ours = isinstance(error, BadOutput)
+            cause = str(error) if is_ours else f"it raised {type(error).__name__}"
     if scope.cancelled_caught:
         logger.warning("the %s hook %s ran out of time", event, name)
-        must_answer |= event == "PreToolUse"  # A slow guard must not be a guard that is off.
-    if not must_answer:
+        cause = "it timed out"
+    # Blocking at `Stop` would send the model back to work, which guards nothing.
+    if matcher.on_failure == "continue" or event == "Stop":
         return Answer()
+    reason = (
+        f"the hook {name} failed ({cause}). The application must fix the hook, "
+        'or set on_failure="continue" on its HookMatcher.'
+    )
     if event in AFTER_CALL:
-        return Answer(result=result_of(WITHHELD, is_error=True))
-    return Answer(decision="deny", reason="it timed out" if scope.cancelled_caught else "it failed")
+        return Answer(result=result_of(f"{_WITHHELD[event]}, because {reason}", is_error=True))
+    return Answer(decision="deny", reason=reason)
 
 
 class _Grace:

@@ -32,7 +32,6 @@ INSTEAD = {
     "skills": "put a skill's text in system_prompt; a Host can read the skills of its servers",
     "task_budget": "use max_budget_usd or max_turns",
     "user": "servers run as this process's user; start a server's command with sudo -u",
-    "verbatim_prompts": "no @file or command in a prompt is expanded but /compact, so leave it out",
     "wait_for_background_agents": _NO_SUBAGENTS,
 }
 
