@@ -205,6 +205,17 @@ async def test_a_malformed_event_is_a_model_error(autojump_clock, network, kind,
         (400, {"message": "This model's maximum context length is 4096 tokens."}),
         (500, {"message": "Try a larger one.", "type": "exceed_context_size_error"}),
         (413, {"message": "Payload Too Large"}),
+        (500, {"message": "Context size has been exceeded."}),  # llama.cpp
+        (400, {"message": "prompt too long; exceeded max context length by 9 tokens"}),  # Ollama
+        # LM Studio
+        (400, {"message": "Trying to keep the first 9000 tokens when context the overflows."}),
+        (400, {"message": "The number of tokens to keep is greater than the context length"}),
+        # vLLM
+        (400, {"message": "The decoder prompt is longer than the maximum model length of 4096."}),
+        (400, {"message": "However, the model's context length is only 4096 tokens"}),
+        # SGLang
+        (400, {"message": "The input (9 tokens) is longer than the model's context length"}),
+        (422, {"message": "`inputs` tokens + `max_new_tokens` must be <= 4096."}),  # TGI
     ],
 )
 async def test_a_request_that_is_too_long_says_so(autojump_clock, network, kind, status, error):

@@ -22,7 +22,7 @@ import trio
 
 from tests.support.chat_api import ChatAPI
 from tests.support.messages_api import MessagesAPI
-from tests.support.model_checks import INPUT_TOKENS, OUTPUT_TOKENS, Refusal
+from tests.support.model_checks import INPUT_TOKENS, OUTPUT_TOKENS, Refusal, sse
 from tests.support.responses_api import ResponsesAPI
 from trio_mcp_host._concurrency import hidden_nursery
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel
@@ -63,7 +63,7 @@ class Turn:
 
 @attrs.frozen
 class Error:
-    status: int
+    status: int | None  # `None` for an error event in a stream.
     message: str = "scripted error"
     headers: dict = attrs.Factory(dict)
 
@@ -198,6 +198,9 @@ async def _receive(connection, stream):
 
 
 def _error(error):
+    if error.status is None:
+        event = sse({"type": "error", "error": {"message": error.message}})
+        return 200, {"content-type": "text/event-stream"}, event.encode(), None
     kind = "invalid_request_error" if error.status < 500 else "api_error"
     body = {"type": "error", "error": {"type": kind, "message": error.message}}
     headers = {"content-type": "application/json", **error.headers}

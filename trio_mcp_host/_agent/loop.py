@@ -207,11 +207,13 @@ class Run:
             try:
                 return await self._asker.next_reply(on_event)
             except ModelError as error:
-                may_compact = error.kind == "too_long" and compactions < MAX_COMPACTIONS
-                if not (
-                    may_compact
-                    and await self._compactor.if_too_long(emit, keep_media=not compactions)
-                ):
+                if compactions == MAX_COMPACTIONS:
+                    raise
+                if error.kind != "too_long":
+                    if reply := await self._compactor.reply_if_shorter(error, on_event, emit):
+                        return reply
+                    raise
+                if not await self._compactor.if_too_long(emit, keep_media=not compactions):
                     raise
             compactions += 1
 

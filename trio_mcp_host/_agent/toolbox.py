@@ -112,6 +112,10 @@ class Toolbox:
             "tools": [*own, *offers],
         }
 
+    def check_for_news_again(self) -> None:
+        """Have the next `add_news` compare the host with the transcript, changed or not."""
+        self._told = self._told[0], None
+
     async def add_news(self) -> None:
         """Append a notice of what has happened to the host since the model was last told."""
         visible, statuses = await self._look()

@@ -35,7 +35,11 @@ _STATUS_OF_TYPE = {
 _KIND_OF_WORDS: dict[ModelErrorKind, str] = {
     "too_long": r"(prompt|input) is too long|request_too_large|context_length_exceeded"
     r"|maximum (context|prompt) length|exceeds the maximum number of tokens"
-    r"|exceed\w*[ _](the )?(available |model's )?context",
+    r"|exceed\w*[ _](the )?(available |model's |max )?context"
+    r"|context (size has been|length|window) exceed|when context (the )?overflows"
+    r"|(greater|longer) than the (model's )?(context|maximum model) length|context length is only"
+    r"|`max_new_tokens` must be <=|maximum allowed (input )?length of [\d,]+ tokens"
+    r"|reduce the length of the messages|exceeded model token limit",
     "thinking_mismatch": r"bound to a different conversation|invalid_encrypted_content"
     r"|invalid `?signature`? in `?thinking",
     "not_found": r"model_not_found",

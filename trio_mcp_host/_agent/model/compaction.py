@@ -14,8 +14,9 @@ import attrs
 
 from ..._errors import ModelError
 from ..._tools.content import Block, text_block, text_of
-from ...models import Model, ModelRequest
+from ...models import Model, ModelReply, ModelRequest
 from ...models._prices import context_window
+from ...models._protocol import OnEvent
 from ...models._tokens import BYTES_PER_TOKEN, estimate
 from ..conversation import Conversation, name_of_model
 from ..messages import Emit, SystemMessage
@@ -34,6 +35,7 @@ MAX_PATHS = 20
 MIN_TOOLS_KEPT = 5
 SUMMARY_ATTEMPTS = 3  # For each part. Each asks for half as many words as the one before.
 _SMALLEST_PART = 1000  # Characters.
+_SMALLEST_TRIAL = 1000  # Tokens of messages. A summary of fewer would gain next to nothing.
 _SMALLEST_WINDOW = 4096  # Of any model whose window would have to be looked up.
 _COUNTED = (
     "input_tokens",
@@ -158,9 +160,47 @@ class Compactor:
         self, trigger: str, instructions: str | None, emit: Emit, *, keep_media: bool = True
     ) -> bool:
         """Return whether there was anything to compact."""
-        conversation = self._conversation
-        if not any(entry["type"] == "reply" for entry in conversation.transcript.entries):
+        if not self._has_reply():
             return False
+        await self._commit(await self._draft(trigger, instructions, keep_media), emit)
+        return True
+
+    async def reply_if_shorter(
+        self, error: ModelError, on_event: OnEvent | None, emit: Emit
+    ) -> ModelReply | None:
+        """Find out by trial whether an error that gives no known cause means "too long".
+
+        The request is sent again, compacted. The compaction is kept only if that gets a reply.
+        """
+        conversation = self._conversation
+        if not (conversation.options.auto_compact and _is_unexplained(error) and self._has_reply()):
+            return None
+        if estimate(render(conversation.transcript.entries).messages) < _SMALLEST_TRIAL:
+            return None
+        try:
+            fields = await self._draft("auto", None, keep_media=True)
+            if remarks := conversation.hooks.for_model:  # The `PreCompact` hook's.
+                fields["kept"].append(new_entry("notice", None, text="\n\n".join(remarks)))
+            entries = [new_entry("compaction", None, **fields), *fields["kept"]]
+            reply = await self._asker.send(self._with_options(render(entries)), on_event)
+        except ModelError as second:
+            logger.info("a shorter request is no remedy: %s", second)
+            return None
+        finally:
+            conversation.hooks.for_model.clear()
+            conversation.toolbox.check_for_news_again()  # The draft's opening may never be sent.
+        logger.warning("compacted the conversation, since %s", error)
+        await self._commit(fields, emit)
+        return reply
+
+    def _has_reply(self) -> bool:
+        return any(entry["type"] == "reply" for entry in self._conversation.transcript.entries)
+
+    async def _draft(
+        self, trigger: str, instructions: str | None, keep_media: bool
+    ) -> dict[str, Any]:
+        """The fields of a `compaction` entry, unless a hook blocks it."""
+        conversation = self._conversation
         said = await conversation.hooks.fire(
             "PreCompact", [trigger], trigger=trigger, custom_instructions=instructions
         )
@@ -169,21 +209,26 @@ class Compactor:
                 raise ModelError(
                     f"a PreCompact hook blocked it: {said.reason or 'no reason given'}"
                 )
-            entry = await self._append(trigger, instructions, keep_media)
+            return await self._fields(trigger, instructions, keep_media)
         except ModelError as error:
             message = f"the conversation could not be compacted: {error}"
             raise ModelError(message, status=error.status, kind=error.kind) from None
+
+    async def _commit(self, fields: dict[str, Any], emit: Emit) -> None:
+        conversation = self._conversation
+        entry = conversation.transcript.add("compaction", **fields)
         data = {
             "type": "system",
             "subtype": "compact_boundary",
-            "compact_metadata": {"trigger": trigger, "pre_tokens": entry["pre_tokens"]},
+            "compact_metadata": {"trigger": entry["trigger"], "pre_tokens": entry["pre_tokens"]},
             "session_id": conversation.session_id,
             "uuid": entry["uuid"],
         }
         await emit(SystemMessage("compact_boundary", data))
-        return True
 
-    async def _append(self, trigger: str, instructions: str | None, keep_media: bool) -> Entry:
+    async def _fields(
+        self, trigger: str, instructions: str | None, keep_media: bool
+    ) -> dict[str, Any]:
         conversation, transcript = self._conversation, self._conversation.transcript
         entries, before = revised(transcript.entries), tokens_in_context(transcript.entries)
         window = await context_window(self._asker.model)
@@ -206,8 +251,7 @@ class Compactor:
             parts.append("\n".join(["ReadToolOutput can still read these results:", *paths]))
         kept = [*head, new_entry("notice", None, text="\n\n".join(parts)), *tail]
         found = _found_tools(entries, share)
-        return transcript.add(
-            "compaction",
+        return dict(
             **await conversation.opening(found),
             found=found,
             trigger=trigger,
@@ -248,7 +292,8 @@ class Compactor:
             except ModelError as error:
                 if not writer and self._asker.fall_back(error):
                     continue
-                if error.kind != "too_long" or room <= _SMALLEST_PART:
+                may_be_too_long = error.kind == "too_long" or _is_unexplained(error)
+                if not may_be_too_long or room <= _SMALLEST_PART:
                     raise
                 room = min(room, len(text)) // 2
                 continue
@@ -258,7 +303,6 @@ class Compactor:
     async def _finished_summary(
         self, writer: Model | None, text: str, words: int, instructions: str | None
     ) -> str:
-        options = self._conversation.options
         for _ in range(SUMMARY_ATTEMPTS):
             task = f"Write the summary, in at most {words} words. {instructions or ''}"
             content = [text_block(f"<conversation>\n{text}\n</conversation>\n\n{task}".strip())]
@@ -267,13 +311,7 @@ class Compactor:
                 messages=[{"role": "user", "content": content}],
                 prefix_id=new_id(),
             )
-            if not writer:  # These options were chosen for the conversation's model.
-                request = attrs.evolve(
-                    request,
-                    thinking=options.thinking,
-                    effort=options.effort,
-                    betas=tuple(options.betas),
-                )
+            request = request if writer else self._with_options(request)
             reply = await self._asker.send(request, model=writer)
             ending = ending_of(reply.stop_reason, reply.content)
             if ending is Ending.WINDOW_FULL:
@@ -281,9 +319,26 @@ class Compactor:
             if ending is Ending.FINISHED and (summary := answer_text(reply.content).strip()):
                 return summary
             if ending in (Ending.FINISHED, Ending.REFUSED):
-                raise ModelError(f"the model wrote no summary ({reply.stop_reason})")
+                raise _NoSummary(f"the model wrote no summary ({reply.stop_reason})")
             words //= 2
-        raise ModelError(f"the model did not finish its summary ({reply.stop_reason})")
+        raise _NoSummary(f"the model did not finish its summary ({reply.stop_reason})")
+
+    def _with_options(self, request: ModelRequest) -> ModelRequest:
+        """These were chosen for the conversation's model, so `compact_model` does not get them."""
+        options = self._conversation.options
+        betas = tuple(options.betas)
+        return attrs.evolve(request, thinking=options.thinking, effort=options.effort, betas=betas)
+
+
+class _NoSummary(ModelError):
+    """The API took the request, so a shorter one is no remedy."""
+
+
+def _is_unexplained(error: ModelError) -> bool:
+    """A 4xx, or an error in a stream, whose words name no cause that we know."""
+    if isinstance(error, _NoSummary):
+        return False
+    return error.kind == "invalid_request" or (error.kind == "unknown" and error.status is None)
 
 
 def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
