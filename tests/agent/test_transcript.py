@@ -448,7 +448,8 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed)
     for entry in revisions:
         before = entries[: entries.index(entry)]
         if entry["reason"] == "images":
-            assert json.dumps(before).count('"image/png"') > 20
+            held = json.dumps([earlier for earlier in before if earlier["type"] != "revision"])
+            assert held.count('"image/png"') + held.count("An image was left out") > 20
         elif entry["reason"] == "form":
             assert any(getattr(turn, "kind", "") == "unsupported_form" for turn in turns)
         else:

@@ -99,6 +99,17 @@ class Transcript:
             self.drop_block = entry.get("model")
         if entry["type"] == "reply":
             self.call_ids.update(call_ids(entry))
+        if entry.get("reason") == "images":
+            self._release_images(entry.get("replace", {}))
+
+    def _release_images(self, replace: Mapping[str, Any]) -> None:
+        """Hold copies without the images that no request will have again. A store keeps those."""
+        for index, entry in enumerate(self.entries[:-1]):
+            if entry["uuid"] in replace:
+                self.entries[index] = entry | {"content": replace[entry["uuid"]]}
+            elif not replace.keys().isdisjoint(earlier := entry.get("replace", {})):
+                newest = {uuid: replace.get(uuid, content) for uuid, content in earlier.items()}
+                self.entries[index] = entry | {"replace": newest}
 
     def since_reply(self) -> list[Entry]:
         """The entries that no model has answered yet."""
