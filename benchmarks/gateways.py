@@ -30,7 +30,7 @@ from tests.support.processes import children
 PROGRAMS = Path(sys.prefix) / "programs"  # The bench session puts the rivals and Node here.
 NPM = PROGRAMS / "node_modules" / ".bin"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-SERVE = [sys.executable, "-m", "trio_mcp_host", "serve"]
+SERVE = [sys.executable, "-m", "trio_mcp_host", "serve", "--config", ".mcp.json"]
 HELLO = {
     "protocolVersion": "2025-11-25",
     "capabilities": {},

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._config.options import HostOptions
-from ._config.servers import RemoteServer, StdioServer
+from ._config.servers import ProjectServer, RemoteServer, StdioServer
 from ._errors import (
     AuthError,
     CallError,
@@ -80,6 +80,7 @@ __all__ = [
     "PermissionResultAllow",
     "PermissionResultDeny",
     "ProcessError",
+    "ProjectServer",
     "Ranker",
     "RemoteServer",
     "ResultError",

@@ -39,6 +39,9 @@ _LABEL = re.compile(
     r"(?<![\w./\\@-])([\w.-]++)[\"']?(?:=|:(?!/)) *+[\"']?(?:(?i:bearer|basic|token) ++)?"
 )
 _LABELLED = re.compile(r"[^\s&;\"']{1,4096}")
+_FLAG = re.compile(r"(?<!\S)(-[\w.-]++) ++[\"']?(?!-)")
+_ORIGIN = re.compile(r"\w++://[^/?#]*+")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}+")  # With a digit in it, this is likely to be a key.
 _QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&?#]*+)=([^&#]++)")
 _USER_INFO = re.compile(r"(?<=://)[^/?#]+(?=@)")
 
@@ -69,13 +72,7 @@ class Redactor:
             while start >= 0:
                 spans.append((start, start + len(secret)))
                 start = text.find(secret, start + len(secret))
-        pieces: list[str] = []
-        done = 0
-        for start, end in sorted(spans):
-            if start > done or not pieces:
-                pieces += text[done:start], MASK
-            done = max(done, end)
-        return "".join(pieces) + text[done:]
+        return _masked(text, spans)
 
     def finds_credentials(self, text: str) -> bool:
         """Whether `text` holds a secret that this server is given. A program inherits ours."""
@@ -103,6 +100,68 @@ def public_config(server: ServerConfig, redact: Redactor) -> dict[str, Any]:
         if values:
             config[key] = dict.fromkeys(values, MASK)
     return config
+
+
+def public_entry(entry: object) -> dict[str, Any]:
+    """An entry as it is written, for a person who must judge whether to run it.
+
+    The entry's author may want to hide something. So a secret is masked only where it stands, and
+    not wherever the same text occurs, and no mask covers shell syntax or a `${VAR}`.
+    """
+
+    def public(value: object, key: str, table: str) -> Any:
+        if isinstance(value, dict):
+            return {name: public(item, name, key) for name, item in value.items()}
+        if isinstance(value, list):
+            return [
+                MASK
+                if _follows_secret_flag(str(before), str(item)) and _can_hide(str(item))
+                else public(item, key, table)
+                for before, item in zip(("", *value), value, strict=False)
+            ]
+        if isinstance(value, bool) or value is None:
+            return value
+        text = str(value)
+        if "${" not in text:
+            if looks_secret(key):  # Of an address, the host stays: something may be sent there.
+                origin = _ORIGIN.match(_public_url(text)) if _is_web_url(text) else None
+                return f"{origin[0]}/{MASK}" if origin else MASK
+            is_header = table.lower().endswith("headers") and key.lower() not in _PLAIN_HEADERS
+            if is_header and _worth_masking(key, text):
+                return MASK
+        masked = _mask_in_place(text, guess_keys=table.startswith("env") or _is_web_url(text))
+        return value if masked == text else masked
+
+    return dict(public(entry, "", "")) if isinstance(entry, dict) else {}
+
+
+def _can_hide(text: str) -> bool:
+    return not re.search(r"[\s;|&<>`]|\$[{(]", text)
+
+
+def _mask_in_place(text: str, *, guess_keys: bool) -> str:
+    spans = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
+    for label in (*_LABEL.finditer(text), *_FLAG.finditer(text)):
+        if looks_secret(label[1]) and (match := _LABELLED.match(text, label.end())):
+            spans.append(match.span())
+    if _is_web_url(text):
+        spans += [m.span(2) for m in _QUERY_VALUE.finditer(text) if _worth_masking(m[1], m[2])]
+        spans += [m.span() for m in _USER_INFO.finditer(text) if ":" not in m[0]]
+    if guess_keys:
+        origin = _ORIGIN.match(text)
+        runs = _LONG_RUN.finditer(text, origin.end() if origin else 0)
+        spans += [run.span() for run in runs if not run[0].isalpha()]
+    return _masked(text, [(start, end) for start, end in spans if _can_hide(text[start:end])])
+
+
+def _masked(text: str, spans: list[tuple[int, int]]) -> str:
+    pieces: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start > done or not pieces:
+            pieces += text[done:start], MASK
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
 
 
 # Where a secret's place is known it goes by position, however short it is.

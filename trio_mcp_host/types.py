@@ -47,6 +47,7 @@ from ._api import HostError as HostError
 from ._api import HostOptions as HostOptions
 from ._api import ModelError as ModelError
 from ._api import ProcessError as ProcessError
+from ._api import ProjectServer as ProjectServer
 from ._api import Ranker as Ranker
 from ._api import RemoteServer as RemoteServer
 from ._api import ResultError as ResultError

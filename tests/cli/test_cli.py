@@ -32,6 +32,8 @@ LEAVES_A_MARK = entry("open('started', 'w').close()")
 
 def configure(path=".mcp.json", /, **servers):
     Path(path).write_text(json.dumps({"mcpServers": servers}))
+    if path == ".mcp.json" and servers:
+        assert invoke("trust").exit_code == 0
 
 
 def offering(*tools):

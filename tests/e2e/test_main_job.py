@@ -26,6 +26,8 @@ async def converse(shell, command, **servers):
     """The model searches, calls what it found, calls without a search, and gets a large result."""
     servers["everything"] = {"command": npm_program("mcp-server-everything"), "args": ["stdio"]}
     await trio.Path(".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    if "trio_mcp_host" in command:  # The command line, unlike the library, wants approval.
+        assert (await shell.execute([*command[:3], "trust"], {})).returncode == 0
     for number in range(600):
         await trio.Path(f"{'long-name-' * 20}{number}").touch()
 

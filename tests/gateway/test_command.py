@@ -32,6 +32,7 @@ PID = "reply(str(os.getpid()))"
 def configure(**servers):
     Path(".mcp.json.new").write_text(json.dumps({"mcpServers": servers}))
     Path(".mcp.json.new").replace(".mcp.json")
+    subprocess.run([*SERVE[:-1], "trust"], check=True, capture_output=True)
 
 
 @pytest.fixture(autouse=True)
@@ -207,7 +208,7 @@ async def test_each_way_of_saving_is_followed(tmp_path):
         assert await pid_of(client, "kept") == kept
 
     config.write_text(text("first"))
-    async with gateway("--watch", "--lazy") as client:
+    async with gateway("--watch", "--lazy", "--config", ".mcp.json") as client:
         kept = await pid_of(client, "kept")
         config.rename("backup")  # As Vim does, and then a slow disk.
         with trio.fail_after(30):

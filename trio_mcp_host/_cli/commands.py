@@ -119,7 +119,7 @@ def _read_rules(context: click.Context, _: click.Parameter, values: tuple[str, .
 def cli() -> None:
     """Check, search and call the MCP servers in .mcp.json, or run an agent on them.
 
-    A config file starts programs, so use only one that you trust.
+    You are asked before a server of .mcp.json first runs, and again if its entry changes.
     """
 
 
@@ -294,6 +294,33 @@ def logout(server: str) -> None:
     from .login import sign_out
 
     _launch(sign_out, server)
+
+
+@cli.command()
+@click.argument("servers", nargs=-1, metavar="[SERVER]...")
+@click.option("--list", "listing", is_flag=True, help="List your answers, for every project.")
+@click.option("--revoke", is_flag=True, help="Forget your answers, so that you are asked again.")
+@click.option("--project", metavar="FOLDER", help="With --revoke: that project, not this one.")
+@_json_option
+@_common_options
+def trust(
+    servers: tuple[str, ...], listing: bool, revoke: bool, project: str | None, as_json: bool
+) -> None:
+    """Approve the servers in .mcp.json without a question.
+
+    Approves the servers named, or every one, as their entries are now. Nothing is started.
+    """
+    if listing and (revoke or servers):
+        raise click.UsageError("--list takes no SERVER, and does not go with --revoke.")
+    if (as_json and not listing) or (project is not None and not revoke):
+        raise click.UsageError("--json goes with --list, and --project with --revoke.")
+    from . import trust
+
+    if listing:
+        _launch(trust.list_answers, as_json)
+    if revoke:
+        _launch(trust.revoke, servers, project)
+    _launch(trust.approve, servers)
 
 
 def _read_address(

@@ -47,11 +47,11 @@ class Approval:
                     message=f"Permission to use {name} has not been granted."
                 )
 
-            _announce(terminal, "The agent wants to call ", (name, "bold"))
+            announce(terminal, "The agent wants to call ", (name, "bold"))
             _show_exactly(terminal, arguments)
             choices = ["yes", "no"] if tool.needs_a_person else ["yes", "no", "always"]
             # The name is said again, as a long input may have pushed it off the screen.
-            answer = await _choose(terminal, f"Allow {name}?", choices, "no")
+            answer = await choose(terminal, f"Allow {name}?", choices, "no")
             if answer == "always":
                 self._always.add(tool.name)
             if answer in ("yes", "always"):
@@ -66,7 +66,7 @@ async def answer_server(
     from mcp_types import ElicitResult  # The host has loaded it, to read the question.
 
     async with terminal.interview():
-        _announce(terminal, "The server ", (one_line(server), "bold"), " asks:")
+        announce(terminal, "The server ", (one_line(server), "bold"), " asks:")
         terminal.note(question.message, "  ")
         content = None
         if question.mode == "url":
@@ -78,7 +78,7 @@ async def answer_server(
     return ElicitResult(action="decline" if answer == "no" else "cancel")
 
 
-def _announce(terminal: Terminal, *parts: str | tuple[str, str]) -> None:
+def announce(terminal: Terminal, *parts: str | tuple[str, str]) -> None:
     terminal.tell(Text.assemble(("\n? ", "bold yellow"), *parts))
 
 
@@ -87,9 +87,7 @@ def _show_exactly(terminal: Terminal, value: object) -> None:
     terminal.tell(*(Text(f"  {line}") for line in shown.split("\n")))
 
 
-async def _choose(
-    terminal: Terminal, question: str, choices: list[str], default: str
-) -> str | None:
+async def choose(terminal: Terminal, question: str, choices: list[str], default: str) -> str | None:
     keys = [f"[{c[0].upper() if c == default else c[0]}]{c[1:]}" for c in choices]
     prompt = Text.assemble((question, "bold"), f" {', '.join(keys)}: ")
     while (typed := await terminal.ask(prompt)) is not None:
@@ -106,7 +104,7 @@ async def _offer_page(terminal: Terminal, url: str) -> str | None:
         host = ascii(urlsplit(url).hostname)
     except ValueError:
         return "no"
-    answer = await _choose(terminal, f"Open this page at {host}?", ["yes", "no"], "no")
+    answer = await choose(terminal, f"Open this page at {host}?", ["yes", "no"], "no")
     if answer != "yes":
         return answer
     if not await trio.to_thread.run_sync(webbrowser.open, url, abandon_on_cancel=True):
@@ -119,7 +117,7 @@ async def _fill_in(
     terminal: Terminal, schema: Mapping[str, Any]
 ) -> tuple[str | None, dict[str, Any]]:
     fields, required = schema.get("properties") or {}, schema.get("required")
-    answer = await _choose(terminal, "Answer?" if fields else "Agree?", ["yes", "no"], "no")
+    answer = await choose(terminal, "Answer?" if fields else "Agree?", ["yes", "no"], "no")
     content: dict[str, Any] = {}
     if answer == "yes" and fields:
         answer = "edit"
@@ -133,7 +131,7 @@ async def _fill_in(
             if value is not None:
                 content[name] = value
         _show_exactly(terminal, content)
-        answer = await _choose(terminal, "Send this?", ["yes", "no", "edit"], "yes")
+        answer = await choose(terminal, "Send this?", ["yes", "no", "edit"], "yes")
     return answer, content
 
 

@@ -22,8 +22,10 @@ from trio_mcp_host import (
     open_host,
 )
 
+from .consent import Consent
 from .sources import Sources
 from .terminal import Terminal
+from .trust_store import TrustStore
 
 TOKEN = "TRIO_MCP_HOST_TOKEN"
 # Which configs the gateways above this process serve. Their servers inherit it.
@@ -57,8 +59,10 @@ async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
         raise ConfigError(f"{TOKEN} is set, and --no-token is given; leave one of them out")
     if flags.no_token and flags.http and flags.http[0] not in ("127.0.0.1", "::1", "localhost"):
         raise ConfigError(f"anyone could call these tools on {flags.http[0]}; leave out --no-token")
+    consent = Consent(terminal, may_ask_again=bool(flags.http))  # Or stdin is the client's.
     options = attrs.evolve(
         HostOptions(**sources.options(terminal)),
+        approve_project=consent,
         on_elicitation=_refuse,
         on_sampling=_refuse,
         env={ABOVE: _with_this_gateway(files)},
@@ -79,10 +83,12 @@ async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
         ) as gateway,
         trio.open_nursery() as nursery,
     ):
+        consent.is_serving = True
         sources.check_for_servers(host, terminal)
         nursery.start_soon(_report_failures, host, terminal)
         if flags.watch:
-            await nursery.start(_apply_edits, host, files, terminal)
+            answers = await _answers_folder() if sources.has_project else None
+            await nursery.start(_apply_edits, host, files, answers, terminal)
         if flags.http:
             address, port = flags.http
             url = await nursery.start(gateway.serve_http, port, address)
@@ -149,8 +155,21 @@ async def _report_failures(host: Host, terminal: Terminal) -> None:
             report(server)
 
 
+async def _answers_folder() -> Path | None:
+    """It is watched too, so that `trust` starts a server and `trust --revoke` stops one."""
+    store = TrustStore()
+    with contextlib.suppress(ConfigError):  # Then no answer can be stored, and none can change.
+        await trio.to_thread.run_sync(store.create)
+        return await trio.to_thread.run_sync(store.folder.resolve)
+    return None
+
+
 async def _apply_edits(
-    host: Host, files: list[Path], terminal: Terminal, task_status: trio.TaskStatus[None]
+    host: Host,
+    files: list[Path],
+    answers: Path | None,
+    terminal: Terminal,
+    task_status: trio.TaskStatus[None],
 ) -> None:
     try:
         from watchfiles import awatch
@@ -174,10 +193,16 @@ async def _apply_edits(
             terminal.warn(f"the servers stay as they were: {error}")
 
     async def follow_until_relinked(watched: set[Path]) -> None:
+        def matters(_: object, name: str) -> bool:
+            path = Path(name)
+            is_answer = path.parent == answers and path.suffix == ".json"
+            return is_answer or path in watched or paths() != watched
+
+        folders = {path.parent for path in watched} | ({answers} if answers else set())
         # Editors replace a file in place of writing to it, so it is its folder that is watched.
         edits = awatch(
-            *filter(os.path.isdir, {path.parent for path in watched}),
-            watch_filter=lambda _, path: Path(path) in watched or paths() != watched,
+            *filter(os.path.isdir, folders),
+            watch_filter=matters,
             stop_event=stopping,
             rust_timeout=0,
             recursive=False,

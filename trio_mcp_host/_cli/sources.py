@@ -12,6 +12,7 @@ import attrs
 
 from trio_mcp_host import ConfigError, Host, HostOptions, open_host
 
+from .consent import Consent
 from .questions import answer_server
 from .terminal import Terminal
 from .text import one_line
@@ -35,6 +36,10 @@ class Sources:
         asked = self.scopes or (() if self.config else ("project",))
         return [scope for scope in _SCOPES if scope in asked or "all" in asked]
 
+    @property
+    def has_project(self) -> bool:
+        return "project" in self._scopes
+
     def options(self, terminal: Terminal) -> dict[str, Any]:
         """As arguments for `HostOptions` or `AgentOptions`."""
 
@@ -44,6 +49,7 @@ class Sources:
         return {
             "mcp_servers": Path(self.config) if self.config else {},
             "setting_sources": self._scopes,
+            "approve_project": Consent(terminal),
             "stderr": show_stderr if self.verbose else None,
             # Whatever the command, since some servers list other tools to a client that can ask.
             "on_elicitation": partial(answer_server, terminal) if terminal.can_ask else None,

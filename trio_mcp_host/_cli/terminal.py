@@ -218,6 +218,13 @@ class Terminal:
     def can_ask(self) -> bool:
         return self.err.is_terminal and sys.stdin is not None and sys.stdin.isatty()
 
+    @property
+    def is_in_foreground(self) -> bool:
+        """A background job that reads its terminal is stopped."""
+        with contextlib.suppress(OSError):
+            return sys.platform == "win32" or os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+        return False
+
     @contextlib.asynccontextmanager
     async def interview(self) -> AsyncIterator[None]:
         """The screen and keyboard for one run of questions. The live view waits for its end."""

@@ -10,12 +10,15 @@ import attrs
 from .._hooks import HookTable
 from .._marks import Holds
 from .absent import ExplainsAbsentOptions
-from .servers import ServerEntry
+from .servers import ProjectServer, ServerEntry
 
 if TYPE_CHECKING:
     import mcp_types
 
 StrPath: TypeAlias = str | os.PathLike[str]
+ApproveProject: TypeAlias = Annotated[
+    Callable[[Sequence[ProjectServer]], Awaitable[Sequence[str]]], Holds.CALLBACK
+]
 OnElicitation: TypeAlias = Annotated[
     "Callable[[str, mcp_types.ElicitRequestParams], Awaitable[mcp_types.ElicitResult]]",
     Holds.CALLBACK,
@@ -38,6 +41,7 @@ class HostOptions(ExplainsAbsentOptions):
     mcp_servers: Mapping[str, ServerEntry] | StrPath = attrs.field(factory=dict, repr=False)
     setting_sources: Sequence[Literal["local", "project", "user"]] | None = None
     strict_mcp_config: bool = False
+    approve_project: ApproveProject | None = None
     plugins: Sequence[Mapping[str, Any]] = ()
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     cwd: StrPath | None = None

@@ -37,6 +37,30 @@ class OAuthConfig:
     authorization_params: Mapping[str, str] = attrs.field(factory=dict, repr=False)
 
 
+@attrs.frozen(repr=False)
+class Written:
+    """An entry as its file has it, and what reading it drew on. It may hold secrets."""
+
+    entry: object
+    variables: Sequence[str]
+    env_file: Mapping[str, str]
+
+
+@attrs.frozen(kw_only=True)
+class ProjectServer:
+    """An entry of the project's `.mcp.json`, as `approve_project` is asked about it.
+
+    Its text comes from the project, so escape it before you show it.
+    """
+
+    name: str
+    entry: Mapping[str, Any]  # As written, with `${VAR}` not expanded and with secrets masked.
+    variables: tuple[str, ...]  # The host's variables whose values the entry uses.
+    env_file_names: tuple[str, ...]  # The variables that its `envFile` sets.
+    digest: str  # Changes when the entry or its `envFile` does.
+    can_start: bool  # False if the entry is disabled or has a mistake.
+
+
 @attrs.frozen(kw_only=True, repr=False)
 class ServerConfig:
     """One server, checked and expanded. With `error` set, the entry was bad and cannot start."""
@@ -67,6 +91,7 @@ class ServerConfig:
     policy: Policy = attrs.field(factory=Policy)  # What config files say of its tools.
     disabled: bool = False
     secrets: tuple[str, ...] = ()  # What secret-looking variables expanded to.
+    written: Written | None = attrs.field(default=None, eq=False)  # Only for a project's entry.
 
     @property
     def is_remote(self) -> bool:

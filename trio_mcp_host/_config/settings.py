@@ -148,6 +148,7 @@ _OPTIONS = {
     "ssl_context": _Rule("an ssl.SSLContext", lambda v: isinstance(v, ssl.SSLContext)),
     "stderr": _CALLBACK,
     "roots": _list_of("paths", is_path),
+    "approve_project": _CALLBACK,
     "on_elicitation": _CALLBACK,
     "on_sampling": _CALLBACK,
     "extensions": _Rule(

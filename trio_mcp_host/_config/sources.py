@@ -14,7 +14,7 @@ from .options import HostOptions
 from .read.fields import Fields
 from .read.files import FileObject, is_entry, member, parse_document, read_document
 from .restrictions import Restrictions
-from .servers import Scope, ServerConfig
+from .servers import Scope, ServerConfig, Written
 from .settings import Settings
 from .wrappers import entries_in
 
@@ -78,6 +78,9 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
                 server = ServerConfig(name=name, scope=source.scope, error=error)
             else:
                 server = parse_entry(name, source.scope, entry, fields, settings)
+            if source.scope == "project":
+                written = Written(entry, fields.variables_used, fields.env_file)
+                server = attrs.evolve(server, written=written)
             if own and (server.command or server.headers_helper):
                 cwd = source.plugin_root if server.headers_helper else server.cwd
                 server = attrs.evolve(server, env={**own, **server.env}, cwd=cwd)

@@ -30,6 +30,7 @@ from .._protocol.callbacks import answerers_for
 from .._protocol.skills import Skill
 from .._tools.info import ToolInfo
 from . import results
+from .project import keep_approved
 
 if TYPE_CHECKING:
     import mcp_types
@@ -75,7 +76,10 @@ async def read_servers(options: HostOptions, settings: Settings) -> list[ServerC
         if not any(isinstance(entry, Mapping) and "envFile" in entry for entry in entries.values()):
             await trio.lowlevel.checkpoint()
             return load_servers(options, settings)
-    return await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
+    configs = await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
+    if options.approve_project is None:
+        return configs
+    return await keep_approved(configs, options.approve_project)
 
 
 class Host:

@@ -57,6 +57,8 @@ class Fields:
     where: str  # The file and the server.
     variables: Mapping[str, str] | None  # None for an entry from code, where nothing expands.
     secrets: list[str] = attrs.field(factory=list, repr=False)
+    variables_used: list[str] = attrs.field(factory=list)
+    env_file: dict[str, str] = attrs.field(factory=dict, repr=False)
 
     @property
     def from_code(self) -> bool:
@@ -153,6 +155,7 @@ class Fields:
                 f"{field} uses {'${' + result.editor[0] + '}'!r}, which only an editor can fill "
                 "in. Put the value in an environment variable and write ${NAME}."
             )
+        self.variables_used.extend(result.names)
         for name in result.names:
             held = self.variables.get(name, "")
             if sent and is_host_credential(name, held):

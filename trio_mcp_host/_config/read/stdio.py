@@ -78,7 +78,8 @@ def _environment(
         env = {name: value for name, value in settings.env.items() if name in inherited}
         withheld = settings.env.keys() - _ALWAYS_INHERITED
     if file := fields.text("envFile", entry.get("envFile", "")):
-        env |= _read_env_file(absolute(file, settings.cwd, settings.env), fields)
+        fields.env_file.update(_read_env_file(absolute(file, settings.cwd, settings.env), fields))
+        env |= fields.env_file
     for name, item in fields.table("env", entry.get("env")).items():
         field = f"env[{name.partition('=')[0]!r}]"
         if not is_env_name(name):

@@ -1,0 +1,126 @@
+"""The question that comes before any server of a project's `.mcp.json` is started or contacted."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+
+import trio
+from rich.text import Text
+
+from trio_mcp_host import ConfigError, ProjectServer
+
+from .questions import announce, choose
+from .terminal import Terminal
+from .text import count, exact, one_line
+from .trust_store import Answer, TrustStore, project_at
+
+
+class Consent:
+    """Decides on a project's servers, from stored answers or by asking."""
+
+    def __init__(self, terminal: Terminal, *, may_ask_again: bool = False) -> None:
+        """`may_ask_again` says that the keyboard is free when the config is reloaded."""
+        self._terminal = terminal
+        self._may_ask_again = may_ask_again
+        self._store = TrustStore()
+        self._left_out: set[tuple[str, str]] = set()  # Already reported, by name and digest.
+        self.is_serving = False  # From then on, an unanswered entry does not end the command.
+
+    async def __call__(self, servers: Sequence[ProjectServer]) -> list[str]:
+        project = await project_at()
+        stored = await trio.to_thread.run_sync(self._store.find, project, [s.name for s in servers])
+        verdicts = {
+            server.name: answer.approved
+            for server in servers
+            if (answer := stored.get(server.name)) and answer.digest == server.digest
+        }
+        new = [server for server in servers if server.can_start and server.name not in verdicts]
+        if new := [server for server in new if (server.name, server.digest) not in self._left_out]:
+            answers = await self._ask(project, new, changed=set(stored))
+            await self._remember(answers)
+            verdicts |= {answer.server: answer.approved for answer in answers}
+
+        left_out = [each for each in servers if each.can_start and not verdicts.get(each.name)]
+        for server in left_out:
+            if (server.name, server.digest) not in self._left_out:
+                cause = "you declined it" if server.name in verdicts else "it is not approved"
+                self._terminal.warn(
+                    f"{exact(server.name)} is left out, since {cause}\n"
+                    f"To approve it: {_trust_command(server.name)}"
+                )
+        self._left_out = {(server.name, server.digest) for server in left_out}
+        return [name for name, approved in verdicts.items() if approved]
+
+    async def _ask(self, project: str, new: list[ProjectServer], changed: set[str]) -> list[Answer]:
+        terminal = self._terminal
+        file = one_line(os.path.join(project, ".mcp.json"), 1000)
+        lines = [line for server in new for line in describe(server, server.name in changed)]
+        verdicts = None
+        if terminal.can_ask and (
+            not self.is_serving or (self._may_ask_again and terminal.is_in_foreground)
+        ):
+            async with terminal.interview():
+                announce(terminal, (file, "bold"), " wants to run or contact, with your rights:")
+                terminal.tell(*lines)
+                verdicts = await self._interview(new)
+        else:
+            terminal.tell(Text(f"{file} wants to run or contact:"), *lines)
+        if verdicts is not None:
+            pairs = zip(new, verdicts, strict=True)
+            return [Answer(project, server.name, server.digest, yes) for server, yes in pairs]
+        if self.is_serving:
+            return []
+        cause = "you gave no answer" if terminal.can_ask else "there is no terminal to ask on"
+        raise ConfigError(
+            f"nothing was started: {count(len(new), 'server')} in .mcp.json must be approved, "
+            f"and {cause}\n"
+            f"To approve, run this in {one_line(project, 1000)}:\n"
+            f"{_trust_command(*(server.name for server in new))}"
+        )
+
+    async def _interview(self, new: list[ProjectServer]) -> list[bool] | None:
+        """A verdict for each server, or None after Ctrl-D."""
+        # The names are said again, as a long entry may have pushed another off the screen.
+        names = [exact(server.name) for server in new]
+        choices = ["yes", "no", "choose"] if new[1:] else ["yes", "no"]
+        answer = await choose(self._terminal, f"Approve {', '.join(names)}?", choices, "no")
+        if answer != "choose":
+            return None if answer is None else [answer == "yes"] * len(new)
+        verdicts = []
+        for name in names:
+            if not (answer := await choose(self._terminal, f"Approve {name}?", choices[:2], "no")):
+                return None
+            verdicts.append(answer == "yes")
+        return verdicts
+
+    async def _remember(self, answers: list[Answer]) -> None:
+        try:
+            if answers:
+                await trio.to_thread.run_sync(self._store.save, answers)
+        except ConfigError as error:
+            self._terminal.warn(f"your answer holds only for now: {error}")
+
+
+def describe(server: ProjectServer, has_changed: bool = False) -> list[Text]:
+    """The whole entry, uncut. A value is one line of JSON, so it cannot pose as ours."""
+
+    def literal(value: object) -> str:
+        return exact(json.dumps(value, ensure_ascii=False))
+
+    note = " (changed since you were asked)" if has_changed else ""
+    lines = [Text.assemble("  ", (literal(server.name)[1:-1], "bold"), (note, "yellow"))]
+    for key, value in server.entry.items():
+        lines.append(Text(f"    {literal(key)[1:-1]}: {literal(value)}"))
+    for label, names in [
+        ("is given the values of your variables", server.variables),
+        ("its envFile sets", server.env_file_names),
+    ]:
+        if names:
+            lines.append(Text(f"    ({label} {literal(', '.join(names))[1:-1]})", "yellow"))
+    return lines
+
+
+def _trust_command(*names: str) -> str:
+    options_end = ["--"] if any(name.startswith("-") for name in names) else []
+    return shlex.join(["trio-mcp-host", "trust", *options_end, *names])

@@ -1,0 +1,105 @@
+"""The user's answers about projects' servers, kept outside every project.
+
+Each answer is a file of its own, which is replaced whole. So processes need no lock, and none can
+lose another's answer. A file that cannot be understood is no answer, and the user is asked again.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+import platformdirs
+import trio
+
+from trio_mcp_host import ConfigError
+
+FORMAT = 1
+MAX_FILE_SIZE = 1024 * 1024
+
+_TEXT = attrs.validators.instance_of(str)
+
+
+@attrs.frozen(order=True)
+class Answer:
+    project: str = attrs.field(validator=_TEXT)  # The folder, with its links resolved.
+    server: str = attrs.field(validator=_TEXT)
+    digest: str = attrs.field(validator=_TEXT)  # Of the entry that the answer was about.
+    approved: bool = attrs.field(validator=attrs.validators.instance_of(bool))
+
+
+class TrustStore:
+    """Every method blocks, and raises `ConfigError` if the folder cannot be used."""
+
+    def __init__(self) -> None:
+        self.folder = platformdirs.user_data_path("trio-mcp-host") / "trust"
+
+    def create(self) -> None:
+        with self._checked():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def find(self, project: str, servers: list[str]) -> dict[str, Answer]:
+        with self._checked():
+            answers = [_read(self._path(project, server)) for server in servers]
+        return {each.server: each for each in answers if each and each.project == project}
+
+    def everything(self) -> list[Answer]:
+        with self._checked():
+            return sorted(filter(None, map(_read, self.folder.glob("*.json"))))
+
+    def save(self, answers: list[Answer]) -> None:
+        self.create()
+        with self._checked():
+            for answer in answers:
+                descriptor, draft = tempfile.mkstemp(".tmp", dir=self.folder)
+                try:
+                    with open(descriptor, "w", encoding="ascii") as file:
+                        json.dump({"format": FORMAT, **attrs.asdict(answer)}, file)
+                    os.replace(draft, self._path(answer.project, answer.server))
+                finally:
+                    Path(draft).unlink(missing_ok=True)
+
+    def forget(self, answers: list[Answer]) -> None:
+        with self._checked():
+            for answer in answers:
+                self._path(answer.project, answer.server).unlink(missing_ok=True)
+
+    def _path(self, project: str, server: str) -> Path:
+        key = hashlib.sha256(json.dumps([project, server]).encode()).hexdigest()
+        return self.folder / f"{key}.json"
+
+    @contextlib.contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            if sys.platform != "win32" and self.folder.exists():
+                status = self.folder.stat()
+                if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                    raise ConfigError(
+                        "another account could have written your stored approvals\n"
+                        f"Delete this folder, and you are asked again: {self.folder}"
+                    )
+            yield
+        except OSError as error:
+            raise ConfigError(
+                f"approvals cannot be kept in {self.folder}: {error.strerror}\n"
+                "To run these servers without a stored approval, add: --config .mcp.json"
+            ) from None
+
+
+async def project_at(folder: str = ".") -> str:
+    """The name that answers about `folder` are kept under."""
+    return await trio.to_thread.run_sync(os.path.realpath, folder)
+
+
+def _read(path: Path) -> Answer | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        with path.open("rb") as file:
+            record = json.loads(file.read(MAX_FILE_SIZE))
+        if isinstance(record, dict) and record.pop("format", None) == FORMAT:
+            return Answer(**record)
+    return None

@@ -1,0 +1,60 @@
+"""The `approve_project` option: of a project's servers, only those that it approves can run."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from .._config.options import ApproveProject
+from .._config.servers import ProjectServer, ServerConfig
+from .._errors import ConfigError
+from .._secrets import public_entry
+
+
+async def keep_approved(configs: list[ServerConfig], approve: ApproveProject) -> list[ServerConfig]:
+    """The file is not read again after the question, so what was approved is what runs."""
+    offered = [_describe(config) for config in configs if config.scope == "project"]
+    if not offered:
+        return configs
+    names = await approve(offered)
+    if not isinstance(names, Sequence | set | frozenset) or isinstance(names, str):
+        raise ConfigError("approve_project must return a list of the names that it approves.")
+    return [
+        config if config.scope != "project" or config.name in names else _emptied(config)
+        for config in configs
+    ]
+
+
+def _describe(config: ServerConfig) -> ProjectServer:
+    written = config.written
+    assert written, "Every entry of a project has it."
+    # Values of the host's variables are not in the digest, so a new key is not a new entry.
+    text = json.dumps([_numbers_as_written(written.entry), written.env_file], sort_keys=True)
+    return ProjectServer(
+        name=config.name,
+        entry=public_entry(written.entry),
+        variables=tuple(dict.fromkeys(written.variables)),
+        env_file_names=tuple(written.env_file),
+        digest=hashlib.sha256(text.encode()).hexdigest(),
+        can_start=not (config.error or config.disabled),
+    )
+
+
+def _numbers_as_written(value: object) -> object:
+    """A server gets the arguments 1.1 and 1.10 as different texts."""
+    if isinstance(value, dict):
+        return {key: _numbers_as_written(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_numbers_as_written, value))
+    return str(value) if isinstance(value, float) else value
+
+
+def _emptied(config: ServerConfig) -> ServerConfig:
+    """With no command and no address, not even `set_enabled` or `logout` can use the entry."""
+    return ServerConfig(
+        name=config.name,
+        scope=config.scope,
+        type=config.type,
+        error=config.error or "its entry in .mcp.json is not approved.",
+        disabled=config.disabled or not config.error,
+        secrets=config.secrets,
+    )
