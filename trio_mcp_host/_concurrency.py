@@ -153,7 +153,12 @@ def is_clock_mocked() -> bool:
     return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
 
 
-async def off_loop(work: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
+async def off_loop(
+    work: Callable[[], T],
+    *,
+    abandon_on_cancel: bool = False,
+    limiter: trio.CapacityLimiter | None = None,
+) -> T:
     """Run blocking work in a thread.
 
     A `MockClock` takes a wait for a thread for idleness and jumps to the next deadline, so under
@@ -162,7 +167,7 @@ async def off_loop(work: Callable[[], T], *, abandon_on_cancel: bool = False) ->
     if is_clock_mocked():
         await trio.lowlevel.checkpoint()
         return work()
-    return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon_on_cancel)
+    return await trio.to_thread.run_sync(work, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
 
 
 async def preload(module: str) -> None:

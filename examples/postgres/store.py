@@ -28,6 +28,16 @@ CREATE TABLE IF NOT EXISTS conversation_entries (
 )
 """
 AT_KEY = "FROM conversation_entries WHERE (project_key, session_id, subpath) = (%s, %s, %s)"
+# The first entry, and all from the last compaction on. An entry's type is its first field.
+ABRIDGED = f"""
+SELECT entry FROM (
+    (SELECT id, entry {AT_KEY} ORDER BY id LIMIT 1)
+    UNION
+    SELECT id, entry {AT_KEY} AND id >= coalesce((
+        SELECT id {AT_KEY} AND starts_with(entry, '{{"type": "compaction"') ORDER BY id DESC LIMIT 1
+    ), 0)
+) AS live ORDER BY id
+"""
 INSERT = """
 INSERT INTO conversation_entries (project_key, session_id, subpath, uuid, entry)
 VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING
@@ -36,6 +46,7 @@ VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING
 
 class PostgresSessionStore:
     checks_parent = True  # `append` refuses a worker that another has overtaken.
+    abridges = True  # `load` can leave out what has been compacted.
 
     def __init__(self, url: str, max_connections: int = 10) -> None:
         self._url = url
@@ -51,9 +62,14 @@ class PostgresSessionStore:
     async def append(self, key: SessionKey, entries: list[dict[str, Any]]) -> None:
         def insert(database: Connection) -> None:
             lock(database, key["session_id"])
+            trio.from_thread.check_cancelled()  # Or it might land after a later deletion.
             query = f"SELECT uuid {AT_KEY} ORDER BY id DESC LIMIT 1"
             [last] = database.execute(query, columns(key)).fetchone() or [None]
             for entry in entries:
+                if key.get("subpath") and "owner" in entry:
+                    owner = *columns(key)[:2], "", entry["owner"]
+                    if not database.execute(f"SELECT 1 {AT_KEY} AND uuid = %s", owner).fetchone():
+                        raise SessionStoreError("the conversation has been deleted")
                 row = *columns(key), entry.get("uuid"), json.dumps(entry)
                 if database.execute(INSERT, row).rowcount:  # Or else it was stored before.
                     if entry.get("parent", last) != last:
@@ -64,7 +80,10 @@ class PostgresSessionStore:
 
     async def load(self, key: SessionKey) -> list[dict[str, Any]] | None:
         def select(database: Connection) -> list[dict[str, Any]]:
-            rows = database.execute(f"SELECT entry {AT_KEY} ORDER BY id", columns(key))
+            if key.get("abridged"):
+                rows = database.execute(ABRIDGED, columns(key) * 3)
+            else:
+                rows = database.execute(f"SELECT entry {AT_KEY} ORDER BY id", columns(key))
             return [json.loads(entry) for [entry] in rows]
 
         return await self._transact(select) or None
@@ -76,6 +95,14 @@ class PostgresSessionStore:
         """
         rows = await self._transact(lambda db: db.execute(query, [project_key]).fetchall())
         return [{"session_id": session_id, "mtime": mtime} for session_id, mtime in rows]
+
+    async def list_subkeys(self, key: SessionKey) -> list[str]:
+        query = """
+        SELECT DISTINCT subpath FROM conversation_entries
+        WHERE project_key = %s AND session_id = %s AND subpath > ''
+        """
+        rows = await self._transact(lambda db: db.execute(query, columns(key)[:2]).fetchall())
+        return [subpath for [subpath] in rows]
 
     async def delete(self, key: SessionKey) -> None:
         def erase(database: Connection) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from .._errors import ConfigError, SessionStoreError
 from .options import AgentOptions
 from .stores.journal import Journal, fork
-from .stores.sessions import Project, check_id
+from .stores.sessions import Project, check_id, follow_parents
 from .transcript.entries import Entry, new_id
 from .transcript.render import render
 
@@ -17,10 +17,10 @@ async def open_journal(options: AgentOptions, cwd: Path) -> Journal:
     if options.session_store is None:
         return Journal(None, session_id)
     project = Project(options.session_store, cwd, options.load_timeout_ms)
-    if options.session_id and await project.call("load", project.key(session_id)):
+    if options.session_id and await project.load(session_id, abridged=True):
         raise SessionStoreError(f"conversation {session_id} exists already; pass it as resume")
     if options.resume:
-        source, history = options.resume, await project.history(options.resume)
+        source, history = options.resume, await project.history(options.resume, abridged=True)
     elif options.continue_conversation and (latest := await _latest(project)):
         source, history = latest
     else:
@@ -51,9 +51,12 @@ def _check(options: AgentOptions) -> None:
 
 async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
     for session in await project.newest_first():
-        history = await project.history(session["session_id"])
-        if history[0]["cwd"] == project.directory:  # Two directories can have the same key.
-            return session["session_id"], history
+        id = session["session_id"]
+        stored = await project.load(id, abridged=True)
+        if stored and not project.is_anothers(stored):
+            history = follow_parents(id, stored, abridged=project.abridges)
+            if history and history[0]["cwd"] == project.directory:
+                return id, history
     return None
 
 

@@ -1,7 +1,6 @@
 """`conversations`: what `run` has stored for the current folder."""
 
 import datetime
-import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ async def manage_conversations(
     terminal: Terminal, sources: Sources, ids: Sequence[str], delete: bool, as_json: bool
 ) -> int:
     store = SqliteSessionStore()
-    known = await _stored(store)
+    known = await list_sessions_from_store(store)
     chosen = [_choose(known, id) for id in ids]  # All first, so that a slip deletes nothing.
     if delete:
         for id in dict.fromkeys(chosen):
@@ -48,24 +47,12 @@ async def manage_conversations(
 
 async def find(store: SqliteSessionStore, id: str) -> str:
     """The whole id of the conversation whose id starts so."""
-    return id if len(id) == FULL_ID else _choose(await _stored(store), id)
+    return id if len(id) == FULL_ID else _choose(await list_sessions_from_store(store), id)
 
 
 async def latest(store: SqliteSessionStore) -> SDKSessionInfo | None:
-    for offset in itertools.count():
-        listed = await list_sessions_from_store(store, limit=1, offset=offset)
-        if not listed or _is_here(listed[0]):
-            break
+    listed = await list_sessions_from_store(store, limit=1)
     return listed[0] if listed else None
-
-
-async def _stored(store: SqliteSessionStore) -> list[SDKSessionInfo]:
-    return list(filter(_is_here, await list_sessions_from_store(store)))
-
-
-def _is_here(conversation: SDKSessionInfo) -> bool:
-    """The store files `a/b` and `a-b` together. A damaged conversation names no folder."""
-    return conversation.cwd in (None, os.path.realpath("."))
 
 
 def _choose(known: list[SDKSessionInfo], start: str) -> str:

@@ -35,6 +35,12 @@ class Claims:
         if 0 < self._settled == len(claims):
             return
         stored = await project.call("load", project.key(self._session_id)) or []
+        if last_stored and not any(
+            isinstance(e, Mapping) and e.get("type") == "opening" for e in stored
+        ):
+            # The conversation has been deleted. Take back what we have appended since.
+            await project.discard(self._session_id)
+            raise overtaken(self._session_id)
         if all(entry["uuid"] != last_stored for entry in follow_parents(self._session_id, stored)):
             raise overtaken(self._session_id)
         # A writer that means to go on from our last entry may still get there before we do.

@@ -1,18 +1,19 @@
 """A conversation's link to its store: appending what is new, and keeping large results."""
 
 import hashlib
+import itertools
 import math
 import uuid
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import trio
 
 from ..._errors import SessionStoreError
 from ..._json import as_json
-from ..transcript.entries import Entry, Transcript
+from ..transcript.entries import Entry, Transcript, live_part
 from .claims import Claims
-from .sessions import Project, SessionKey
+from .sessions import Project
 
 # How long a store may take over a prompt's last entries, after an interrupt and a cancellation.
 INTERRUPT_GRACE = 1.0
@@ -23,7 +24,7 @@ class Journal:
     """Without a `project` nothing is stored, and it only names the conversation."""
 
     def __init__(
-        self, project: Project | None, session_id: str, history: Iterable[Entry] = ()
+        self, project: Project | None, session_id: str, history: Sequence[Entry] = ()
     ) -> None:
         self.session_id = session_id
         self.directory = project.directory if project else ""
@@ -31,7 +32,7 @@ class Journal:
         self._project = project
         self._entries: list[Entry] = []  # These two wait to be stored.
         self._outputs: dict[str, str] = {}
-        self.transcript = Transcript(history, self._entries.append if project else None)
+        self.transcript = Transcript(live_part(history), self._entries.append if project else None)
         self._last_stored = self.transcript.last_uuid
         self._claims = Claims(session_id)
 
@@ -44,7 +45,7 @@ class Journal:
             return
         batch = as_json(self._entries)  # First, so that it names no output that comes later.
         for path, text in list(self._outputs.items()):
-            await _store_output(project, self.session_id, path, text)
+            await _store_output(project, self.session_id, _subpath(path), text, self._last_stored)
             del self._outputs[path]
         if batch:
             if not project.checks_parent:
@@ -63,7 +64,11 @@ class Journal:
             self._outputs[path] = text
 
     async def fetch(self, path: str) -> str | None:
-        return await _load_output(self._project, self.session_id, path) if self._project else None
+        return (
+            await _load_output(self._project, self.session_id, _subpath(path))
+            if self._project
+            else None
+        )
 
 
 class Writer:
@@ -103,11 +108,14 @@ class Writer:
 
     async def finish_in_haste(self) -> None:
         with trio.move_on_after(CANCEL_GRACE, shield=True):
-            await self.try_flush()
+            await self.try_flush(verify=True)
 
 
 async def fork(project: Project, source: str, history: list[Entry], target: str) -> list[Entry]:
-    """Store a copy of a conversation. A store may take a `uuid` that it knows for a repeat."""
+    """Store a copy of what a conversation can still send: its live entries and its saved results.
+
+    The copy has new ids, since a store may take a `uuid` that it knows for a repeat.
+    """
 
     def renamed(entry: Entry) -> Entry:
         ids: dict[str, Any] = {
@@ -119,30 +127,51 @@ async def fork(project: Project, source: str, history: list[Entry], target: str)
             ids["kept"] = list(map(renamed, entry["kept"]))
         return entry | ids
 
-    for path in (entry["path"] for entry in history if entry["type"] == "saved"):
-        if (text := await _load_output(project, source, path)) is not None:
-            await _store_output(project, target, path, text)
-    history = list(map(renamed, history))
-    await project.call("append", project.key(target), as_json(history))
-    return history
+    live = live_part(history)
+    earlier = history[: len(history) - len(live)]
+    copy = list(map(renamed, [*earlier[:1], *(e for e in earlier if e["type"] == "saved"), *live]))
+    for parent, entry in itertools.pairwise(copy):
+        entry["parent"] = parent["uuid"]
+    if project.abridges:
+        subpaths = await project.call("list_subkeys", project.key(source))
+    else:
+        subpaths = [_subpath(entry["path"]) for entry in copy if entry["type"] == "saved"]
+    await project.call("append", project.key(target), as_json(copy))
+    try:
+        for subpath in subpaths:
+            if (text := await _load_output(project, source, subpath)) is not None:
+                await _store_output(project, target, subpath, text, copy[0]["uuid"])
+    except BaseException as error:  # A copy without its results must not pass for a whole one.
+        grace = INTERRUPT_GRACE if isinstance(error, SessionStoreError) else CANCEL_GRACE
+        with trio.move_on_after(grace, shield=True):
+            await project.discard(target)
+        raise
+    return copy
 
 
 def _derived_id(session_id: str, name: str) -> str:
     return str(uuid.uuid5(uuid.UUID(session_id), ascii(name)))
 
 
-def _output_key(project: Project, session_id: str, path: str) -> SessionKey:
-    digest = hashlib.sha256(ascii(path).encode()).hexdigest()[:32]
-    return {**project.key(session_id), "subpath": f"outputs/{digest}"}
+def _subpath(path: str) -> str:
+    return f"outputs/{hashlib.sha256(ascii(path).encode()).hexdigest()[:32]}"
 
 
-async def _store_output(project: Project, session_id: str, path: str, text: str) -> None:
-    entry = {"type": "output", "uuid": _derived_id(session_id, path), "text": text}
-    await project.call("append", _output_key(project, session_id, path), [entry])
+async def _store_output(
+    project: Project, session_id: str, subpath: str, text: str, owner: str | None
+) -> None:
+    """`owner` is a stored entry of the conversation. If that is gone, a store may refuse this."""
+    entry = {
+        "type": "output",
+        "uuid": _derived_id(session_id, subpath),
+        "owner": owner,
+        "text": text,
+    }
+    await project.call("append", {**project.key(session_id), "subpath": subpath}, [entry])
 
 
-async def _load_output(project: Project, session_id: str, path: str) -> str | None:
-    match await project.call("load", _output_key(project, session_id, path)):
+async def _load_output(project: Project, session_id: str, subpath: str) -> str | None:
+    match await project.call("load", {**project.key(session_id), "subpath": subpath}):
         case [{"text": str(text)}, *_]:
             return text
     return None

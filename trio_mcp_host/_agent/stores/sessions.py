@@ -1,5 +1,6 @@
 """Where conversations are stored: the protocol of `claude_agent_sdk`, and reading what it holds."""
 
+import contextlib
 import datetime
 import hashlib
 import os
@@ -30,6 +31,7 @@ class SessionKey(TypedDict):
     project_key: str
     session_id: str
     subpath: NotRequired[str]
+    abridged: NotRequired[bool]  # Only in a `load`, and only for a store that `abridges`.
 
 
 class SessionStoreListEntry(TypedDict):
@@ -42,6 +44,9 @@ class SessionStore(Protocol):
 
     If it refuses an entry whose `parent` is not the `uuid` of the last one under its key, it should
     say so with a true attribute `checks_parent`. Otherwise we load the conversation to find out.
+
+    A store with a true attribute `abridges` has `list_subkeys(key)`. When a `load`'s key is
+    `abridged`, it leaves out the entries between the first one and the last of type `compaction`.
     """
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
@@ -81,8 +86,15 @@ async def list_sessions_from_store(
 ) -> list[SDKSessionInfo]:
     """The conversations held in `directory`, by default the current one. The newest is first."""
     project = Project(session_store, directory)
-    listed = (await project.newest_first())[offset:][:limit]
-    return [await _describe(project, session) for session in listed]
+    described: list[SDKSessionInfo] = []
+    for session in await project.newest_first():
+        if limit is not None and min(limit, offset) >= 0 and len(described) >= offset + limit:
+            break
+        # Those before `offset` are loaded only to learn whose they are.
+        stored = await project.load(session["session_id"], abridged=len(described) < offset)
+        if not project.is_anothers(stored):
+            described.append(_describe(session, stored))
+    return described[offset:][:limit]
 
 
 async def get_session_messages_from_store(
@@ -95,7 +107,7 @@ async def get_session_messages_from_store(
     """A conversation's whole history, with what compaction has since taken out of requests."""
     history = await Project(session_store, directory).history(session_id)
     messages = []
-    for entry in history:
+    for entry in _with_kept(history):
         if entry["type"] in ("prompt", "reply", "result"):
             content = entry["content"]
             if entry["type"] == "result":
@@ -114,14 +126,26 @@ async def delete_session_via_store(
 ) -> None:
     """Delete a conversation and its saved results. One that is not there is no error."""
     project = Project(session_store, directory)
-    await project.call("delete", project.key(session_id))
+    check_id(session_id)
+    if not project.is_anothers(await project.load(session_id, abridged=True)):
+        await project.call("delete", project.key(session_id))
 
 
-async def _describe(project: "Project", session: SessionStoreListEntry) -> SDKSessionInfo:
+def _forked_at(history: list[Entry]) -> Entry | None:
+    """The compaction with which a fork's copy begins, if its source had been compacted."""
+    first = next((entry for entry in history[1:] if entry["type"] != "saved"), None)
+    return first if first and first["type"] == "compaction" else None
+
+
+def _with_kept(history: list[Entry]) -> list[Entry]:
+    compaction = _forked_at(history)
+    return [*compaction["kept"], *history] if compaction else history
+
+
+def _describe(session: SessionStoreListEntry, stored: list[Any]) -> SDKSessionInfo:
     id, mtime = session["session_id"], session["mtime"]
-    stored = await project.call("load", {"project_key": project.project_key, "session_id": id})
     try:
-        history = follow_parents(id, stored or [])
+        history = follow_parents(id, stored)
     except SessionStoreError as error:  # It is still listed, so that it can be deleted.
         return SDKSessionInfo(id, f"({error})", mtime)
     if not history:
@@ -129,6 +153,8 @@ async def _describe(project: "Project", session: SessionStoreListEntry) -> SDKSe
     prompts = [entry["content"] for entry in history if entry["type"] == "prompt"]
     blocks = prompts[0] if prompts else []
     prompt = "\n".join(str(block.get("text")) for block in blocks if block["type"] == "text")
+    if compaction := _forked_at(history):
+        prompt = str(compaction.get("task") or prompt)
     created = datetime.datetime.fromisoformat(history[0]["timestamp"])
     return SDKSessionInfo(
         id,
@@ -151,6 +177,7 @@ class Project:
         self.directory = os.path.realpath(directory or ".")
         self.project_key = _project_key(self.directory)
         self.checks_parent = getattr(store, "checks_parent", False) is True
+        self.abridges = getattr(store, "abridges", False) is True
         self._store = store
         self._timeout = timeout_ms / 1000
 
@@ -181,12 +208,36 @@ class Project:
         listed = await self.call("list_sessions", self.project_key)
         return sorted(listed, key=lambda session: session["mtime"], reverse=True)
 
-    async def history(self, session_id: str) -> list[Entry]:
-        if not (stored := await self.call("load", self.key(session_id))):
+    async def load(self, session_id: str, *, abridged: bool = False) -> list[Any]:
+        """What the store holds, unchecked. `abridged` permits it to leave out what is compacted."""
+        key: SessionKey = {"project_key": self.project_key, "session_id": session_id}
+        if abridged and self.abridges:
+            key["abridged"] = True
+        return await self.call("load", key) or []
+
+    def is_anothers(self, stored: list[Any]) -> bool:
+        """Whether a conversation is here only because its directory has the same key as ours.
+
+        The keys are those of `claude_agent_sdk`, in which `a_b`, `a.b` and `a/b` are alike.
+        """
+        match next((entry for entry in stored if not _is_claim(entry)), None):
+            case {"cwd": str(owner)}:
+                return owner != self.directory and _project_key(owner) == self.project_key
+        return False
+
+    async def history(self, session_id: str, *, abridged: bool = False) -> list[Entry]:
+        check_id(session_id)
+        stored = await self.load(session_id, abridged=abridged)
+        if not stored or self.is_anothers(stored):
             raise SessionStoreError(
                 f"the session store has no conversation {session_id} for {self.directory}"
             )
-        return follow_parents(session_id, stored)
+        return follow_parents(session_id, stored, abridged=abridged and self.abridges)
+
+    async def discard(self, session_id: str) -> None:
+        """Delete what should not have been stored, if the store can."""
+        with contextlib.suppress(SessionStoreError):
+            await self.call("delete", self.key(session_id))
 
 
 def check_id(session_id: object) -> None:
@@ -202,7 +253,12 @@ def _project_key(directory: str) -> str:
     return f"{key[:_MAX_KEY]}-{hashlib.sha256(os.fsencode(directory)).hexdigest()[:16]}"
 
 
-def follow_parents(session_id: str, stored: list[Any]) -> list[Entry]:
+def _is_claim(entry: object) -> bool:
+    """A store may file a key's `subpath` with the conversation itself."""
+    return isinstance(entry, Mapping) and entry.get("type") == "claim"
+
+
+def follow_parents(session_id: str, stored: list[Any], *, abridged: bool = False) -> list[Entry]:
     """The one line of history in what a store holds.
 
     Two processes may have appended to the same entry. The first to do so goes on, and whatever
@@ -211,8 +267,8 @@ def follow_parents(session_id: str, stored: list[Any]) -> list[Entry]:
     history: list[Entry] = []
     seen: set[str | None] = {None}
     for number, entry in enumerate(stored, 1):
-        if isinstance(entry, Mapping) and entry.get("type") == "claim":
-            continue  # From a store that files a key's `subpath` with the conversation itself.
+        if _is_claim(entry):
+            continue
         version = entry.get("version") if isinstance(entry, Mapping) else None
         if type(version) is int and version > FORMAT:
             raise SessionStoreError(
@@ -221,6 +277,8 @@ def follow_parents(session_id: str, stored: list[Any]) -> list[Entry]:
             )
         try:
             check_entry(entry)
+            if abridged and number == 2 and history and entry["type"] == "compaction":
+                entry = entry | {"parent": history[0]["uuid"]}
             if entry["parent"] not in seen:
                 raise ValueError("the entry before it is missing")
             if entry["parent"] is None and entry["type"] != "opening":

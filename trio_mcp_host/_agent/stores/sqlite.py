@@ -1,46 +1,26 @@
 """Conversations in one SQLite file, which any number of processes may share."""
 
-import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
+import attrs
 import platformdirs
 
-from ..._concurrency import create_private_file, off_loop, preload, require_trio
+from ..._concurrency import create_private_file
 from ..._errors import SessionStoreError
 from ..._marks import runs_on_trio
+from . import sqlite_deletion
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
+from .sqlite_file import Connection, SqliteFile, file_at
 
-if TYPE_CHECKING:
-    import sqlite3
-
-T = TypeVar("T")
-
-SCHEMA_VERSION = 1
-_APPLICATION_ID = 0x544D4853
-# SQLite waits for a lock in a thread, which cannot be cancelled. So it waits in short turns.
-_LOCK_TURN = 0.125
-_LOCK_TURNS = 240
-_SCHEMA = (
-    """CREATE TABLE entries (
-        id INTEGER PRIMARY KEY,
-        project_key TEXT NOT NULL,
-        session_id TEXT NOT NULL,
-        subpath TEXT NOT NULL,
-        uuid TEXT,
-        mtime INTEGER NOT NULL,
-        entry TEXT NOT NULL
-    )""",
-    "CREATE INDEX in_order ON entries (project_key, session_id, subpath, id, mtime)",
-    "CREATE UNIQUE INDEX once ON entries (project_key, session_id, subpath, uuid)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
 _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
+_ROWS_PER_READ = 128
+_APPENDS_PER_COMMIT = 128
+_LAST_ID = 2**63 - 1  # SQLite's largest integer.
 
 
 @runs_on_trio
@@ -52,6 +32,7 @@ class SqliteSessionStore:
     """
 
     checks_parent = True
+    abridges = True
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         if path is None:
@@ -63,33 +44,20 @@ class SqliteSessionStore:
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         """Store all of `entries` or none. One whose `uuid` is there already is passed over."""
-        columns = _columns(key)
-
-        def insert(database: "sqlite3.Connection") -> None:
-            query = f"SELECT uuid FROM entries WHERE {_KEY} ORDER BY id DESC LIMIT 1"
-            [last] = database.execute(query, columns).fetchone() or [None]
-            for entry in entries:
-                row = *columns, entry.get("uuid"), round(time.time() * 1000), json.dumps(entry)
-                statement = "INSERT OR IGNORE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)"
-                if database.execute(statement, row).rowcount:
-                    if entry.get("parent", last) != last:
-                        raise overtaken(key["session_id"])
-                    last = entry.get("uuid")
-
-        await self._transact(insert, None, writes=True, creates=True)
+        file, append = file_at(self.path), _Append(key, entries)
+        file.waiting_appends[append] = None
+        try:
+            await file.run(partial(_commit, file, append))
+        finally:
+            del file.waiting_appends[append]
+        if append.error:
+            raise append.error
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        def select(database: "sqlite3.Connection") -> list[Any]:
-            query = f"SELECT entry FROM entries WHERE {_KEY} ORDER BY id"
-            entries: list[Any] = []
-            for [text] in database.execute(query, _columns(key)):
-                try:
-                    entries.append(json.loads(text))
-                except ValueError:  # Whoever reads the list says which entry is damaged.
-                    entries.append(text)
-            return entries
-
-        return await self._transact(select, []) or None
+        file, reading = file_at(self.path), _Reading(key)
+        while not await file.run(partial(reading.read_more, file)):
+            pass
+        return reading.newest_first[::-1] or None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         rows = await self._select(
@@ -102,78 +70,122 @@ class SqliteSessionStore:
     async def list_subkeys(self, key: SessionKey) -> list[str]:
         rows = await self._select(
             "SELECT DISTINCT subpath FROM entries "
-            "WHERE project_key = ? AND session_id = ? AND subpath != ''",
+            "WHERE project_key = ? AND session_id = ? AND subpath > ''",
             *_columns(key)[:2],
         )
         return [subpath for [subpath] in rows]
 
     async def delete(self, key: SessionKey) -> None:
         """Without a `subpath`, all that is under the key goes. The bytes are overwritten."""
-
-        def erase(database: "sqlite3.Connection") -> None:
-            database.execute("PRAGMA secure_delete = ON")
-            database.execute(
-                "DELETE FROM entries "
-                "WHERE project_key = ? AND session_id = ? AND ? IN ('', subpath)",
-                _columns(key),
-            )
-
-        await self._transact(erase, None, writes=True)
+        await sqlite_deletion.delete(file_at(self.path), _columns(key))
 
     async def _select(self, query: str, *values: str) -> list[Any]:
-        return await self._transact(lambda database: database.execute(query, values).fetchall(), [])
+        file = file_at(self.path)
+        return await file.run(partial(file.select, query, *values))
 
-    async def _transact(
-        self,
-        work: Callable[["sqlite3.Connection"], T],
-        if_empty: T,
-        *,
-        writes: bool = False,
-        creates: bool = False,
-    ) -> T:
-        def attempt() -> T:
-            import sqlite3
 
+@attrs.define(eq=False)
+class _Append:
+    key: SessionKey
+    entries: list[SessionStoreEntry]
+    is_settled: bool = False
+    error: Exception | None = None  # Why it was refused, if it is settled.
+
+
+def _commit(file: SqliteFile, own: _Append) -> None:
+    """Settle `own`. The appends that wait behind it share its transaction, and so its syncs."""
+    import sqlite3
+
+    if own.is_settled:
+        return
+    create_private_file(file.path)
+    try:
+        _commit_together(file, [own, *(a for a in file.waiting_appends.copy() if a is not own)])
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            raise
+        _commit_together(file, [own])  # It may be another append that the disk has no room for.
+
+
+def _commit_together(file: SqliteFile, appends: list[_Append]) -> None:
+    errors: dict[_Append, Exception | None] = {}
+    largest = 0
+    with file.writing() as database:
+        # Checked under the lock, so that a cancelled append cannot land after a later deletion.
+        wanted = [a for a in appends if a in file.waiting_appends and not a.is_settled]
+        for append in wanted[:_APPENDS_PER_COMMIT]:
+            database.execute("SAVEPOINT append")
             try:
-                if creates:
-                    create_private_file(self.path)
-                elif not self.path.exists():
-                    return if_empty
-                connection = sqlite3.connect(self.path, timeout=_LOCK_TURN, isolation_level=None)
-                with contextlib.closing(connection) as database:
-                    database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                    result = work(database) if self._has_schema(database, creates) else if_empty
-                    database.execute("COMMIT")
-                    return result
-            except (sqlite3.Error, OSError) as error:
-                if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
-                    raise BlockingIOError from None
-                raise SessionStoreError(f"cannot use {self.path}: {error}") from None
+                largest = max(largest, _insert(database, append.key, append.entries))
+                errors[append] = None
+            except (SessionStoreError, TypeError, ValueError, LookupError, AttributeError) as error:
+                database.execute("ROLLBACK TO append")
+                errors[append] = error
+            database.execute("RELEASE append")
+        file.keep_reserve(largest)
+    for append, outcome in errors.items():
+        append.is_settled, append.error = True, outcome
 
-        require_trio()
-        await preload("sqlite3")
-        for _ in range(_LOCK_TURNS):
-            with contextlib.suppress(BlockingIOError):
-                return await off_loop(attempt, abandon_on_cancel=True)
-        raise SessionStoreError(f"cannot use {self.path}: another process keeps it locked")
 
-    def _has_schema(self, database: "sqlite3.Connection", creates: bool) -> bool:
-        [owner], [version] = (
-            database.execute(f"PRAGMA {name}").fetchone()
-            for name in ("application_id", "user_version")
-        )
-        if owner == _APPLICATION_ID:
-            if version > SCHEMA_VERSION:
-                raise SessionStoreError(
-                    f"{self.path} has format {version}, and this release reads only "
-                    f"{SCHEMA_VERSION}; upgrade trio-mcp-host"
-                )
-            return True
-        if database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise SessionStoreError(f"{self.path} is some other program's database")
-        for statement in _SCHEMA if creates else ():
-            database.execute(statement)
-        return creates
+def _insert(database: Connection, key: SessionKey, entries: list[SessionStoreEntry]) -> int:
+    """Return the size of the largest entry."""
+    columns, largest = _columns(key), 0
+    query = f"SELECT uuid FROM entries WHERE {_KEY} ORDER BY id DESC LIMIT 1"
+    [last] = database.execute(query, columns).fetchone() or [None]
+    for entry in entries:
+        if key.get("subpath") and "owner" in entry:
+            query = f"SELECT 1 FROM entries WHERE {_KEY} AND uuid = ?"
+            if not database.execute(query, (*columns[:2], "", entry["owner"])).fetchone():
+                raise overtaken(key["session_id"])
+        text = json.dumps(entry)
+        row = *columns, entry.get("uuid"), round(time.time() * 1000), text
+        statement = "INSERT OR IGNORE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)"
+        if database.execute(statement, row).rowcount:
+            if entry.get("parent", last) != last:
+                raise overtaken(key["session_id"])
+            last, largest = entry.get("uuid"), max(largest, len(text))
+    return largest
+
+
+class _Reading:
+    """One load. It goes from the newest entry back, in short transactions that let writers in."""
+
+    def __init__(self, key: SessionKey) -> None:
+        self.newest_first: list[Any] = []
+        self._key = key
+        self._oldest_row: tuple[int, str] | None = None  # Of those that have been read.
+
+    def read_more(self, file: SqliteFile) -> bool:
+        """Return whether the load is complete."""
+        columns, known = _columns(self._key), self._oldest_row
+        select = f"SELECT id, entry FROM entries WHERE {_KEY}"
+        is_abridged = self._key.get("abridged") and any(map(_is_compaction, self.newest_first[-1:]))
+        if known and is_abridged:
+            query = f"{select} AND id IN (?, (SELECT min(id) FROM entries WHERE {_KEY}))"
+            rows = file.select(f"{query} ORDER BY id DESC", *columns, known[0], *columns)
+        else:
+            query = f"{select} AND id <= ? ORDER BY id DESC LIMIT {_ROWS_PER_READ}"
+            rows = file.select(query, *columns, known[0] if known else _LAST_ID)
+        if known and rows[:1] != [known]:  # The conversation has been deleted meanwhile.
+            self.newest_first, self._oldest_row = [], None
+            return False
+        for row in rows[bool(known) :]:
+            self._oldest_row = row
+            self.newest_first.append(entry := _parse(row[1]))
+            if self._key.get("abridged") and _is_compaction(entry) and not is_abridged:
+                return False
+        return len(rows) < _ROWS_PER_READ
+
+
+def _is_compaction(entry: object) -> bool:
+    return isinstance(entry, dict) and entry.get("type") == "compaction"
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # Whoever reads the list says which entry is damaged.
+        return text
 
 
 def _columns(key: SessionKey) -> tuple[str, str, str]:

@@ -7,7 +7,7 @@ entry. `render.py` makes a request of them, and docs/conversations.md describes 
 
 import datetime
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ..._tools.content import text_block
@@ -137,6 +137,12 @@ def new_entry(type: str, parent: str | None, **fields: Any) -> Entry:
         "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         **{key: value for key, value in fields.items() if value is not None},
     }
+
+
+def live_part(history: Sequence[Entry]) -> Sequence[Entry]:
+    """The entries that a request can still be made from: the last compaction and what follows."""
+    backwards = reversed(range(len(history)))
+    return history[next((n for n in backwards if history[n]["type"] == "compaction"), 0) :]
 
 
 def check_entry(entry: Any) -> None:

@@ -44,15 +44,19 @@ def revised(entries: Sequence[Entry]) -> list[Entry]:
     """The entries, each with the `content` that is sent of it now."""
     places = {entry["uuid"]: index for index, entry in enumerate(entries)}
     current = [_as_sent(e) if e["type"] == "reply" else _with_context(e) for e in entries]
-    for end, entry in enumerate(entries):
-        if entry["type"] != "revision":
-            continue
-        replaced = {places[uuid]: content for uuid, content in entry.get("replace", {}).items()}
-        for index, content in replaced.items():
-            current[index] = current[index] | {"content": content}
-        for index in range(min(replaced, default=0), end):
-            if current[index]["type"] == "reply":
-                current[index] = without_thinking(current[index])
+    first_changed = {}  # The index of the first entry that a revision changes, by its own index.
+    for place, entry in enumerate(entries):
+        if entry["type"] == "revision":
+            replaced = {places[uuid]: new for uuid, new in entry.get("replace", {}).items()}
+            for index, content in replaced.items():
+                current[index] = current[index] | {"content": content}
+            first_changed[place] = min(replaced, default=0)
+    # A reply loses its thinking if a later revision changes the reply or anything before it.
+    unbound_from = len(entries)
+    for index in reversed(range(len(entries) if first_changed else 0)):
+        unbound_from = min(unbound_from, first_changed.get(index, unbound_from))
+        if index >= unbound_from and current[index]["type"] == "reply":
+            current[index] = without_thinking(current[index])
     return current
 
 

@@ -1,0 +1,121 @@
+"""What `SqliteSessionStore` costs with a long history, and with many queries at once.
+
+    python benchmarks/stores.py [--queries 1000]
+
+Two conversations have the same live window, behind 2,000 and 20,000 entries. Each is resumed and
+forked for one prompt, in turns. Time is the median of the process's CPU time, and memory is the
+peak that tracemalloc sees. It fails if the longer costs twice as much, or if any query fails.
+"""
+
+import argparse
+import collections
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+import uuid
+from pathlib import Path
+
+import trio
+
+from trio_mcp_host import AgentClient, AgentOptions, SqliteSessionStore, query
+from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
+
+LENGTHS = (2000, 20_000)
+PROMPTS_PER_WINDOW = 50
+ROUNDS = 9
+TEXT = "word " * 100
+
+
+def options(store, script, **more):
+    model = ScriptedModel(script)
+    return AgentOptions(session_store=store, model=model, setting_sources=[], **more)
+
+
+class Buffer:
+    """Gathers a conversation, so that building it takes one transaction."""
+
+    checks_parent = True
+
+    def __init__(self):
+        self.key, self.entries = None, []
+
+    async def append(self, key, entries):
+        self.key = key
+        self.entries += entries
+
+    async def load(self, key):
+        return None
+
+
+async def build(store, length):
+    buffer = Buffer()
+    async with AgentClient(options(buffer, [TEXT] * length)) as client:
+        while len(buffer.entries) < length:
+            for prompt in ["/compact", *[TEXT] * PROMPTS_PER_WINDOW]:
+                await client.query(prompt)
+                async for _ in client.receive_response():
+                    pass
+    await store.append(buffer.key, buffer.entries)
+    return buffer.key["session_id"]
+
+
+async def run(given):
+    async with query(prompt="Go.", options=given) as messages:
+        return [message async for message in messages][-1].terminal_reason
+
+
+async def compare_lengths(store):
+    ids = [await build(store, length) for length in LENGTHS]
+    ratios = []
+    for name, fork in (("resume", False), ("fork", True)):
+        times, peaks = {id: [] for id in ids}, []
+        for id in ids * ROUNDS:
+            began = time.process_time()
+            await run(options(store, ["Done."], resume=id, fork_session=fork))
+            times[id].append((time.process_time() - began) * 1000)
+        for id in ids:
+            tracemalloc.start()
+            await run(options(store, ["Done."], resume=id, fork_session=fork))
+            peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
+            tracemalloc.stop()
+        medians = list(map(statistics.median, times.values()))
+        for length, median, peak in zip(LENGTHS, medians, peaks, strict=True):
+            print(f"{name:6} {length:6} entries  {median:6.1f} ms  {peak:6.0f} KiB")
+        ratios += [medians[1] / medians[0], peaks[1] / peaks[0]]
+    return max(ratios) <= 2
+
+
+async def run_at_once(path, count):
+    endings = collections.Counter()
+
+    async def one():
+        given = options(
+            SqliteSessionStore(path),
+            [tool_call("mcp__s__echo", text=TEXT), "Done."],
+            session_id=str(uuid.uuid4()),
+            mcp_servers={"s": FakeServer()},
+            allowed_tools=["mcp__s"],
+        )
+        endings[await run(given)] += 1
+
+    began = time.perf_counter()
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(one)
+    print(f"{count} queries at once, in {time.perf_counter() - began:.1f} s: {dict(endings)}")
+    return endings["completed"] == count
+
+
+async def main(folder, count):
+    is_level = await compare_lengths(SqliteSessionStore(Path(folder, "long.sqlite3")))
+    return await run_at_once(Path(folder, "many.sqlite3"), count) and is_level
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--queries", type=int, default=1000)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(0 if trio.run(main, folder, args.queries) else "A target was missed.")

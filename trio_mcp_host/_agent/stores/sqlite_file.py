@@ -1,0 +1,162 @@
+"""One SQLite file: its settings, its format, the thread that uses it, and its reserve of space.
+
+The file has a rollback journal. A write-ahead log would keep deleted text until its next
+checkpoint, and needs room on the disk even to be read. With a rollback journal readers hold up
+writers, so every transaction is short, and this process runs one at a time, in order of arrival.
+"""
+
+import contextlib
+import shutil
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import trio
+
+from ..._concurrency import off_loop, preload, require_trio
+from ..._errors import SessionStoreError
+
+if TYPE_CHECKING:
+    import sqlite3
+
+T = TypeVar("T")
+Connection: TypeAlias = "sqlite3.Connection"
+
+SCHEMA_VERSION = 1
+_APPLICATION_ID = 0x544D4853
+# SQLite waits for a lock in a thread, which cannot be cancelled. So it waits in short turns.
+_LOCK_TURN = 0.125
+_LOCK_TIMEOUT = 30.0
+_MIN_RESERVE = 256 * 1024  # Bytes.
+# See https://sqlite.org/pragma.html. None of these outlasts its connection.
+_WRITE_SETTINGS = (
+    # A transaction commits when its journal is unlinked, and only EXTRA syncs the folder then.
+    "PRAGMA synchronous = EXTRA",
+    "PRAGMA fullfsync = ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
+    "PRAGMA secure_delete = ON",  # An append moves rows too, and would leave copies behind.
+)
+_SHRINK_ON_DELETE = "PRAGMA auto_vacuum = FULL"
+_SCHEMA = (
+    """CREATE TABLE entries (
+        id INTEGER PRIMARY KEY,
+        project_key TEXT NOT NULL,
+        session_id TEXT NOT NULL,
+        subpath TEXT NOT NULL,
+        uuid TEXT,
+        mtime INTEGER NOT NULL,
+        entry TEXT NOT NULL
+    )""",
+    "CREATE INDEX in_order ON entries (project_key, session_id, subpath, id, mtime)",
+    "CREATE UNIQUE INDEX once ON entries (project_key, session_id, subpath, uuid)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+
+_in_use = trio.lowlevel.RunVar["weakref.WeakValueDictionary[Path, SqliteFile]"]("sqlite_files")
+
+
+class DiskFull(SessionStoreError):
+    pass
+
+
+def file_at(path: Path) -> "SqliteFile":
+    """Every store on one path gets the same object, and so waits in the same queue."""
+    require_trio()
+    files = _in_use.get(weakref.WeakValueDictionary())
+    _in_use.set(files)
+    return files.setdefault(path, SqliteFile(path))
+
+
+class SqliteFile:
+    """Only `run` is for the event loop. The other methods block, and are for the work it runs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.waiting_appends: dict[Any, None] = {}  # An ordered set.
+        self._reserve = path.with_name(f"{path.name}-reserve")
+        self._thread = trio.CapacityLimiter(1)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run `work` in this file's thread, and again for as long as the file is locked."""
+        await preload("sqlite3")
+        import sqlite3
+
+        deadline = None
+        while True:
+            try:
+                return await off_loop(work, abandon_on_cancel=True, limiter=self._thread)
+            except (sqlite3.Error, OSError) as error:
+                name = getattr(error, "sqlite_errorname", "")
+                if not name.startswith("SQLITE_BUSY"):
+                    # A quota shows as a failed write, and a lack of inodes as a failed open.
+                    is_full = name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
+                    kind = DiskFull if is_full else SessionStoreError
+                    raise kind(f"cannot use {self.path}: {error}") from None
+            deadline = deadline or time.monotonic() + _LOCK_TIMEOUT  # SQLite waits in real time.
+            if time.monotonic() > deadline:
+                raise SessionStoreError(f"cannot use {self.path}: another process keeps it locked")
+
+    def select(self, query: str, *values: object) -> list[Any]:
+        if not self.path.exists():
+            return []
+        with self._connect() as database:
+            database.execute("BEGIN")
+            return database.execute(query, values).fetchall() if self._has_schema(database) else []
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """A transaction that holds the write lock. It is rolled back if the block raises."""
+        with self._connect(*_WRITE_SETTINGS) as database:
+            if not self.path.stat().st_size:
+                database.execute(_SHRINK_ON_DELETE)
+            database.execute("BEGIN IMMEDIATE")
+            for statement in () if self._has_schema(database) else _SCHEMA:
+                database.execute(statement)
+            yield database
+            database.execute("COMMIT")
+
+    def vacuum(self) -> None:
+        with self._connect(*_WRITE_SETTINGS) as database:
+            database.execute(_SHRINK_ON_DELETE)
+            database.execute("VACUUM")
+
+    def keep_reserve(self, entry_size: int) -> None:
+        """Set aside room for the journal that deleting an entry of this size takes, if there is.
+
+        That journal holds the entry's pages, and those that move into their place.
+        """
+        with contextlib.suppress(OSError), self._reserve.open("ab") as reserve:
+            missing = _MIN_RESERVE + 2 * entry_size - reserve.tell()
+            if 0 < 2 * missing < shutil.disk_usage(self.path).free:
+                reserve.write(bytes(missing))
+
+    def release_reserve(self) -> None:
+        self._reserve.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _connect(self, *settings: str) -> Iterator[Connection]:
+        import sqlite3
+
+        connection = sqlite3.connect(self.path, timeout=_LOCK_TURN, isolation_level=None)
+        with contextlib.closing(connection) as database:
+            for setting in settings:
+                database.execute(setting)
+            yield database
+
+    def _has_schema(self, database: Connection) -> bool:
+        [owner], [version] = (
+            database.execute(f"PRAGMA {name}").fetchone()
+            for name in ("application_id", "user_version")
+        )
+        if owner == _APPLICATION_ID:
+            if version > SCHEMA_VERSION:
+                raise SessionStoreError(
+                    f"{self.path} has format {version}, and this release reads only "
+                    f"{SCHEMA_VERSION}; upgrade trio-mcp-host"
+                )
+            return True
+        if database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise SessionStoreError(f"{self.path} is some other program's database")
+        return False
