@@ -15,6 +15,7 @@ from tests.support.model_api import call, mock_api
 from tests.support.outside import ROOT
 from tests.support.postgres import postgres
 from tests.support.stdio_server import entry
+from tests.support.store_machine import Machine
 from trio_mcp_host import (
     SessionStoreError,
     delete_session_via_store,
@@ -23,7 +24,7 @@ from trio_mcp_host import (
 )
 
 pytestmark = pytest.mark.slow
-pytest.importorskip("psycopg", exc_type=ImportError)
+psycopg = pytest.importorskip("psycopg", exc_type=ImportError)
 
 FOLDER = ROOT / "examples" / "postgres"
 PostgresSessionStore = runpy.run_path(str(FOLDER / "store.py"))["PostgresSessionStore"]
@@ -139,3 +140,30 @@ async def test_of_many_appends_to_one_entry_one_wins_and_may_be_repeated(databas
             nursery.start_soon(append, name)
     assert len(stored) == 2
     assert (await store.load(key))[1:] == stored
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_nothing_is_lost_left_or_run_twice(database, seed):
+    store = PostgresSessionStore(database.url)
+    await store.create_table()
+    machine = Machine(lambda: PostgresSessionStore(database.url), seed)
+    await machine.run(steps=8)
+    assert machine.events["paid"] > 0
+    with psycopg.connect(database.url) as connection:
+        rows = connection.execute("SELECT session_id FROM conversation_entries").fetchall()
+    assert machine.deleted.isdisjoint(id for [id] in rows)
+
+
+async def test_a_resume_gets_the_live_entries_and_a_deleted_conversation_takes_no_result(database):
+    store, key = PostgresSessionStore(database.url), {"project_key": "p", "session_id": "long"}
+    await store.create_table()
+    kinds = ["opening", "prompt", "compaction", "prompt", "compaction", "reply"]
+    entries = [{"type": kind, "uuid": str(number)} for number, kind in enumerate(kinds)]
+    await store.append(key, entries)
+    assert await store.load(key | {"abridged": True}) == [entries[0], *entries[4:]]
+    await store.append(key | {"subpath": "early"}, [{"owner": "5"}])
+    assert await store.list_subkeys(key) == ["early"]
+    await store.delete(key)
+    with pytest.raises(SessionStoreError, match="deleted"):
+        await store.append(key | {"subpath": "late"}, [{"owner": "5"}])
+    assert await store.list_subkeys(key) == []
