@@ -219,7 +219,8 @@ async def test_a_malformed_event_is_a_model_error(autojump_clock, network, kind,
     ],
 )
 async def test_a_request_that_is_too_long_says_so(autojump_clock, network, kind, status, error):
-    failure = await fails(network, kind, respond(json.dumps({"error": error}), status=status))
+    answer = respond(json.dumps({"error": error}), status=status)
+    failure = await fails(network, kind, answer, max_tokens=9)
     assert "the request is too long for the model" in str(failure)
     assert error["message"] in str(failure)
     assert failure.kind == "too_long"

@@ -113,7 +113,7 @@ def test_an_image_over_a_limit_costs_only_itself(picture, cause):
 
 
 @pytest.mark.parametrize(
-    ("count", "size", "kept"), [(20, 0, 20), (21, 0, 11), (30, 0, 20), (7, 3_000_000, 5)]
+    ("count", "size", "kept"), [(20, 0, 20), (21, 0, 11), (30, 0, 20), (7, 2_900_000, 4)]
 )
 def test_the_oldest_images_make_room(count, size, kept):
     pictures = [png(n, 1, size) for n in range(count)]

@@ -8,6 +8,7 @@ from tests.support.model_checks import (
     NAME,
     OUTPUT_TOKENS,
     blocks_of,
+    check_effort,
     check_image,
     check_tools,
     check_type,
@@ -46,7 +47,9 @@ def check_openai(body, reasoning=False):
     from openai.types.chat.completion_create_params import CompletionCreateParams
 
     body = parse(body)
-    known = parse(body) if reasoning else body
+    known = parse(body)
+    if "gemini-" in body["model"]:
+        _take_signatures(known["messages"])
     for message in known["messages"] if reasoning else ():
         message.pop("reasoning_content", None)
     check_type(known, CompletionCreateParams)
@@ -79,7 +82,18 @@ def check_openai(body, reasoning=False):
     return body
 
 
+def _take_signatures(messages):
+    """Gemini 3 wants one on the first call of each step since the user last spoke."""
+    turn = max(n for n, message in enumerate(messages) if message["role"] == "user")
+    for n, message in enumerate(messages):
+        extras = [call.pop("extra_content", {}) for call in message.get("tool_calls", [])]
+        if extras and n > turn:
+            signature = extras[0].get("google", {}).get("thought_signature")
+            require(signature, "Function call is missing a thought_signature")
+
+
 def _check_model(body):
+    check_effort(body["model"], body.get("reasoning_effort"))
     if not (found := re.match(r"gpt-(\d+)(?:\.(\d+))?", body["model"])):
         return
     version, effort = (int(found[1]), int(found[2] or 0)), body.get("reasoning_effort")

@@ -35,6 +35,20 @@ UNBOUND = (
     'Remove the block, or set `thinking.block_binding.prefix_mismatch_behavior` to "drop_block".'
 )
 SIGNED = "bound-"
+ALL_EFFORTS = "low medium high xhigh max"
+# From "Troubleshooting thinking", "Effort" and each model's page: thinking, efforts, most output.
+MODELS = {
+    "claude-sonnet-5-6": ("adaptive", ALL_EFFORTS, 128_000),
+    "claude-opus-5-6": ("adaptive", ALL_EFFORTS, 128_000),
+    "claude-fable-5-2": ("adaptive", ALL_EFFORTS, 128_000),
+    "claude-sonnet-5-5": ("adaptive between_tools", ALL_EFFORTS, 128_000),
+    "claude-haiku-5-5": ("adaptive disabled", ALL_EFFORTS, 128_000),
+    "claude-opus-4-8": ("adaptive disabled", ALL_EFFORTS, 128_000),
+    "claude-sonnet-4-6": ("adaptive enabled disabled", "low medium high max", 128_000),
+    "claude-opus-4-5": ("enabled disabled", "low medium high", 64_000),
+    "claude-haiku-4-5": ("enabled disabled", "", 64_000),
+}
+MAX_BEDROCK_REQUEST = 20_000_000
 
 
 class MessagesAPI:
@@ -52,6 +66,8 @@ class MessagesAPI:
 
     def check(self, data, headers):
         require("anthropic-version" in headers, "anthropic-version is missing")
+        on_bedrock = b"anthropic.claude-" in data
+        require(not on_bedrock or len(data) <= MAX_BEDROCK_REQUEST, "Input is too long")
         for word in self.refuses:
             require(f'"{word}"'.encode() not in data, f"{word}: Extra inputs are not permitted")
         betas = {beta.strip() for beta in headers.get("anthropic-beta", "").split(",")}
@@ -117,8 +133,28 @@ def check_rules(body, betas=()):
     require(sum(block["type"] == "image" for block in blocks) <= 100, "too many images")
     breakpoints = sum(bool(item.get("cache_control")) for item in [body, *tools, *blocks])
     require(breakpoints <= 4, "too many cache breakpoints")
+    controls = [item.get("cache_control") for item in [*tools, *blocks, body]]
+    lives = [control.get("ttl", "5m") for control in controls if control]
+    require(
+        lives == sorted(lives),
+        "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block",
+    )
     _check_thinking(body, betas)
+    _check_model(body)
     return body
+
+
+def _check_model(body):
+    if not (name := next((name for name in MODELS if name in body["model"]), None)):
+        return
+    types, efforts, most = MODELS[name]
+    kind, effort = body.get("thinking", {}).get("type"), body.get("output_config", {}).get("effort")
+    unsupported = "is not supported for this model."
+    require(kind in (None, *types.split()), f'"thinking.type.{kind}" {unsupported}')
+    require(effort in (None, *efforts.split()), f"effort {effort!r} {unsupported}")
+    if name.endswith("-5-5") and kind in ("disabled", "between_tools"):
+        require(effort not in ("xhigh", "max"), f"effort {effort!r} with {kind} {unsupported}")
+    require(body["max_tokens"] <= most, f"max_tokens: {body['max_tokens']} > {most}")
 
 
 def _check_system_messages(messages, betas):

@@ -24,6 +24,14 @@ MAGIC = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
+# From each model's page.
+OPENAI_EFFORTS = {
+    "gpt-4.1": "",
+    "gpt-5": "minimal low medium high",
+    "gpt-5.1": "none low medium high",
+    "gpt-5.5": "none low medium high xhigh",
+    "gpt-6-astra": "low medium high xhigh max",
+}
 
 
 class Refusal(AssertionError):
@@ -133,6 +141,14 @@ def check_tools(schemas):
 
 def require_unique(items, what):
     require(len(set(items)) == len(items), f"{what} must be unique")
+
+
+def check_effort(model, effort):
+    if effort and model in OPENAI_EFFORTS:
+        require(
+            effort in OPENAI_EFFORTS[model].split(),
+            f"Unsupported value: reasoning effort {effort!r} is not supported with {model!r}.",
+        )
 
 
 def check_image(media_type, data):

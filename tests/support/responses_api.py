@@ -15,6 +15,7 @@ from tests.support.model_checks import (
     INPUT_TOKENS,
     NAME,
     OUTPUT_TOKENS,
+    check_effort,
     check_type,
     halves,
     parse,
@@ -148,6 +149,7 @@ def check_responses(body):
 
     body = parse(body)
     check_type(body, ResponseCreateParams)
+    check_effort(body["model"], body.get("reasoning", {}).get("effort"))
     require(body.get("store") is False, "this mock stores nothing")
     require(len(body.get("prompt_cache_key") or "") <= 64, "prompt_cache_key is too long")
     check_functions(body.get("tools", []) + _later_tools(body))

@@ -7,6 +7,7 @@ from typing import ClassVar, Unpack
 from .._errors import ConfigError
 from .._marks import runs_on_trio
 from .._values import SWITCHES
+from ._abilities import abilities_of
 from ._anthropic_request import betas_of, has_new_form, messages_request
 from ._client import Client, ClientOptions, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
@@ -14,9 +15,8 @@ from ._failures import Failure
 from ._features import Features
 from ._json import Json
 from ._protocol import ModelRequest
+from ._settings import MESSAGES_REFUSALS, messages_settings
 
-DEFAULT_MODEL = "claude-sonnet-5-6"
-SHORT_NAMES = {"sonnet": DEFAULT_MODEL, "opus": "claude-opus-5-6", "haiku": "claude-haiku-5-5"}
 # Claude Code's switches for other platforms, and the client of `anthropic` for each.
 _PLATFORMS = {
     "CLAUDE_CODE_USE_ANTHROPIC_AWS": "AsyncAnthropicAWS",
@@ -26,9 +26,35 @@ _PLATFORMS = {
     "CLAUDE_CODE_USE_MANTLE": "AsyncAnthropicBedrockMantle",
     "CLAUDE_CODE_USE_VERTEX": "AsyncAnthropicVertex",
 }
+SHORT_NAMES = {
+    "sonnet": "claude-sonnet-5-6",
+    "opus": "claude-opus-5-6",
+    "haiku": "claude-haiku-5-5",
+    "fable": "claude-fable-5-2",
+}
+_SYNONYMS = {"default": "sonnet", "best": "fable"}
+_LONG_WINDOW = re.compile(r"\[1m\]$", re.IGNORECASE)
 _HOST = "api.anthropic.com"
 _CLAUDE = re.compile("claude|sonnet|opus|haiku|fable|mythos", re.IGNORECASE)
 _LATER_TOOLS = "defer_loading|tool_reference|tool_addition|mid-conversation"
+
+
+def _resolve(given: str, env: Mapping[str, str]) -> str:
+    """The API's name for a model that may be given by one of Claude Code's aliases."""
+    name = _LONG_WINDOW.sub("", given.strip())
+    alias = _SYNONYMS.get(name.lower(), name.lower())
+    if alias == "opusplan":
+        raise ConfigError(
+            f"the model {given!r} stands for two models; "
+            "set the model or ANTHROPIC_MODEL to 'opus' or 'sonnet'"
+        )
+    if alias in SHORT_NAMES:
+        name = env.get(f"ANTHROPIC_DEFAULT_{alias.upper()}_MODEL") or SHORT_NAMES[alias]
+    wants_long_window = _LONG_WINDOW.search(given.strip()) or _LONG_WINDOW.search(name)
+    name = _LONG_WINDOW.sub("", name)
+    if wants_long_window and abilities_of(name).has_small_window:
+        raise ConfigError(f"the model {name!r} has no window of a million tokens; remove '[1m]'")
+    return name
 
 
 @runs_on_trio
@@ -46,20 +72,18 @@ class AnthropicModel(Client):
 
     _PACKAGE = "anthropic"
     _PATH = "/v1/messages"
-    _REFUSAL_PATTERNS: ClassVar = {"cache_control": r"\bcache_control\b"}
+    _REFUSAL_PATTERNS: ClassVar = {"cache_control": r"\bcache_control\b", **MESSAGES_REFUSALS}
 
     def __init__(
         self,
         name: str | None = None,
         *,
-        max_tokens: int = 32_000,
+        max_tokens: int | None = None,
         native_tool_search: bool | None = None,
         **options: Unpack[ClientOptions],
     ) -> None:
         env = environment(options.get("env"))
-        name = name or env.get("ANTHROPIC_MODEL") or DEFAULT_MODEL
-        if name in SHORT_NAMES:
-            name = env.get(f"ANTHROPIC_DEFAULT_{name.upper()}_MODEL") or SHORT_NAMES[name]
+        name = _resolve(name or env.get("ANTHROPIC_MODEL") or "default", env)
         super().__init__(name, max_tokens=max_tokens, **options)
         is_claude = self._endpoint.host == _HOST or bool(_CLAUDE.search(name))
         self._native = is_claude if native_tool_search is None else native_tool_search
@@ -101,16 +125,16 @@ class AnthropicModel(Client):
         return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
-        assert self._max_tokens is not None
-        # Thinking counts towards `max_tokens`, and the API refuses a budget that leaves nothing.
-        budget = (request.thinking or {}).get("budget_tokens", 0)
-        cache = self._cache and features.use("cache_control")
+        cache = None
+        if self._cache and features.use("cache_control"):
+            # The API refuses a breakpoint that lasts longer than an earlier one.
+            given = self._extra_body.get("cache_control")
+            cache = given if isinstance(given, dict) else {"type": "ephemeral"}
+        limits = {"max_tokens": self._max_tokens, "window": self.context_window}
         return {
             "model": self.name,
-            "max_tokens": self._max_tokens + (budget if budget >= self._max_tokens else 0),
             "stream": True,
-            "thinking": request.thinking,
-            "output_config": {"effort": request.effort} if request.effort else None,
+            **messages_settings(request, self._abilities, features, **limits),
             **messages_request(request, native=self._native, cache=cache),
         }
 

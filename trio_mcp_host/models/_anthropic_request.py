@@ -17,8 +17,10 @@ TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
 _FOREIGN_FIELDS = {"extra_content", "openai"}  # Left by a model behind one of OpenAI's APIs.
 
 
-def messages_request(request: ModelRequest, *, native: bool, cache: bool) -> Json:
+def messages_request(request: ModelRequest, *, native: bool, cache: Json | None) -> Json:
     """The `system`, `tools` and `messages` of a request; `None` for one that is left out.
+
+    `cache` is the `cache_control` of each breakpoint.
 
     In the `native` form a later tool is deferred, and enters the context where it came: by a
     reference in a search's result, or by an addition in a system message. That holds only its name,
@@ -46,7 +48,7 @@ def messages_request(request: ModelRequest, *, native: bool, cache: bool) -> Jso
         # That leaves the last of the four to `extra_body`.
         turns = [message["content"] for message in messages if message["role"] == "user"]
         for blocks in filter(None, (system or listed, *turns[-2:])):
-            blocks[-1] = {**blocks[-1], "cache_control": {"type": "ephemeral"}}
+            blocks[-1] = {**blocks[-1], "cache_control": cache}
     return {"system": system or None, "tools": [*listed, *deferred] or None, "messages": messages}
 
 

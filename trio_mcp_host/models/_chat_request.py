@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .._tools.content import text_block
+from ._abilities import Abilities
 from ._features import Features
 from ._history import (
     ERROR_MARK,
@@ -23,6 +24,10 @@ from ._protocol import ModelRequest
 MAX_CALL_ID = 40
 # The feature of a user's message straight after a tool's, named as Mistral refuses it.
 USER_AFTER_TOOL = "role 'user' after role 'tool'"
+# The feature of a call without a signature, named as Gemini refuses it.
+UNSIGNED_CALL = "thought_signature"
+# Google's documented stand-in, for a call that another model made.
+_PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
@@ -45,14 +50,18 @@ def chat_tool(tool: Block) -> Json:
     return {"type": "function", "function": function_of(tool)}
 
 
-def chat_messages(request: ModelRequest, features: Features) -> list[Json]:
+def chat_messages(request: ModelRequest, abilities: Abilities, features: Features) -> list[Json]:
     messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
     ids: dict[str, str] = {}
     for message in limit_images(request.messages):
         blocks = blocks_of(message)
         if message["role"] == "assistant":
             ids = _call_ids(blocks)
-            messages.append(_assistant(blocks, ids))
+            messages.append(reply := _assistant(blocks, ids))
+            if _is_unsigned(reply) and (
+                abilities.needs_signed_calls or not features.use(UNSIGNED_CALL)
+            ):
+                reply["tool_calls"][0]["extra_content"] = _PLACEHOLDER_SIGNATURE
             continue
         for new in _user(blocks, ids):
             after_tool = new["role"] == "user" and messages and messages[-1]["role"] == "tool"
@@ -60,6 +69,12 @@ def chat_messages(request: ModelRequest, features: Features) -> list[Json]:
                 messages.append({"role": "assistant", "content": "I have the results."})
             messages.append(new)
     return messages
+
+
+def _is_unsigned(reply: Json) -> bool:
+    """Gemini signs the first call of a reply. OpenRouter moves that to `reasoning_details`."""
+    calls = reply.get("tool_calls")
+    return bool(calls and "extra_content" not in calls[0] and "reasoning_details" not in reply)
 
 
 def _call_ids(blocks: Sequence[Block]) -> dict[str, str]:

@@ -12,6 +12,7 @@ import trio
 
 from .._concurrency import preload, require_trio
 from .._errors import ConfigError, ModelError
+from ._abilities import abilities_of
 from ._assembly import Assembly, Dialect
 from ._endpoint import ApiEndpoint, read_headers
 from ._failures import Failure, stream_failure, well_formed
@@ -99,6 +100,7 @@ class Client(abc.ABC):
         self.context_window = context_window
         self._endpoint = endpoint
         self._url = str(endpoint)  # Prices differ from one service to the next.
+        self._abilities = abilities_of(name)
         self._max_tokens = max_tokens
         self._refusals = Refusals(self._REFUSAL_PATTERNS)
         self._max_retries = max_retries
@@ -178,12 +180,12 @@ class Client(abc.ABC):
                     self._refusals.learn(request, first, features)
                     return reply
                 except Failure as failure:
+                    # Each such attempt has one more refused feature than the last, so this ends.
+                    if fewer := self._refusals.next_attempt(features, failure):
+                        logger.info("trying another form: %s", self._error(failure, 1))
+                        features, content = fewer, self._encode(request, fewer)
+                        continue
                     if failure.kind == "invalid_request":
-                        # Each such attempt has fewer features than the last, so this ends.
-                        if fewer := self._refusals.next_attempt(features, failure):
-                            logger.info("trying another form: %s", self._error(failure, 1))
-                            features, content = fewer, self._encode(request, fewer)
-                            continue
                         self._explain(failure, request)
                     error = self._error(failure, attempts)
                     delay = failure.delay(attempts)

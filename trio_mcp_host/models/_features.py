@@ -6,6 +6,9 @@ feature, and then for that conversation alone, unless both of these hold:
 
 - the endpoint has never accepted a request with the feature, and
 - the refusal cannot be a quotation, since the conversation does not contain the feature's name.
+
+A feature written `name=value`, such as `effort=max`, is one value of a field. Whether a value is
+taken can depend on the rest of the request, so its refusal is never shared.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,7 +37,7 @@ class Features:
 class Refusals:
     """One client's memory. `patterns` has a refusal's wording for each feature's name.
 
-    A pattern matches only text that contains the name.
+    The pattern of a feature that can be shared matches only text that contains its name.
     """
 
     def __init__(self, patterns: Mapping[str, str]) -> None:
@@ -48,16 +51,25 @@ class Refusals:
 
     def next_attempt(self, features: Features, failure: Failure) -> Features | None:
         """The same features without those that `failure` names, if it names any."""
-        named = [name for name in features.used if failure.mentions(self._patterns[name])]
+        # A smaller `max_tokens` is the only form that can help a request that is too long.
+        prefix = {"invalid_request": "", "too_long": "max_tokens="}.get(failure.kind)
+        named = [
+            name
+            for name in features.used
+            if prefix is not None
+            and name.startswith(prefix)
+            and failure.mentions(self._patterns[name.partition("=")[0]])
+        ]
         return Features([*features.refused, *named]) if named else None
 
     def learn(self, request: ModelRequest, first: Features, worked: Features) -> None:
-        self._is_accepted.update(dict.fromkeys(worked.used, True))
+        self._is_accepted.update({name: True for name in worked.used if "=" not in name})
         if not (refused := worked.refused - first.refused):
             return
         given = request.system, request.messages, request.tools, request.thinking, request.betas
         text = to_json([*given, request.effort]).lower()
-        self._is_accepted = {n: False for n in refused if n not in text} | self._is_accepted
+        shared = (name for name in refused if "=" not in name and name not in text)
+        self._is_accepted = dict.fromkeys(shared, False) | self._is_accepted
         if request.prefix_id:
             self._by_conversation.pop(request.prefix_id, None)
             self._by_conversation[request.prefix_id] = worked.refused

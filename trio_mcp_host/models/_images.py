@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from .._tools.content import text_block
 from ._history import Block, blocks_of
 
-# Past 20 images, Anthropic takes none over 2,000 pixels; and no request over 32 MB.
+# Past 20 images, Anthropic takes none over 2,000 pixels.
 MAX_IMAGES = 20
-MAX_IMAGE_TOTAL = 24_000_000
+# Bedrock takes no request over 20 MB, and any gateway may lead there. The rest is for the text.
+MAX_IMAGE_TOTAL = 16_000_000
 # Leaving out an old image spoils the prompt cache, so it is done seldom.
 IMAGES_DROPPED_TOGETHER = 10
 # A JPEG gives its size in a frame header, after at most a few blocks of metadata.

@@ -6,7 +6,13 @@ from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
 from .._marks import runs_on_trio
-from ._chat_request import USER_AFTER_TOOL, chat_messages, chat_tool, most_needed_tools
+from ._chat_request import (
+    UNSIGNED_CALL,
+    USER_AFTER_TOOL,
+    chat_messages,
+    chat_tool,
+    most_needed_tools,
+)
 from ._chat_stream import ChatStream
 from ._client import Client, ClientOptions, check_count, logger
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
@@ -16,6 +22,7 @@ from ._json import Json
 from ._protocol import ModelRequest
 from ._responses_request import responses_request
 from ._responses_stream import ResponsesStream
+from ._settings import EFFORT_REFUSAL, fit_to_window, openai_effort
 
 _HOST = "api.openai.com"
 # A gateway puts the maker before the name. The open-weight models are served by others.
@@ -37,12 +44,11 @@ def _field_patterns(*fields: str) -> dict[str, str]:
     return {name: rf"""["'`]{name}\b|\b{name}:|argument supplied: {name}""" for name in fields}
 
 
-def _effort(request: ModelRequest) -> str | None:
-    return "none" if (request.thinking or {}).get("type") == "disabled" else request.effort
-
-
 class _OpenAIClient(Client):
     _PACKAGE = "openai"
+
+    def _output_limit(self, request: ModelRequest) -> int | None:
+        return self._max_tokens and fit_to_window(self._max_tokens, request, self.context_window)
 
     def _read_endpoint(
         self,
@@ -83,6 +89,9 @@ class OpenAIModel(_OpenAIClient):
         # A limit that is merely too high draws both names as well.
         "max_tokens": r"(?s)^(?=.*max_tokens)(?=.*max_completion_tokens).*(un|not )supported",
         USER_AFTER_TOOL: USER_AFTER_TOOL,
+        UNSIGNED_CALL: f"missing a `?{UNSIGNED_CALL}",
+        # A model that takes an effort only on the other API gets advice, and not a lower effort.
+        "effort": rf"{EFFORT_REFUSAL}(?!.*/v1/responses)",
     }
 
     def __init__(
@@ -120,10 +129,10 @@ class OpenAIModel(_OpenAIClient):
             "model": self.name,
             "stream": True,
             "stream_options": {"include_usage": True} if features.use("stream_options") else None,
-            "max_tokens" if old_name else "max_completion_tokens": self._max_tokens,
-            "reasoning_effort": _effort(request),
+            "max_tokens" if old_name else "max_completion_tokens": self._output_limit(request),
+            "reasoning_effort": openai_effort(request, self._abilities, features),
             "tools": [chat_tool(tool) for tool in tools] or None,
-            "messages": chat_messages(request, features),
+            "messages": chat_messages(request, self._abilities, features),
         }
 
     def _explain(self, failure: Failure, request: ModelRequest) -> None:
@@ -141,7 +150,10 @@ class OpenAIResponsesModel(_OpenAIClient):
 
     _PATH = "/responses"
     _DIALECT = ResponsesStream
-    _REFUSAL_PATTERNS: ClassVar = _field_patterns("include", "prompt_cache_key")
+    _REFUSAL_PATTERNS: ClassVar = {
+        **_field_patterns("include", "prompt_cache_key"),
+        "effort": EFFORT_REFUSAL,
+    }
 
     def __init__(
         self,
@@ -158,7 +170,9 @@ class OpenAIResponsesModel(_OpenAIClient):
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
         summarized = (request.thinking or {}).get("display") == "summarized"
-        reasoning = {"effort": _effort(request), "summary": "auto" if summarized else None}
+        summarized = summarized and self._abilities.efforts != ()
+        effort = openai_effort(request, self._abilities, features)
+        reasoning = {"effort": effort, "summary": "auto" if summarized else None}
         has_cache_key = request.prefix_id and features.use("prompt_cache_key")
         return {
             "model": self.name,
@@ -166,7 +180,7 @@ class OpenAIResponsesModel(_OpenAIClient):
             "store": False,
             "include": ["reasoning.encrypted_content"] if features.use("include") else None,
             "prompt_cache_key": request.prefix_id if has_cache_key else None,
-            "max_output_tokens": self._max_tokens,
+            "max_output_tokens": self._output_limit(request),
             "reasoning": {key: value for key, value in reasoning.items() if value} or None,
             **responses_request(request, native=not self.fixed_tools),
         }

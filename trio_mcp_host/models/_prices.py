@@ -74,6 +74,9 @@ CARRIED = {
     "claude-opus-5-6": _Carried(
         Price(input=4, output=20, cache_read=0.2, cache_write=5, cache_write_1h=8)
     ),
+    "claude-fable-5-2": _Carried(
+        Price(input=8, output=40, cache_read=0.2, cache_write=10, cache_write_1h=16)
+    ),
     "claude-haiku-5-5": _Carried(
         Price(input=0.1, output=0.5, cache_read=0.01, cache_write=0.125, cache_write_1h=0.2),
         long_prompt=100_000,

@@ -1,0 +1,79 @@
+"""What each model takes, from its maker's documentation.
+
+A model that is not in the table is sent what the application asked for and nothing more. If it
+refuses that, the client tries a plainer form (see `_features.py`).
+"""
+
+import re
+
+import attrs
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@attrs.frozen(kw_only=True)
+class Abilities:
+    """`None` means that it is not known."""
+
+    thinking: tuple[str, ...] | None = None  # The Messages API's values of `thinking.type`.
+    efforts: tuple[str, ...] | None = None
+    top_effort_without_thinking: str = "max"
+    max_output: int | None = None
+    has_small_window: bool = False  # Under a million tokens, so `[1m]` cannot be honoured.
+    images: bool | None = None
+    pdfs: bool | None = None
+    needs_signed_calls: bool = False
+
+
+def _efforts(least: str, most: str) -> tuple[str, ...]:
+    levels = EFFORTS[EFFORTS.index(least) : EFFORTS.index(most) + 1]
+    return tuple(level for level in levels if level != "minimal" or least == "minimal")
+
+
+def _claude(*thinking: str, efforts: tuple[str, ...] = _efforts("low", "max")) -> Abilities:
+    return Abilities(thinking=thinking, efforts=efforts, max_output=128_000, images=True, pdfs=True)
+
+
+def _early_claude(max_output: int, efforts: tuple[str, ...] = ()) -> Abilities:
+    abilities = _claude("enabled", "disabled", efforts=efforts)
+    return attrs.evolve(abilities, max_output=max_output, has_small_window=True)
+
+
+def _gpt(efforts: tuple[str, ...]) -> Abilities:
+    return Abilities(efforts=efforts, images=True, pdfs=True)
+
+
+_TABLE = {
+    r"claude-((opus-5-[56]|sonnet-5-6)|(fable|mythos)-5(-[12])?)": _claude("adaptive"),
+    r"claude-sonnet-5-5": attrs.evolve(
+        _claude("adaptive", "between_tools"), top_effort_without_thinking="high"
+    ),
+    r"claude-(opus-5|haiku-5-5)": attrs.evolve(
+        _claude("adaptive", "disabled"), top_effort_without_thinking="high"
+    ),
+    r"claude-(sonnet-5|opus-4-[78])": _claude("adaptive", "disabled"),
+    r"claude-(opus|sonnet)-4-6": _claude(
+        "adaptive", "enabled", "disabled", efforts=("low", "medium", "high", "max")
+    ),
+    r"claude-opus-4-5": _early_claude(64_000, _efforts("low", "high")),
+    r"claude-(haiku-4-5|sonnet-4(-[05])?)": _early_claude(64_000),
+    r"claude-opus-4(-[01])?": _early_claude(32_000),
+    r"gpt-(6(-2)?-astra|6-[12]-sol)": _gpt(_efforts("low", "max")),
+    r"gpt-(6-(sol|luna|1-terra)|5-6(-sol|-terra|-luna)?)": _gpt(_efforts("none", "max")),
+    r"gpt-5-[245](-mini|-nano)?": _gpt(_efforts("none", "xhigh")),
+    r"gpt-5-1": _gpt(_efforts("none", "high")),
+    r"gpt-5(-mini|-nano)?": _gpt(_efforts("minimal", "high")),
+    r"gpt-(4o|4-1)(-mini|-nano)?": _gpt(()),
+    r"o1|o3|o4-mini": _gpt(_efforts("low", "high")),
+    r"o3-mini|gpt-oss-\d+b": Abilities(efforts=_efforts("low", "high"), images=False, pdfs=False),
+    r"gemini-[3-9].*": Abilities(images=True, needs_signed_calls=True),
+}
+# A cloud or a gateway puts its region and the maker before a name, and a date or a version after.
+_PLATFORM_NAME = r"(.*[-/:])?({})([-@]\d{{8}}|-\d{{4}}-\d\d-\d\d)?(-v\d+)?([:@].*)?"
+
+
+def abilities_of(name: str) -> Abilities:
+    name = name.lower().replace(".", "-")
+    rows = _TABLE.items()
+    found = (row for names, row in rows if re.fullmatch(_PLATFORM_NAME.format(names), name))
+    return next(found, Abilities())
