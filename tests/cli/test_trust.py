@@ -244,8 +244,11 @@ def test_a_gateway_on_a_terminal_asks_about_an_edit():
     write(s=entry())
     with on_terminal("serve", "--http", "0", "--watch", "--verbose") as screen:
         screen.expect(r"Approve s\? .*: ")
+        write(s=entry("say('up first')"))  # While the question is open.
         screen.type("y\n")
-        screen.expect("mcpServers")
+        screen.expect(r"(?s)up first.*Approve s\? ")
+        screen.type("y\n")
+        screen.expect("stderr: .*up first")
         write(s=entry("open('new.ran', 'w').close(); say('up again')"))
         screen.expect(r"(?s)changed since.*Approve s\? .*: ")
         assert ran() == []

@@ -25,6 +25,7 @@ class Consent:
         self._may_ask_again = may_ask_again
         self._store = TrustStore()
         self._left_out: set[tuple[str, str]] = set()  # Already reported, by name and digest.
+        self.has_asked = False
         self.is_serving = False  # From then on, an unanswered entry does not end the command.
 
     async def __call__(self, servers: Sequence[ProjectServer]) -> list[str]:
@@ -64,6 +65,7 @@ class Consent:
                 announce(terminal, (file, "bold"), " wants to run or contact, with your rights:")
                 terminal.tell(*lines)
                 verdicts = await self._interview(new)
+            self.has_asked = True
         else:
             terminal.tell(Text(f"{file} wants to run or contact:"), *lines)
         if verdicts is not None:

@@ -88,7 +88,7 @@ async def _serve(terminal: Terminal, sources: Sources, flags: Flags) -> None:
         nursery.start_soon(_report_failures, host, terminal)
         if flags.watch:
             answers = await _answers_folder() if sources.has_project else None
-            await nursery.start(_apply_edits, host, files, answers, terminal)
+            await nursery.start(_apply_edits, host, files, answers, consent.has_asked, terminal)
         if flags.http:
             address, port = flags.http
             url = await nursery.start(gateway.serve_http, port, address)
@@ -168,6 +168,7 @@ async def _apply_edits(
     host: Host,
     files: list[Path],
     answers: Path | None,
+    may_be_stale: bool,
     terminal: Terminal,
     task_status: trio.TaskStatus[None],
 ) -> None:
@@ -226,6 +227,8 @@ async def _apply_edits(
         nursery.start_soon(follow)
         task_status.started()
         try:
+            if may_be_stale:  # Nothing was watched while the user thought about the question.
+                await apply()
             await trio.sleep_forever()
         finally:
             stopping.set()  # A cancellation does not reach the watcher's thread.
