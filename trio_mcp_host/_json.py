@@ -1,12 +1,22 @@
 """Turning an application's values into plain JSON."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 JsonObject: TypeAlias = dict[str, Any]
 
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def to_utf8(text: str) -> bytes:
+    """A lone surrogate becomes U+FFFD. Python's own stand-in is `?`, which is a wildcard."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text).encode()
 
 
 def as_json(value: object) -> Any:

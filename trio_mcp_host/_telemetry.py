@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import trio
 
+from ._json import to_utf8
 from ._version import VERSION
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def wants_content() -> bool:
 
 def as_content(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)[:MAX_CONTENT]
-    return text.encode(errors="replace").decode()
+    return to_utf8(text).decode()
 
 
 def address_of(url: str) -> Attributes:

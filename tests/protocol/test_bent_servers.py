@@ -90,7 +90,7 @@ MENDED = {
     "NaN and infinities": (with_result("[NaN,-Infinity,1e999,1.5]"), "[null, null, null, 1.5]"),
     "a raw tab": (with_text("a\tb"), "a\tb"),
     "invalid UTF-8": (with_text("caf\udce9"), "caf\ufffd"),
-    "a lone surrogate": (with_text(r"\ud83d\ude00 \ud83d"), "😀 ?"),
+    "a lone surrogate": (with_text(r"\ud83d\ude00 \ud83d"), "😀 \ufffd"),
     "line separators": (with_text("a\u2028b\x85c"), "a\u2028b\x85c"),
 }
 
@@ -204,7 +204,7 @@ REQUESTS = {
     "the id 0": ('"id":0,"method":"ping"', 0, None),
     "a fraction as the id": ('"id":1.5,"method":"ping"', 1.5, None),
     "a huge id": (f'"id":{10**40},"method":"ping"', 10**40, None),
-    "a lone surrogate in the id": (r'"id":"\ud83d","method":"ping"', "?", None),
+    "a lone surrogate in the id": (r'"id":"\ud83d","method":"ping"', "\ufffd", None),
     "params as a list": ('"id":1,"method":"ping","params":[]', 1, None),
     "the id of our call": ('"id":$ID,"method":"ping"', 4, None),
     "an unknown method": ('"id":1,"method":"what/ever"', 1, -32601),

@@ -85,7 +85,8 @@ class Dispatch:
             return {"content": [text_block(str(error))], "is_error": True}
         blocks, is_error = content.of_result(result), result["isError"]
         # The local tools that read from no server keep their own results short.
-        if call.server and (notice := await conversation.outputs.limit(call.tool, blocks)):
+        limit = conversation.outputs.limit
+        if call.server and (notice := await limit(call.tool, blocks, is_error=is_error)):
             blocks, is_error = notice, is_error or len(notice) == 1  # Its images are still of use.
         self.structured[use.id] = result.get("structuredContent")
         found = result.get(DETAIL, ()) if call.name == builtins.SEARCH else ()
@@ -105,7 +106,7 @@ class Dispatch:
             part = await self._result_of(ToolUse(f"{use.id}/{name}", use.name, {"server": name}))
             text = content.text_of(part["content"])
             blocks.append(text_block(f"Server {name}: {text}" if part["is_error"] else text))
-        notice = await self._conversation.outputs.limit(LIST_RESOURCES.info, blocks)
+        notice = await self._conversation.outputs.limit(LIST_RESOURCES.info, blocks, is_error=False)
         blocks = notice or blocks or [text_block("No server has resources that you may read.")]
         return {"content": blocks, "is_error": bool(notice) or None}
 

@@ -65,6 +65,7 @@ class OutputFormat:
         tool = ToolInfo(
             name=STRUCTURED_OUTPUT,
             server="",
+            annotations={"readOnlyHint": True},
             tool="",
             description=_DESCRIPTION,
             input_schema=schema,

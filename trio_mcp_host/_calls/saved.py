@@ -8,6 +8,7 @@ from typing import Protocol
 import attrs
 
 from .._concurrency import off_loop
+from .._json import to_utf8
 from .._tools.content import Block, text_block, text_of
 from .._tools.info import ToolInfo
 from .._tools.output_folder import Files, OutputFolder
@@ -16,6 +17,7 @@ BYTES_PER_TOKEN = 4
 MAX_TOOL_LIMIT_CHARS = 500_000
 PREVIEW_LINES = 10
 LINE_WIDTH = 2000  # Characters. A longer line is read as several.
+IF_STILL_NEEDED = "call the tool again only if it changes nothing"
 
 
 class Archive(Protocol):
@@ -49,7 +51,9 @@ class Outputs:
     def _max_bytes(self) -> int:
         return self._max_tokens * BYTES_PER_TOKEN
 
-    async def limit(self, tool: ToolInfo, blocks: list[Block]) -> list[Block] | None:
+    async def limit(
+        self, tool: ToolInfo, blocks: list[Block], *, is_error: bool
+    ) -> list[Block] | None:
         """What the model gets in place of `blocks`, or `None` if they fit."""
         texts = [block["text"] for block in blocks if block["type"] == "text"]
         own_limit = tool.meta.get("anthropic/maxResultSizeChars")
@@ -57,7 +61,7 @@ class Outputs:
             size, unit = sum(map(len, texts)), "characters"
             limit = int(min(own_limit, MAX_TOOL_LIMIT_CHARS))
         else:
-            size, unit = sum(len(text.encode()) for text in texts), "bytes"
+            size, unit = sum(len(to_utf8(text)) for text in texts), "bytes"
             limit = self._max_bytes
         if size <= limit:
             return None
@@ -65,7 +69,10 @@ class Outputs:
         fate = await self.save(tool.name, text)
         start = _clip(text, min(LINE_WIDTH, self._max_bytes // 2))
         preview = "\n".join(start.split("\n")[:PREVIEW_LINES])
+        # The notice is marked as an error, and a model that takes it for one would call again.
+        outcome = "succeeded" if tool.read_only else "succeeded and must not be repeated"
         notice = (
+            f"The call {'reported an error' if is_error else outcome}. "
             f"The result is too large: {size} {unit}, and the limit is {limit}. {fate}\n"
             f"It begins:\n{preview}"
         )
@@ -80,7 +87,7 @@ class Outputs:
         try:
             path = await self._folder.save(name, text, self._files)
         except OSError as error:
-            return f"It could not be saved ({error.strerror or error}); ask for less."
+            return f"It could not be saved ({error.strerror or error}); if the tool only reads, ask for less."
         self._saved[path] = path
         if self.archive is not None:
             await self.archive.keep(path, text)
@@ -99,7 +106,7 @@ class Outputs:
             self._saved[path] = await self._folder.save("result", text, self._files)
             return await off_loop(read)
         if self._saved.pop(path, None):
-            raise OSError(f"{path!r} has been deleted; call the tool again if you need its result")
+            raise OSError(f"{path!r} has been deleted; {IF_STILL_NEEDED}")
         known = ", ".join(self._saved) or "none"
         raise OSError(f"no result was saved as {path!r}. Saved results: {known}")
 
@@ -136,4 +143,4 @@ def _starts_in(line: str, reach: str, wanted: list[str]) -> bool:
 
 
 def _clip(text: str, size: int) -> str:
-    return text[:size].encode()[:size].decode(errors="ignore")
+    return to_utf8(text[:size])[:size].decode(errors="ignore")

@@ -10,11 +10,12 @@ import attrs
 from .._calls import local
 from .._calls.caller import Call
 from .._calls.local import text_result
-from .._calls.saved import Outputs
+from .._calls.saved import IF_STILL_NEEDED, Outputs
 from .._calls.toolset import LocalTool, Toolset
 from .._errors import UnknownNameError
-from .._json import JsonObject, as_json
+from .._json import JsonObject
 from .._tools import content
+from .._tools.arguments import read_exactly
 from .._tools.content import text_block
 from .._tools.search import Ranker
 from .clients import Request
@@ -78,9 +79,8 @@ class Search:
         result = await toolset.run(call)
         if name == READ:
             return result
-        blocks = content.of_result(result)
         served = await served_result(result, "content", call.tool.server, request.revision)
-        if (notice := await self._save_if_large(request.owner, call, blocks)) is None:
+        if (notice := await self._save_if_large(request.owner, call, result)) is None:
             return served
         media = [block for block in served["content"] if block["type"] in ("image", "audio")]
         return {"content": [notice, text_block(_HOW_TO_READ), *media], "isError": result["isError"]}
@@ -99,12 +99,13 @@ class Search:
         return text_result("\n".join(lines) or "No tool matches. Try other words.")
 
     async def _save_if_large(
-        self, owner: object, call: Call, blocks: list[content.Block]
+        self, owner: object, call: Call, result: JsonObject
     ) -> JsonObject | None:
         # Clients with no session may look alike. They are kept apart by a path that none can guess.
         shared = self._offer.toolset.fleet.shared
         outputs = Outputs(shared.outputs, shared.settings.max_output_tokens)
-        notice = await outputs.limit(attrs.evolve(call.tool, name=secrets.token_hex(16)), blocks)
+        tool = attrs.evolve(call.tool, name=secrets.token_hex(16))
+        notice = await outputs.limit(tool, content.of_result(result), is_error=result["isError"])
         self._saved |= dict.fromkeys(outputs.paths, (owner, outputs))
         if len(self._saved) > MAX_SAVED_RESULTS:
             await self._saved.pop(next(iter(self._saved)))[1].aclose()
@@ -112,15 +113,15 @@ class Search:
 
     async def _read(self, owner: object, path: str, offset: int, limit: int, pattern: str) -> str:
         if path not in self._saved or self._saved[path][0] != owner:
-            raise OSError("No result is saved there now. Call its tool again if you need it.")
+            raise OSError(f"No result is saved there now; {IF_STILL_NEEDED}.")
         return await self._saved[path][1].read(path, offset, limit, pattern)
 
 
 def _read_call(given: JsonObject) -> tuple[str, JsonObject]:
     name, arguments = given.get("name"), given.get("arguments") or {}
     if isinstance(arguments, str):  # Models often send an object as its text.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = as_json(json.loads(arguments))
+        with contextlib.suppress(ValueError):
+            arguments = read_exactly(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError(f"{CALL} needs a tool's name, and its arguments as an object")
     return name, arguments

@@ -31,7 +31,7 @@ from typing_extensions import ReadOnly, TypedDict, TypeVar, is_typeddict
 
 from .._concurrency import leaves_of, on_callers_loop
 from .._errors import ConfigError
-from .._json import JsonObject
+from .._json import JsonObject, to_utf8
 from .._jsonrpc.codes import METHOD_NOT_FOUND
 from .._transports.in_process import Incoming, LocalServer
 
@@ -167,7 +167,7 @@ class ToolServer(LocalServer):
 
 
 def _failure(text: str) -> JsonObject:
-    return {"content": text.encode(errors="replace").decode(), "isError": True}
+    return {"content": to_utf8(text).decode(), "isError": True}
 
 
 def _entry(tool: SdkMcpTool) -> JsonObject:

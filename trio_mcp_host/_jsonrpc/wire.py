@@ -18,7 +18,7 @@ from typing import Any
 
 import attrs
 
-from .._json import JsonObject
+from .._json import JsonObject, to_utf8
 
 BARE = "trio-mcp-host/bare"  # A result that was not an object travels on under this key.
 EDGE = 256  # How much of each end of an unreadable message is enough to say whose it was.
@@ -213,5 +213,5 @@ def _is_too_deep(message: JsonObject, source: str) -> bool:
 def _without_lone_surrogates(message: JsonObject, source: str) -> JsonObject:
     """Cutting a JavaScript string can split an emoji, and half of one is not valid text."""
     if _SURROGATE_ESCAPE.search(source):
-        message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
+        message = json.loads(to_utf8(json.dumps(message, ensure_ascii=False)))
     return message

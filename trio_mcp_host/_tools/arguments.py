@@ -4,12 +4,16 @@ Models write an object as a string of JSON, a number in quotes, or `null` for wh
 leave out. A value is changed only if the schema refuses its type and it has one clear meaning.
 Anything else goes to the server as it came, and the server's complaint goes to the model.
 
+Leaving an argument out can widen a call, as from one owner's rows to all. So a `null` is dropped
+only with `drop_nulls`, which is for tools that change nothing.
+
 The schemas here are those that `schemas.define` makes, so they have few keywords and no `$ref`.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = Mapping[str, Any]
@@ -29,18 +33,36 @@ def json_type(value: object) -> str:
     return _JSON_TYPES.get(type(value), "string")
 
 
-def mend(value: Any, schema: Schema) -> Any:
+def mend(value: Any, schema: Schema, *, drop_nulls: bool) -> Any:
     """`value` as `schema` wants it. What is passed in is never changed."""
     for reading in _readings(value):
         if forms := _forms_for(reading, schema):
             # Under alternatives that disagree, its meaning is not clear.
-            first, *others = (_mend_parts(reading, form) for form in forms)
+            first, *others = (_mend_parts(reading, form, drop_nulls) for form in forms)
             return first if all(other == first for other in others) else reading
     if _is_one_item(value):
         for form in _forms_for([], schema):
-            if _forms_for(item := mend(value, form["items"]), form["items"]):
+            item = mend(value, form["items"], drop_nulls=drop_nulls)
+            if _forms_for(item, form["items"]):
                 return [item]
     return value
+
+
+def read_exactly(text: str) -> Any:
+    """The JSON value in `text`. Raises `ValueError` unless it can be sent on as it was written."""
+    try:
+        value = json.loads(text, parse_float=_exact_float)
+        # Python reads NaN and half a surrogate pair, neither of which can be sent on.
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (RecursionError, ArithmeticError):
+        raise ValueError("it is nested too deeply, or has a number out of range") from None
+    return value
+
+
+def _exact_float(text: str) -> float:
+    if Decimal(repr(number := float(text))) != Decimal(text):
+        raise ValueError(f"{text[:40]} would be rounded")
+    return number
 
 
 def _readings(value: Any) -> Iterator[Any]:
@@ -48,10 +70,8 @@ def _readings(value: Any) -> Iterator[Any]:
     yield value
     if isinstance(value, str):
         try:
-            value = json.loads(value.lower() if value in ("True", "False") else value)
-            # Python reads NaN, 1e999 and half a surrogate pair, none of which can be sent on.
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-        except (ValueError, RecursionError):
+            value = read_exactly(value.lower() if value in ("True", "False") else value)
+        except ValueError:
             return
         yield value
     elif isinstance(value, int):  # Not a float: 1.10 has lost a digit by now.
@@ -86,9 +106,9 @@ def _could_describe(form: Schema, value: dict[str, Any]) -> bool:
     )
 
 
-def _mend_parts(value: Any, form: Schema) -> Any:
+def _mend_parts(value: Any, form: Schema, drop_nulls: bool) -> Any:
     if isinstance(value, list) and form.get("items"):
-        return [mend(item, form["items"]) for item in value]
+        return [mend(item, form["items"], drop_nulls=drop_nulls) for item in value]
     if not isinstance(value, dict):
         return value
     properties, others = form.get("properties", {}), form.get("additionalProperties")
@@ -96,6 +116,6 @@ def _mend_parts(value: Any, form: Schema) -> Any:
     for name, given in value.items():
         schema = properties.get(name, others if isinstance(others, Mapping) else {})
         means_absent = given is None and name in properties and not _forms_for(None, schema)
-        if not means_absent or name in form.get("required", ()):
-            mended[name] = mend(given, schema)
+        if not (drop_nulls and means_absent) or name in form.get("required", ()):
+            mended[name] = mend(given, schema, drop_nulls=drop_nulls)
     return mended

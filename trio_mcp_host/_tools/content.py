@@ -17,6 +17,7 @@ MAX_COMPARED = 10_000  # With more blocks than this, we do not look for repeats.
 MAX_HEADING = 200  # Characters of prose that may come before the JSON in a text.
 
 _DECODER = json.JSONDecoder()
+_WRAPPER_KEYS = ("result", "content")  # As in `{"result": 5}`, which says no more than "5".
 _PAYLOAD_KEYS = {
     "text": ("text",),
     "image": ("data",),
@@ -62,19 +63,26 @@ def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:
     def is_shown(data: object) -> bool:
         if isinstance(data, list) and len(data) == len(content):  # A block for each item.
             blocks = [item for item in data if isinstance(item, dict) and "type" in item]
-            if data in (payloads, values) or list(map(_payload, blocks)) == payloads:
+            if data == payloads or _is_same(data, values) or [*map(_payload, blocks)] == payloads:
                 return True
-        return data in payloads or data in values
+        return data in payloads or any(_is_same(data, value) for value in values)
 
     if is_shown(structured):
         return None
     if not isinstance(structured, dict):
         return structured
     repeated = [key for key, value in structured.items() if is_shown(value)]
-    if len(repeated) == len(structured):
+    if len(repeated) == len(structured) and all(
+        key in _WRAPPER_KEYS or _is_long(value) for key, value in structured.items()
+    ):
         return None
     # A short value is cheaper to repeat than to miss: which field was the "0" in the text?
     return structured | {key: "(as above)" for key in repeated if _is_long(structured[key])}
+
+
+def _is_same(one: object, other: object) -> bool:
+    """To Python, `0 == False` and `1 == True`."""
+    return one == other and json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def _payload(block: JsonObject) -> str:
@@ -97,7 +105,9 @@ def _json_in(text: str) -> object:
 
 
 def _is_long(value: object) -> bool:
-    return isinstance(value, dict | list) or (isinstance(value, str) and len(value) > MAX_HEADING)
+    if isinstance(value, str):
+        return len(value) > MAX_HEADING
+    return isinstance(value, dict | list) and bool(value)
 
 
 def _worth_sending(parts: Iterable[Part]) -> list[Block]:

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import trio
 
 from .._concurrency import off_loop
+from .._json import to_utf8
 
 Files: TypeAlias = dict[str, int]  # The size of each, by path, the oldest first.
 
@@ -82,7 +83,7 @@ class OutputFolder:
         return self._temporary
 
     def _save(self, folder: Path, name: str, text: str, owned: Files) -> str:
-        data = text.encode(errors="replace")
+        data = to_utf8(text)
         if self._keep_in:
             return _write(folder, name, data)
         self._trim_finished()

@@ -65,10 +65,11 @@ class Definition:
 
     wire: Mapping[str, Any]
     _original_keys: Mapping[str, str]
+    _read_only: bool
 
     def restore(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments under the server's own names, and of the JSON types that it asks for."""
-        mended = mend(dict(arguments), self.wire["input_schema"])
+        mended = mend(dict(arguments), self.wire["input_schema"], drop_nulls=self._read_only)
         return {self._original_keys.get(key, key): value for key, value in mended.items()}
 
 
@@ -83,7 +84,7 @@ def define(tool: ToolInfo) -> Definition:
         "description": (tool.description or tool.title or tool.tool)[:MAX_DESCRIPTION],
         "input_schema": schema,
     }
-    return Definition(wire, {new: old for old, new in legal.items() if new != old})
+    return Definition(wire, {new: old for old, new in legal.items() if new != old}, tool.read_only)
 
 
 def _within_size(tool: ToolInfo) -> Schema:

@@ -12,6 +12,7 @@ import trio
 
 from .._concurrency import preload, require_trio
 from .._errors import ConfigError, ModelError
+from .._json import to_utf8
 from ._abilities import abilities_of
 from ._assembly import Assembly, Dialect
 from ._endpoint import ApiEndpoint, read_headers
@@ -154,8 +155,7 @@ class Client(abc.ABC):
                 if ours.get(key) and isinstance(body[key], dict):
                     body[key] = ours[key] | body[key]
             text = to_json({key: value for key, value in body.items() if value is not None})
-            # Half a surrogate pair, as left by a server that cut a string short, becomes "?".
-            return text.encode(errors="replace")
+            return to_utf8(text)
         except RecursionError:
             raise ModelError(
                 "the request is nested too deeply to be sent as JSON", kind="invalid_request"

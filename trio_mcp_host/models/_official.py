@@ -18,6 +18,7 @@ import trio
 
 from .._concurrency import on_callers_loop
 from .._errors import ConfigError
+from .._json import to_utf8
 from ._endpoint import ApiEndpoint
 from ._failures import Failure, response_failure, stream_failure
 from ._http import DRAIN_TIMEOUT, EVENT_STREAM, network_failure
@@ -92,7 +93,7 @@ class _Relay(httpx2.AsyncByteStream):
             piece = await on_callers_loop(self._next_piece)()
         if piece is None:
             raise StopAsyncIteration
-        return f"data: {to_json(piece)}\n\n".encode(errors="replace") if self._framed else piece
+        return to_utf8(f"data: {to_json(piece)}\n\n") if self._framed else piece
 
     async def _next_piece(self) -> Any:
         return await anext(self._source, None)

@@ -9,6 +9,7 @@ import onnxruntime  # type: ignore[import-untyped]
 import tokenizers
 
 from ..._errors import ConfigError
+from ..._json import to_utf8
 
 _MAX_TOKENS = 128
 _FLOAT = "<f4"
@@ -34,7 +35,7 @@ class Encoder:
         """One vector of length 1 for each text: the mean over its tokens."""
         # JSON can carry a lone surrogate, which the tokenizer refuses.
         batch = self._tokenizer.encode_batch(
-            [t.encode(errors="replace").decode() for t in texts],
+            [to_utf8(t).decode() for t in texts],
             padding=tokenizers.Padding(),
             truncation=tokenizers.Truncation(_MAX_TOKENS),
         )
