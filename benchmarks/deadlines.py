@@ -62,18 +62,14 @@ async def leave(how: str, count: int = 1, then: str = "") -> float:
             await run(host, "say('called')" + then, server=server)
 
     with nothing_left(), trio.CancelScope() as scope:
-        async with trio.open_nursery() as calls:
-            with contextlib.suppress(ZeroDivisionError):
-                async with scripted_host(**options) as host:
-                    for server in host.servers:
-                        calls.start_soon(call, server)
-                    await heard.wait("called", count)
-                    await trio.sleep(0.05)  # So that a flood is under way.
-                    start = trio.current_time()
-                    if how == "cancel":
-                        scope.cancel()
-                    elif how == "raise":
-                        raise ZeroDivisionError
+        async with trio.open_nursery() as calls, scripted_host(**options) as host:
+            for server in host.servers:
+                calls.start_soon(call, server)
+            await heard.wait("called", count)
+            await trio.sleep(0.05)  # So that a flood is under way.
+            start = trio.current_time()
+            if how == "cancel":
+                scope.cancel()
     await wait_gone(*heard.pids)
     if not then and (told := len(heard.starting("cancelled"))) < count:
         print(f"  only {told} of {count} servers had time to read the cancellation")
@@ -138,7 +134,6 @@ CASES = [
     ("cancelled, 50 servers", 0.25, partial(leave, "cancel", 50)),
     ("cancelled while stdout is flooded", 0.25, partial(leave, "cancel", then=FLOOD)),
     ("cancelled, 2,000 HTTP calls", 0.25, partial(cancel_http_calls, 2000)),
-    ("an exception", 0.25, partial(leave, "raise")),
     ("break from a bare query", 0.25, break_from_bare_query),
     ("Ctrl-C", 0.25, partial(signal_host, 2)),
     ("host killed", 1, partial(signal_host, 9)),

@@ -145,6 +145,29 @@ def leaves_of(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
+def calls_for_haste(error: BaseException) -> bool:
+    """Whether a block that ends with `error` stops its servers at once, and not by a normal close.
+
+    That is for a cancellation, Ctrl-C and a dropped generator. After any other error, a server that
+    is saving its state gets its time.
+    """
+    return not all(isinstance(leaf, Exception | SystemExit) for leaf in leaves_of(error))
+
+
+@asynccontextmanager
+async def closing_after_errors(close: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """If the block raises an error that does not call for haste, await `close` first."""
+    try:
+        yield
+    except BaseException as error:
+        if not calls_for_haste(error):
+            # A cancellation cuts the close short, and must not take the error's place. Its scope
+            # raises it again at the next checkpoint.
+            with suppress(trio.Cancelled):
+                await close()
+        raise
+
+
 def _is_cancellation(error: BaseException) -> bool:
     return all(isinstance(leaf, trio.Cancelled) for leaf in leaves_of(error))
 

@@ -187,9 +187,25 @@ async def test_a_cancelled_host_kills_within_a_quarter_second(
     assert 0 < killed_at[0] - cancelled_at < 0.2  # The rest is for the kernel.
 
 
+SAVING = "say('pids', os.getpid()); handlers['EOF'] = lambda _: (time.sleep(0.3), say('saved'))"
+
+
 async def test_an_exception_comes_out_bare(heard):
     async with all_gone(heard):
         with pytest.raises(ZeroDivisionError):
+            async with scripted_host(SAVING, stderr=heard, close_grace=NEVER):
+                raise ZeroDivisionError
+    assert heard.lines[1:] == ["saved"]
+
+
+async def test_a_cancellation_hurries_the_close_after_an_exception_and_keeps_that(heard):
+    async def cancel_at_end_of_file(scope):
+        await heard.wait("EOF")
+        scope.cancel()
+
+    async with all_gone(heard), trio.open_nursery() as nursery:
+        with pytest.raises(ZeroDivisionError), trio.CancelScope() as scope:
+            nursery.start_soon(cancel_at_end_of_file, scope)
             async with stubborn_host(heard):
                 raise ZeroDivisionError
 

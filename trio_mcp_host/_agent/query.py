@@ -9,7 +9,7 @@ from typing import Any, Self
 import attrs
 import trio
 
-from .._concurrency import hidden_nursery, require_trio
+from .._concurrency import closing_after_errors, hidden_nursery, require_trio
 from .._errors import ResultError
 from .._facade.host import Host
 from .conversation import Conversation, open_conversation
@@ -47,16 +47,23 @@ class _Producer:
         self._everything = trio.CancelScope()
         self._talk = trio.CancelScope()
         self._result: ResultMessage | None = None  # Set while no prompt is under way.
+        self._has_begun = False  # Before that, no server has been given any work.
 
     def stop(self, *, hurry: bool = False) -> None:
         """Once there is a result, the servers may take their time."""
         (self._talk if self._result and not hurry else self._everything).cancel()
+
+    async def close(self) -> None:
+        """End any prompt that is under way, and give the servers a normal close."""
+        (self._talk if self._has_begun else self._everything).cancel()
+        await self.done.wait()
 
     @trio.lowlevel.disable_ki_protection
     async def run(self, *, scoped: bool) -> None:
         try:
             with self._everything:
                 async with open_conversation(self._options, self._host) as conversation:
+                    self._has_begun = True
                     with self._talk:
                         await self._converse(conversation, scoped)
                 if self._result and not scoped and isinstance(self._prompt, UserPrompt):
@@ -165,7 +172,8 @@ def _stop_soon(token: trio.lowlevel.TrioToken, producer: _Producer) -> None:
 async def _scoped(producer: _Producer) -> AsyncIterator[None]:
     async with hidden_nursery() as nursery:
         nursery.start_soon(lambda: producer.run(scoped=True), name="query")
-        yield
+        async with closing_after_errors(producer.close):
+            yield
         producer.stop()
     # The consumer left without asking again. It has seen the result, but not an error behind it.
     if producer.error and not isinstance(producer.error, ResultError):

@@ -17,6 +17,7 @@ from .._agent.client import AgentClient
 from .._agent.messages import Message, ResultMessage
 from .._agent.options import AgentOptions
 from .._agent.query import query
+from .._concurrency import calls_for_haste
 from .._config.options import HostOptions
 from .._errors import ClosedError, ConfigError, HostError
 from .._facade.host import Host
@@ -66,13 +67,14 @@ class Block(Generic[T]):
         return self._held.entered.result()
 
     async def exit(self, error: BaseException | None) -> None:
-        """To Trio, an error in the application's block is a cancellation: both end it in haste."""
+        """End the block on Trio as the application's has ended: normally, by an error, or in haste."""
         if self._job.place.is_inherited:
             return
-        if error is not None or not self._held.entered.is_done:
+        if (error is not None and calls_for_haste(error)) or not self._held.entered.is_done:
             await self._crossing.stop(self._job, error)
             return
         try:
+            self._held.has_failed = error is not None
             self._job.place.soon(self._held.leave.set)
             await self._crossing.wait(self._job)
         except BaseException as interruption:
@@ -91,6 +93,10 @@ class Block(Generic[T]):
             raise ClosedError("this was opened before a fork; open another in this process")
 
 
+class _BlockFailed(Exception):
+    """Stands on Trio for the error that ended the application's block."""
+
+
 class _Held(Generic[T]):
     """Trio's side of a `Block`. It does not refer to that, so that one can be dropped."""
 
@@ -98,6 +104,7 @@ class _Held(Generic[T]):
         self.entered: Outcome[T] = Outcome()
         self.leave = trio.Event()
         self.is_reported = False
+        self.has_failed = False  # The application's side of the block.
         self._manager = manager
         self._is_cut_short = False
         self._ended = trio.Event()
@@ -111,6 +118,10 @@ class _Held(Generic[T]):
                     await self.leave.wait()
                 finally:
                     self._is_cut_short = not self.leave.is_set()
+                if self.has_failed:
+                    raise _BlockFailed
+        except _BlockFailed:
+            pass  # The application's own error goes on in its own thread.
         except Exception as error:
             self._crash = error
             raise

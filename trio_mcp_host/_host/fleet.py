@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from .._concurrency import hidden_nursery
+from .._concurrency import closing_after_errors, hidden_nursery
 from .._config.options import HostOptions
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
@@ -44,8 +44,9 @@ async def open_fleet(
                 fleet.startup = await start_up(
                     servers, shared.status_changes, settings, prompt_tool
                 )
-                yield fleet
-                # An error or a cancellation skips this, and the nursery then hurries everyone.
+                async with closing_after_errors(fleet.close):
+                    yield fleet
+                # A cancellation or Ctrl-C skips this, and the nursery then hurries everyone.
                 await fleet.close()
             finally:
                 fleet.leave()
