@@ -231,5 +231,5 @@ async def test_whoever_approves_a_call_sees_the_arguments_that_will_run(autojump
     server = Raw([{"name": "t", "inputSchema": record(mail=record(to=TEXT), note=TEXT)}])
     call = tool_call("mcp__s__t", mail='{"to": "a"}', note=None)
     await converse([call], mcp_servers={"s": server}, can_use_tool=approve)
-    assert asked == [{"mail": {"to": "a"}}]
+    assert asked == [{"mail": {"to": "a"}, "note": None}]
     assert server.calls == [("t", asked[0])]

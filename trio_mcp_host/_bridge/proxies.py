@@ -67,7 +67,7 @@ class Block(Generic[T]):
         return self._held.entered.result()
 
     async def exit(self, error: BaseException | None) -> None:
-        """End the block on Trio as the application's has ended: normally, by an error, or in haste."""
+        """End the block on Trio as the application's ended: normally, by an error or in haste."""
         if self._job.place.is_inherited:
             return
         if (error is not None and calls_for_haste(error)) or not self._held.entered.is_done:

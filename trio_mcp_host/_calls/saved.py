@@ -87,7 +87,8 @@ class Outputs:
         try:
             path = await self._folder.save(name, text, self._files)
         except OSError as error:
-            return f"It could not be saved ({error.strerror or error}); if the tool only reads, ask for less."
+            cause = error.strerror or error
+            return f"It could not be saved ({cause}); if the tool only reads, ask for less."
         self._saved[path] = path
         if self.archive is not None:
             await self.archive.keep(path, text)
