@@ -10,6 +10,7 @@ import trio
 
 from .._calls.caller import Approver, Call, Caller
 from .._calls.hooks import Hooks
+from .._calls.restarts import Restarts
 from .._calls.saved import Outputs
 from .._calls.toolset import Toolset
 from .._concurrency import hidden_nursery, preload
@@ -144,7 +145,10 @@ class Conversation:
         layers = layer_hooks(options.hooks, fleet.shared.hooks)
         self.hooks = Hooks(layers, settings.cwd, self._fields_for_hooks)
         caller = Caller(
-            hooks=self.hooks, answerers=fleet.answerers_with(options), on_start=self._record_start
+            hooks=self.hooks,
+            answerers=fleet.answerers_with(options),
+            on_start=self._record_start,
+            restarts=Restarts(),
         )
         self.toolset = Toolset(fleet, caller, builtins.local_tools(self.outputs, options.ranker))
         self.toolbox = Toolbox(self.toolset, self.transcript, search=settings.tool_search)

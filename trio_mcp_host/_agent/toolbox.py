@@ -15,6 +15,7 @@ from . import builtins, roster
 from .transcript.entries import Offer, Transcript, name_of
 from .transcript.render import definition_text
 
+_NEWS = "[News from the MCP host. The user did not write it.]"
 _HEADINGS = {
     "arrived": "You can now call:",
     "back": "These tools are available again:",
@@ -119,6 +120,9 @@ class Toolbox:
     async def add_news(self) -> None:
         """Append a notice of what has happened to the host since the model was last told."""
         visible, statuses = await self._look()
+        restarts = self._toolset.caller.restarts
+        if restarts and (lost := restarts.take_news(self._toolset.fleet.servers)):
+            self._transcript.add("notice", text=f"{_NEWS}\n\n{lost}")
         if self._told[0] is visible and self._told[1] == statuses:
             return
         transcript = self._transcript
@@ -150,7 +154,7 @@ class Toolbox:
         if parts:
             transcript.add(
                 "notice",
-                text="\n\n".join(["[News from the MCP host. The user did not write it.]", *parts]),
+                text="\n\n".join([_NEWS, *parts]),
                 servers=servers or None,
                 tools=[offers[name] for name in lists["arrived"]] or None,
                 changed=changed or None,

@@ -19,6 +19,7 @@ from .._protocol.origin import Answerer
 from .._tools.info import ToolInfo
 from .hook_outputs import Answer
 from .hooks import Hooks
+from .restarts import Restarts
 
 
 class Denied(CallError):
@@ -99,6 +100,7 @@ class Caller:
     answerers: Mapping[str, Answerer] = attrs.field(factory=dict)  # For a server's questions.
     # Awaited once a call is permitted, and before it runs. If this raises, the call does not run.
     on_start: Callable[[Call], Awaitable[None]] | None = None
+    restarts: Restarts | None = None  # For a model. An application can watch the statuses.
     on_progress: OnProgress | None = None
     meta: JsonObject | None = attrs.field(default=None, repr=False)  # Sent as `_meta`.
 

@@ -287,6 +287,8 @@ class Toolset:
         assert call.server
         what, origin = f"Tool {call.tool.tool!r}", self._origin(call.server)
         origin.next_session = functools.partial(requests.next_session, call.server, what)
+        if restarts := self.caller.restarts:
+            origin.before_call = restarts.guard(call.server, call.tool, call.denied)
 
         def send(session: Session) -> Awaitable[JsonObject]:
             # The last look, with no wait between it and the request. The server may have

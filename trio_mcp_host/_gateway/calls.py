@@ -14,7 +14,7 @@ from .._errors import CallError, HostError
 from .._json import JsonObject
 from .._jsonrpc.peer import OnProgress
 from .._protocol import methods
-from .._tools.content import text_of
+from .._tools.content import text_block, text_of
 from .clients import Request, Users
 from .messages import CONNECTION_ERRORS, field
 from .offer import Offer, find_tool, served_result
@@ -45,6 +45,7 @@ class Calls:
             user=user,
             approver=Approver(partial(ask_for_consent, relays["elicitation"])),
             answerers=relays,
+            restarts=self._users.restarts_of(request).for_request(),
             on_progress=on_progress if request.wants_progress else None,
             meta=request.meta_for_server or None,
         )
@@ -55,17 +56,23 @@ class Calls:
     async def call_tool(self, request: Request, toolset: Toolset) -> JsonObject:
         name = field(request.params, "name", str)
         arguments = field(request.params, "arguments", dict, {})
+        restarts = toolset.caller.restarts
+        assert restarts
         try:
             if self._search:
-                return await self._search.call(toolset, request, name, arguments)
-            call = await find_tool(toolset, name, arguments)
-            result = await toolset.run(call)
-            return await served_result(result, "content", call.tool.server, request.revision)
+                result = await self._search.call(toolset, request, name, arguments)
+            else:
+                call = await find_tool(toolset, name, arguments)
+                result = await toolset.run(call)
+                result = await served_result(result, "content", call.tool.server, request.revision)
         except CallError as error:
             if error.code is not None and error.code not in CONNECTION_ERRORS:
                 raise
             # The client's model can read this, and go on.
-            return local.text_result(str(error), is_error=True)
+            result, news = local.text_result(str(error), is_error=True), restarts.take_news()
+        else:
+            news = restarts.mention()
+        return result | {"content": [*result["content"], text_block(news)]} if news else result
 
     async def read_resource(self, request: Request, toolset: Toolset) -> JsonObject:
         server, uri = self._offer.find_resource(field(request.params, "uri", str))

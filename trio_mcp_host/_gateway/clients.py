@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from .._calls.caller import User
+from .._calls.restarts import Restarts
 from .._errors import HostError
 from .._json import JsonObject
 from .._protocol.envelope import MODERN, PREFIX
@@ -40,6 +41,7 @@ class Client:
         self.requests: dict[RequestId, Request] = {}
         self.held_calls: set[trio.CancelScope] = set()
         self.subscription = Subscription()
+        self.restarts = Restarts()
         self.stream: trio.CancelScope | None = None  # Of its GET, while that is open.
         self._changes = changes
         self._question_ids = itertools.count(1)
@@ -141,6 +143,16 @@ class Users:
 
     def __init__(self) -> None:
         self._resting: dict[Hashable, object] = {}  # The least recently used first.
+        self._restarts: dict[Hashable, Restarts] = {}  # Of clients with no session, likewise.
+
+    def restarts_of(self, request: Request) -> Restarts:
+        if not request.client.passing_on:
+            return request.client.restarts
+        owner = request.owner
+        restarts = self._restarts[owner] = self._restarts.pop(owner, None) or Restarts()
+        if len(self._restarts) > MAX_RESTING_USERS:
+            del self._restarts[next(iter(self._restarts))]
+        return restarts
 
     @contextlib.contextmanager
     def of(self, request: Request) -> Iterator[User]:

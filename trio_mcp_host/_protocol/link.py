@@ -129,6 +129,8 @@ class Link:
     ) -> Awaitable[JsonObject]:
         if not isinstance(owner, Origin):
             return self.peer.request(method, *self._wrap(method, params), owner=owner)
+        if owner.before_call and method == "tools/call":
+            owner.before_call(self.agreement)
         params, headers = self._wrap(method, params, owner)
         return self.peer.request(
             method,

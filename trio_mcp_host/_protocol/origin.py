@@ -36,6 +36,8 @@ class Origin:
     answerers: Mapping[str, Answerer] = MappingProxyType({})
     # Waits for the server's next `Session`, on which a task is followed if this connection drops.
     next_session: Callable[[], Awaitable[Any]] | None = None
+    # Given the `Agreement` under which `tools/call` is about to be sent. It may raise to refuse.
+    before_call: Callable[[Any], None] | None = None
     delivery: Delivery = attrs.field(factory=Delivery)
     task: trio.lowlevel.Task = attrs.field(init=False, factory=trio.lowlevel.current_task)
     # The context as the request began. The task may since have gone on to work for another user.
