@@ -114,11 +114,12 @@ async def test_a_found_tool_keeps_its_definition_whatever_becomes_of_it(autojump
     assert "available again: mcp__s__echo" in last_text(back)
 
 
-async def test_a_server_that_only_restarts_is_no_news(autojump_clock):
+async def test_the_only_news_of_a_restart_is_the_lost_state(autojump_clock):
     model = Claude([FIND, tool_call("mcp__s__crash"), ECHO, "Done."])
     async with client_of(model) as client:
         await ask(client)
-    assert "News" not in str(model.bodies[-1])
+    assert str(model.bodies[-1]).count("News") == 1
+    assert "Server 's' has restarted" in str(model.bodies[-1])
 
 
 async def test_the_21st_image_costs_old_images_and_only_the_thinking_after_them(autojump_clock):
