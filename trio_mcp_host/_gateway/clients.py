@@ -149,7 +149,7 @@ class Users:
         if not request.client.passing_on:
             return request.client.restarts
         owner = request.owner
-        restarts = self._restarts[owner] = self._restarts.pop(owner, None) or Restarts()
+        restarts = self._restarts[owner] = self._restarts.pop(owner, Restarts())
         if len(self._restarts) > MAX_RESTING_USERS:
             del self._restarts[next(iter(self._restarts))]
         return restarts
