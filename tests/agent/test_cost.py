@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import trio
 
 from tests.support.agents import constant, converse
+from tests.support.claude import PlainStore, ask
 from tests.support.model_api import Error, mock_api
-from trio_mcp_host import AgentClient, AgentOptions, ConfigError, query
+from trio_mcp_host import AgentClient, AgentOptions, ConfigError, SqliteSessionStore, query
 from trio_mcp_host.models import ModelReply, Price
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
@@ -141,3 +143,50 @@ def test_the_default_model_s_price_loads_nothing():
         [sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True
     )
     assert done.stdout.split() == ["1.0", "False"]
+
+
+ID = "00000000-0000-0000-0000-000000000001"
+
+
+async def stored_prompt(store, prompt="Go.", *, prices=DOLLAR_EACH, **more):
+    model = ScriptedModel([turn()])
+    options = AgentOptions(model=model, session_store=store, prices=prices, **more)
+    async with AgentClient(options) as client:
+        return await ask(client, prompt)
+
+
+@pytest.mark.parametrize("make_store", [PlainStore, SqliteSessionStore])
+async def test_cost_and_budget_count_across_resumes_and_compactions(autojump_clock, make_store):
+    store = make_store()
+    results = [await stored_prompt(store, session_id=ID)]
+    for prompt in ("Go.", "/compact", "Go.", "Go."):
+        results.append(await stored_prompt(store, prompt, resume=ID, max_budget_usd=3.5))
+    assert [result.total_cost_usd for result in results] == [1, 2, 3, 4, 4]
+    assert [result.is_error for result in results] == [False, False, False, True, True]
+    assert (results[-1].num_turns, results[-1].subtype) == (0, "error_max_budget_usd")
+    assert results[1].model_usage["scripted"]["inputTokens"] == 2_000_000
+    assert results[1].usage["input_tokens"] == 1_000_000
+    assert (await stored_prompt(store, resume=ID, fork_session=True)).total_cost_usd == 5
+
+
+async def test_a_cost_that_led_to_no_entry_is_stored(autojump_clock):
+    class NoSummary(ScriptedModel):
+        async def reply(self, request, on_event=None):
+            if self.requests:
+                await trio.sleep_forever()
+            return await super().reply(request, on_event)
+
+    await stored_prompt(store := PlainStore(), session_id=ID)
+    model = NoSummary([turn(stop_reason="max_tokens")])
+    options = AgentOptions(model=model, session_store=store, prices=DOLLAR_EACH, resume=ID)
+    with trio.move_on_after(1):
+        async with AgentClient(options) as client:
+            await ask(client, "/compact")
+    assert (await stored_prompt(store, resume=ID)).total_cost_usd == 3
+
+
+async def test_an_earlier_cost_that_was_not_known_needs_a_price_for_a_budget(autojump_clock):
+    await stored_prompt(store := PlainStore(), session_id=ID, prices={})
+    with pytest.raises(ConfigError, match="needs the price of 'scripted'"):
+        await stored_prompt(store, resume=ID, prices={}, max_budget_usd=5)
+    assert (await stored_prompt(store, resume=ID, max_budget_usd=5)).total_cost_usd == 2

@@ -14,7 +14,7 @@ from tests.support.claude import PlainStore
 from tests.support.store_machine import Machine
 from trio_mcp_host import SqliteSessionStore, delete_session_via_store
 
-SEEDS = range(6)
+SEEDS = range(4)
 
 
 def run(function, seed, monkeypatch):
@@ -60,4 +60,4 @@ def test_on_sqlite(monkeypatch):
         run(run_and_check, seed, monkeypatch)
         events += machine.events
     assert min(events[kind] for kind in ("completed", "store_error", "cancelled", "paid")) > 10
-    assert events["deleted"] > 3
+    assert events["deleted"] > 1

@@ -174,6 +174,9 @@ async def resume():
     for fork in (True, False, False):
         result = await ask_once(resume=first, fork_session=fork, **options)
         show({"is": "session", "same": result.session_id == first})
+        show(
+            {"is": "spent", "tokens": sum(of["inputTokens"] for of in result.model_usage.values())}
+        )
 
 
 async def cost():

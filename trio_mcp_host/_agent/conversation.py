@@ -61,7 +61,7 @@ async def open_conversation(
         configs = await read_servers(options, settings) if opens_host else []
         servers = {*(host.servers if host else ()), *(config.name for config in configs)}
         Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
-        journal = await open_journal(options, settings.cwd)
+        journal = await open_journal(options, settings.cwd, models.ledger)
         if host is None or opens_host:
             opening = open_fleet(options, settings, configs, host._fleet if host else None)
             host = Host(await stack.enter_async_context(opening))

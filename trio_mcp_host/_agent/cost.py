@@ -1,13 +1,20 @@
-"""What a conversation has cost since it was opened, and the budget that it must keep to."""
+"""What a conversation has cost, and the budget that it must keep to."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Any, TypedDict, cast
 
 from .._errors import ConfigError
 from ..models import Model, ModelReply, Price
 from ..models._client import Client
 from ..models._prices import carried_listing, cost_at, find_listing, is_amount
 from ..models._tokens import Tokens
+
+_USAGE_KEYS = {
+    "inputTokens": "input_tokens",
+    "outputTokens": "output_tokens",
+    "cacheReadInputTokens": "cache_read_input_tokens",
+    "cacheCreationInputTokens": "cache_creation_input_tokens",
+}
 
 
 class ModelUsage(TypedDict):
@@ -47,15 +54,28 @@ class Ledger:
         costs = [share["costUSD"] for share in self._by_model.values()]
         return None if None in costs else sum(filter(None, costs), 0.0)
 
+    def restore(self, spent: Mapping[str, Any]) -> None:
+        """Go on from a stored `model_usage`. `prices` may now give a cost that was not known."""
+        for name, stored in spent.items():
+            share = self._by_model[name] = cast(ModelUsage, {k: stored[k] for k in _empty_share()})
+            if not all(is_amount(amount) for amount in share.values() if amount is not None):
+                raise ValueError(f"the cost of {name!r} is not a number")
+            if share["costUSD"] is not None:
+                continue
+            tokens = Tokens.of({usage: stored[key] for key, usage in _USAGE_KEYS.items()})
+            if not (tokens.prompt or tokens.output):
+                share["costUSD"] = 0.0 if self._budget else None
+            elif name in self._prices:
+                share["costUSD"] = cost_at(self._prices[name], tokens)
+            elif self._budget:
+                raise _needs_price(name)
+
     async def admit(self, model: Model, name: str) -> None:
         """A budget cannot be kept with a model whose price is not known."""
         if not self._budget or _is_free(model):
             return
         if name not in self._prices and not await find_listing(model, name):
-            raise ConfigError(
-                f"max_budget_usd needs the price of {name!r}, which is not known; "
-                f"give it as prices={{{name!r}: Price(input=..., output=...)}}"
-            )
+            raise _needs_price(name)
 
     def needs_price_list(self, model: Model, name: str) -> bool:
         """Whether `charge` will load it. An application's own model may never need a price."""
@@ -90,6 +110,13 @@ class Ledger:
         share["contextWindow"] = window or share["contextWindow"]
         if cost is not None:
             share["costUSD"] = (share["costUSD"] or 0) + cost
+
+
+def _needs_price(name: str) -> ConfigError:
+    return ConfigError(
+        f"max_budget_usd needs the price of {name!r}, which is not known; "
+        f"give it as prices={{{name!r}: Price(input=..., output=...)}}"
+    )
 
 
 def _is_free(model: Model) -> bool:

@@ -85,8 +85,10 @@ class Run:
             finish = await self._to_finish(emit)
         except BaseException:
             self._transcript.close_open_calls(_INTERRUPTED)
+            self._transcript.record_spent()
             await self._writer.finish_in_haste()
             raise
+        self._transcript.record_spent()
         await self._writer.finish()
         if self._writer.failure:
             finish = Finish("store_error", str(self._writer.failure))

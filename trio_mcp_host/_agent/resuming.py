@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .._errors import ConfigError, SessionStoreError
+from .cost import Ledger
 from .options import AgentOptions
 from .stores.journal import Journal, fork
 from .stores.sessions import Project, check_id, follow_parents
@@ -10,7 +11,14 @@ from .transcript.entries import Entry, new_id
 from .transcript.render import render
 
 
-async def open_journal(options: AgentOptions, cwd: Path) -> Journal:
+async def open_journal(options: AgentOptions, cwd: Path, ledger: Ledger) -> Journal:
+    """`ledger` goes on from what the conversation has cost, and the entries record it."""
+    journal = await _open(options, cwd, ledger)
+    journal.transcript.read_spent = lambda: ledger.model_usage
+    return journal
+
+
+async def _open(options: AgentOptions, cwd: Path, ledger: Ledger) -> Journal:
     _check(options)
     session_id = options.session_id or new_id()
     check_id(session_id)
@@ -25,7 +33,7 @@ async def open_journal(options: AgentOptions, cwd: Path) -> Journal:
         source, history = latest
     else:
         return Journal(project, session_id)
-    journal = _resumed(project, source, history)
+    journal = _resumed(project, source, history, ledger)
     if options.fork_session:
         return Journal(project, session_id, await fork(project, source, history, session_id))
     return journal
@@ -60,10 +68,13 @@ async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
     return None
 
 
-def _resumed(project: Project, session_id: str, history: list[Entry]) -> Journal:
+def _resumed(project: Project, session_id: str, history: list[Entry], ledger: Ledger) -> Journal:
     try:
         journal = Journal(project, session_id, history)
         render(journal.transcript.entries)
+        ledger.restore(journal.transcript.spent)
+    except ConfigError:
+        raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise SessionStoreError(f"conversation {session_id} is damaged ({problem})") from None

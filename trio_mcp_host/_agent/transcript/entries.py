@@ -33,6 +33,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "error": {"kind": str},
     "revision": {"reason": str},
     "drop_block": {},
+    "spent": {"spent": dict},
     "compaction": _OPENING | {"kept": list},
 }
 
@@ -48,6 +49,9 @@ class Transcript:
     ) -> None:
         self.last_uuid: str | None = None
         self.turns = Turns()  # Of the last prompt.
+        # What each model has cost: as the entries last recorded it, and a way to ask for it now.
+        self.spent: Mapping[str, Any] = {}
+        self.read_spent: Callable[[], Mapping[str, Any]] = lambda: self.spent
         self._on_entry = on_entry
         self._clear()
         for entry in history:
@@ -65,14 +69,23 @@ class Transcript:
 
     def add(self, type: str, **fields: Any) -> Entry:
         """Append an entry. `fields` are JSON that nobody will change."""
+        # A compaction repeats the cost, since a resume reads nothing before it.
+        if (spent := self.read_spent()) != self.spent or type == "compaction":
+            fields["spent"] = spent
         entry = new_entry(type, self.last_uuid, **fields)
         self._append(entry)
         if self._on_entry:
             self._on_entry(entry)
         return entry
 
+    def record_spent(self) -> None:
+        """Record the cost of requests that led to no entry, such as an interrupted summary's."""
+        if self.read_spent() != self.spent:
+            self.add("spent")
+
     def _append(self, entry: Entry) -> None:
         self.last_uuid = entry["uuid"]
+        self.spent = entry.get("spent", self.spent)
         if entry["type"] == "prompt":
             self.turns = Turns()
         self.turns.take(entry)
