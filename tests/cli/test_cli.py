@@ -569,7 +569,8 @@ def test_run_stores_its_conversations_and_goes_on_with_them():
         assert re.search(r"out, \$0\.\d{4}\n", said)
         assert ask("two")[1] == ["two"]
         assert "--resume" not in ask("--no-store", "four")[0]
-        assert ask("--continue", "three")[1] == ["two", "three"]
+        said, sent = ask("--continue", "three")
+        assert sent == ["two", "three"] and "so far" in said
         assert ask("--resume", first["id"][:8], "three")[1] == ["one", "three"]
         said, sent = ask("--continue", "four", "--model", "unpriced")
         assert sent == ["one", "three", "four"] and "cost unknown" in said

@@ -93,7 +93,7 @@ async def run_agent(
         can_use_tool=Approval(terminal).decide,
         include_partial_messages=terminal.out.is_terminal,
     )
-    display = _Display(terminal, sources)
+    display = _Display(terminal, sources, is_resumed=options.resume is not None)
     try:
         async with terminal.animating():
             display.busy("starting servers")
@@ -160,7 +160,7 @@ async def _converse(client: AgentClient, prompt: str, display: "_Display") -> in
 class _Display:
     """What the user sees of a conversation."""
 
-    def __init__(self, terminal: Terminal, sources: Sources) -> None:
+    def __init__(self, terminal: Terminal, sources: Sources, *, is_resumed: bool) -> None:
         self.stored_as: str | None = None  # The conversation's id, once it has begun.
         self._terminal = terminal
         self._sources = sources
@@ -169,7 +169,7 @@ class _Display:
         self._calls: dict[str, str] = {}
         self._reported: set[str] = set()
         self._has_news_of_servers = False
-        self._has_cost = False
+        self._has_cost = is_resumed
 
     def busy(self, doing: str) -> None:
         self._terminal.show_busy(lambda: Text(doing, "dim"))
