@@ -115,13 +115,16 @@ class Machine:
                 self.events["cancelled"] += 1
             case "delete":
                 await self.pause(100)
-                await delete_session_via_store(store, id)
-                self.deleted.add(id)
-                self._live = [other for other in self._live if other != id]
+                await self._delete(store, id)
             case "fill":
                 self.is_full = True
                 await self.pause(100)
                 self.is_full = False
+
+    async def _delete(self, store, id):
+        await delete_session_via_store(store, id)
+        self.deleted.add(id)
+        self._live = [other for other in self._live if other != id]
 
     async def _talk_until_cancelled(self, store, id):
         with contextlib.suppress(SessionStoreError):
@@ -132,6 +135,9 @@ class Machine:
         async def pay(arguments):
             self._paid[id].append(arguments["bill"])
             await self.pause(30)
+            if id in self._live and isinstance(store, Unreliable) and self.chance.random() < 0.1:
+                with contextlib.suppress(SessionStoreError), trio.move_on_after(60, shield=True):
+                    await self._delete(store, id)
             return f"{self.secrets[id]}\n" * self.chance.choice([3, 300])
 
         options = AgentOptions(
