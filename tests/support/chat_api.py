@@ -9,6 +9,7 @@ from tests.support.model_checks import (
     OUTPUT_TOKENS,
     blocks_of,
     check_effort,
+    check_file,
     check_image,
     check_tools,
     check_type,
@@ -76,6 +77,7 @@ def check_openai(body, reasoning=False):
             waiting.append(call["id"])
         ids += waiting
         for part in blocks_of(message) or ():
+            check_file(part.get("file", {}))
             check_image_url(part.get("image_url", {}).get("url", ""))
     require(not waiting, f"unpaired calls {waiting}")
     require_unique(ids, "tool call ids")

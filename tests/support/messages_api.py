@@ -16,6 +16,7 @@ from tests.support.model_checks import (
     Refusal,
     blocks_of,
     check_image,
+    check_pdf,
     check_tools,
     check_type,
     halves,
@@ -271,6 +272,8 @@ def _check_block(block, tool_names):
             require(block["tool_name"] in tool_names, f"absent tool {block['tool_name']!r}")
         case "tool_addition" | "tool_removal" if block["tool"]["type"] == "tool_reference":
             require(block["tool"]["name"] in tool_names, f"absent tool {block['tool']['name']!r}")
+        case "document" if block["source"]["type"] == "base64":
+            check_pdf(block["source"]["data"])
         case "image" if block["source"]["type"] == "base64":
             source = block["source"]
             require(len(source["data"]) <= 5 * 1024 * 1024, "an image exceeds 5 MB")

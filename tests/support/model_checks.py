@@ -151,6 +151,20 @@ def check_effort(model, effort):
         )
 
 
+def check_pdf(data):
+    require(base64.b64decode(data).startswith(b"%PDF-"), "The PDF specified was not valid.")
+    require(b"/Encrypt" not in base64.b64decode(data), "The PDF specified is password protected.")
+
+
+def check_file(file):
+    """A file part of either of OpenAI's APIs."""
+    if "file_data" in file:
+        require(file.get("filename", "").endswith(".pdf"), "Missing required parameter: filename")
+        head, _, data = file["file_data"].partition(",")
+        require(head == "data:application/pdf;base64", "Invalid file data: expected a data URL")
+        check_pdf(data)
+
+
 def check_image(media_type, data):
     require(media_type in MAGIC, f"unsupported image type {media_type}")
     try:

@@ -16,6 +16,7 @@ from tests.support.model_checks import (
     NAME,
     OUTPUT_TOKENS,
     check_effort,
+    check_file,
     check_type,
     halves,
     parse,
@@ -174,6 +175,7 @@ def check_responses(body):
         for part in () if isinstance(parts, str) else parts:
             if item.get("role") == "assistant":
                 require(not part["type"].startswith("input_"), "the assistant's text is output")
+            check_file(part)
             check_image_url(part.get("image_url") or "")
     require(not waiting, f"No tool output found for function calls {waiting}")
     return body

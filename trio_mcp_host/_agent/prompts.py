@@ -55,4 +55,24 @@ def _is_well_formed(block: Mapping[str, Any]) -> bool:
         case {"type": "image"}:
             source = block.get("source")
             return isinstance(source, Mapping) and isinstance(source.get("data", ""), str)
+        case {"type": "document"}:
+            return _is_document_source(block.get("source"))
     return isinstance(block.get("type"), str)
+
+
+def _is_document_source(source: object) -> bool:
+    match source:
+        case {"type": "content", "content": list(blocks)}:
+            return all(
+                isinstance(b, Mapping) and b.get("type") in ("text", "image") and _is_well_formed(b)
+                for b in blocks
+            )
+        case (
+            {"type": "base64", "media_type": str(), "data": str()}
+            | {"type": "text", "data": str()}
+            | {"type": "content", "content": str()}
+            | {"type": "url", "url": str()}
+            | {"type": "file", "file_id": str()}
+        ):
+            return True
+    return False

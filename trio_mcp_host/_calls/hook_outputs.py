@@ -10,7 +10,7 @@ import attrs
 from .._hooks import HookEvent
 from .._json import JsonObject, as_json
 from .._protocol import repair
-from .._tools.content import text_block
+from .._tools.content import as_plain_blocks, text_block
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 
@@ -104,7 +104,8 @@ def result_of(output: object, *, is_error: bool) -> JsonObject:
     if isinstance(output, dict) and isinstance(output.get("content"), list):
         output = output["content"]
     if isinstance(output, list) and all(map(_is_block, output)):
-        blocks = list(map(_as_mcp_block, output))
+        parts = [part for block in output for part in as_plain_blocks(block)]
+        blocks = [_as_mcp_block(part) if _is_block(part) else {} for part in parts]
     else:
         text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
         blocks = [text_block(text)]
@@ -114,14 +115,21 @@ def result_of(output: object, *, is_error: bool) -> JsonObject:
 
 
 def _is_block(item: object) -> bool:
-    kinds = ("text", "image", "audio", "resource", "resource_link")
-    return isinstance(item, Mapping) and item.get("type") in kinds
+    kinds = ("text", "image", "audio", "resource", "resource_link", "document")
+    if not isinstance(item, Mapping) or item.get("type") not in kinds:
+        return False
+    # A tool's own data may well have the type "document".
+    return item["type"] != "document" or isinstance(item.get("source"), Mapping)
 
 
 def _as_mcp_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Hooks are given images in the form that a model gets, and may hand them back so."""
+    """Hooks are given images and PDFs in the form that a model gets, and may hand them back so."""
     if block["type"] == "image" and isinstance(source := block.get("source"), Mapping):
         return {"type": "image", "data": source.get("data"), "mimeType": source.get("media_type")}
+    if block["type"] == "document":
+        source, uri = block["source"], block.get("title") or "document.pdf"
+        contents = {"uri": uri, "blob": source.get("data"), "mimeType": source.get("media_type")}
+        return {"type": "resource", "resource": contents}
     return block
 
 

@@ -54,6 +54,8 @@ def _rewritten_resource(call: Call, result: JsonObject, blocks: list[Block]) -> 
         part.setdefault("uri", call.arguments["uri"])
         if "data" in block:
             return part | {"mimeType": block["mimeType"], "blob": block["data"]}
+        if "blob" in block.get("resource", ()):
+            return part | {key: value for key, value in block["resource"].items() if key != "uri"}
         text = block["text"] if block["type"] == "text" else json.dumps(block)
         return part | {"text": text.removeprefix(f"[Resource {part['uri']}]\n")}
 

@@ -9,7 +9,7 @@ import attrs
 
 from .._concurrency import off_loop
 from .._json import to_utf8
-from .._tools.content import Block, text_block, text_of
+from .._tools.content import Block, full_text_of, text_block
 from .._tools.info import ToolInfo
 from .._tools.output_folder import Files, OutputFolder
 
@@ -80,7 +80,8 @@ class Outputs:
 
     async def set_aside(self, blocks: Sequence[Block]) -> str:
         """Save a result's text whatever its size, and return what to tell the model of that."""
-        return await self.save("result", text) if (text := text_of(blocks)) else "It had no text."
+        text = full_text_of(blocks)
+        return await self.save("result", text) if text else "It had no text."
 
     async def save(self, name: str, text: str) -> str:
         """Put `text` in a file, and return what to tell the model of that."""

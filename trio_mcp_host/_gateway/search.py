@@ -82,7 +82,7 @@ class Search:
         served = await served_result(result, "content", call.tool.server, request.revision)
         if (notice := await self._save_if_large(request.owner, call, result)) is None:
             return served
-        media = [block for block in served["content"] if block["type"] in ("image", "audio")]
+        media = [block for block in served["content"] if _is_media(block)]
         return {"content": [notice, text_block(_HOW_TO_READ), *media], "isError": result["isError"]}
 
     async def _find(
@@ -125,3 +125,10 @@ def _read_call(given: JsonObject) -> tuple[str, JsonObject]:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError(f"{CALL} needs a tool's name, and its arguments as an object")
     return name, arguments
+
+
+def _is_media(block: JsonObject) -> bool:
+    """Whether a block holds what the saved text of its result does not."""
+    if block["type"] == "resource":
+        return any(shown["type"] != "text" for shown in content.of_result({"content": [block]}))
+    return block["type"] in ("image", "audio")

@@ -1,4 +1,4 @@
-"""A server's content as blocks that any model API takes: text that is not empty, and images."""
+"""A server's content as blocks that any model API takes: text that is not blank, images, PDFs."""
 
 import base64
 import contextlib
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._json import JsonObject
+from .pdf import count_pages
 
 Block: TypeAlias = dict[str, Any]
 Part: TypeAlias = str | Block  # A text stays a plain string until it has been joined to others.
@@ -15,6 +16,10 @@ Part: TypeAlias = str | Block  # A text stays a plain string until it has been j
 MAX_BLOCKS = 64  # Beyond this, neighbouring texts are joined.
 MAX_COMPARED = 10_000  # With more blocks than this, we do not look for repeats.
 MAX_HEADING = 200  # Characters of prose that may come before the JSON in a text.
+# What every platform takes in one request. A PDF over either limit is only described.
+MAX_PDF_PAGES = 100
+MAX_PDF_BYTES = 12_000_000
+MAX_TITLE = 500
 
 _DECODER = json.JSONDecoder()
 _WRAPPER_KEYS = ("result", "content")  # As in `{"result": 5}`, which says no more than "5".
@@ -47,6 +52,39 @@ def of_result(result: JsonObject) -> list[Block]:
 
 def text_of(blocks: Iterable[Mapping[str, Any]]) -> str:
     return "\n".join(block["text"] for block in blocks if block.get("type") == "text")
+
+
+def is_text_document(block: Mapping[str, Any]) -> bool:
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": str()}}:
+            return True
+        case {"type": "document", "source": {"type": "content", "content": str() | list()}}:
+            return True
+    return False
+
+
+def is_pdf(block: Mapping[str, Any]) -> bool:
+    """Whether a model's block is a document that is a file, and not text."""
+    has_source = block.get("type") == "document" and isinstance(block.get("source"), Mapping)
+    return has_source and not is_text_document(block)
+
+
+def as_plain_blocks(block: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A text document's blocks, the first with its title and context. Any other block as it is."""
+    if not is_text_document(block):
+        return [block]
+    source = block["source"]
+    body = source["data"] if source["type"] == "text" else source["content"]
+    heading = f"[Document: {block['title']}]" if block.get("title") else "[Document]"
+    heading += f"\n{block['context']}" if block.get("context") else ""
+    if isinstance(body, str):
+        return [text_block(f"{heading}\n{body}")]
+    return [text_block(heading), *body]
+
+
+def full_text_of(blocks: Iterable[Mapping[str, Any]]) -> str:
+    """The text of the blocks, with that of the text documents among them."""
+    return text_of(part for block in blocks for part in as_plain_blocks(block))
 
 
 def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:
@@ -133,10 +171,12 @@ def _of_contents(contents: JsonObject) -> Part:
     what = f"Resource {contents['uri']}"
     if isinstance(contents.get("text"), str):
         return f"[{what}]\n{contents['text']}"
-    return _of_binary(what, contents["blob"], contents.get("mimeType") or "unknown")
+    return _of_binary(
+        what, contents["blob"], contents.get("mimeType") or "unknown", contents["uri"]
+    )
 
 
-def _of_binary(what: str, encoded: str, label: str) -> Part:
+def _of_binary(what: str, encoded: str, label: str, title: str = "") -> Part:
     """The bytes decide what something is, since the API refuses a media type that is wrong."""
     if encoded.startswith("data:"):
         encoded = encoded.partition(",")[2]
@@ -148,9 +188,21 @@ def _of_binary(what: str, encoded: str, label: str) -> Part:
         encoded = base64.b64encode(data).decode()
         source = {"type": "base64", "media_type": media_type, "data": encoded}
         return {"type": "image", "source": source}
+    if data.startswith(b"%PDF-"):
+        return _of_pdf(what, data, title)
     if label.startswith("text/") or label.partition(";")[0].endswith(("json", "xml")):
         return f"[{what} of type {label}]\n{data.decode(errors='replace')}"
     return f"[{what} of type {label}, {len(data)} bytes, which cannot be shown]"
+
+
+def _of_pdf(what: str, data: bytes, title: str) -> Part:
+    if len(data) > MAX_PDF_BYTES:
+        return f"[{what} is a PDF of {len(data)} bytes, and over {MAX_PDF_BYTES} cannot be shown]"
+    encoded = base64.b64encode(data).decode()
+    if (pages := count_pages(encoded)) > MAX_PDF_PAGES:
+        return f"[{what} is a PDF of about {pages} pages, and over {MAX_PDF_PAGES} cannot be shown]"
+    source = {"type": "base64", "media_type": "application/pdf", "data": encoded}
+    return {"type": "document", "source": source, "title": title[:MAX_TITLE] or "document.pdf"}
 
 
 def _image_type(data: bytes) -> str | None:

@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar, Unpack
 
+import attrs
+
 from .._errors import ConfigError
 from .._marks import runs_on_trio
 from .._values import SWITCHES
 from ._abilities import abilities_of
-from ._anthropic_request import betas_of, has_new_form, messages_request
+from ._anthropic_request import betas_of, has_new_form, image_objection, messages_request
+from ._attachments import ATTACHMENT_REFUSALS, fit_attachments
 from ._client import Client, ClientOptions, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
 from ._failures import Failure
@@ -72,7 +75,11 @@ class AnthropicModel(Client):
 
     _PACKAGE = "anthropic"
     _PATH = "/v1/messages"
-    _REFUSAL_PATTERNS: ClassVar = {"cache_control": r"\bcache_control\b", **MESSAGES_REFUSALS}
+    _REFUSAL_PATTERNS: ClassVar = {
+        "cache_control": r"\bcache_control\b",
+        **MESSAGES_REFUSALS,
+        **ATTACHMENT_REFUSALS,
+    }
 
     def __init__(
         self,
@@ -87,6 +94,7 @@ class AnthropicModel(Client):
         super().__init__(name, max_tokens=max_tokens, **options)
         is_claude = self._endpoint.host == _HOST or bool(_CLAUDE.search(name))
         self._native = is_claude if native_tool_search is None else native_tool_search
+        self._is_claude = is_claude
         self._cache = self._native or is_claude
         self.fixed_tools = is_claude and not self._native
 
@@ -125,6 +133,15 @@ class AnthropicModel(Client):
         return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
+        # Other servers that copy this API may pass over a document block without a word.
+        messages = fit_attachments(
+            request.messages,
+            self._abilities,
+            features,
+            image_objection,
+            has_text_documents=self._is_claude,
+        )
+        request = attrs.evolve(request, messages=messages)
         cache = None
         if self._cache and features.use("cache_control"):
             # The API refuses a breakpoint that lasts longer than an earlier one.

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from .._tools.content import text_block
 from .._tools.names import legal
+from ._attachments import longest_side
 from ._history import ERROR_MARK, REASONING_MARK, Block, blocks_of, legal_name
-from ._images import limit_images, longest_side
 from ._json import Json
 from ._protocol import ModelRequest
 
@@ -29,7 +29,7 @@ def messages_request(request: ModelRequest, *, native: bool, cache: Json | None)
     references = _references(request) if native else {}
     additions = request.additions if native else {}
     messages: list[Json] = []
-    for index, message in enumerate(limit_images(request.messages, _image_objection)):
+    for index, message in enumerate(request.messages):
         if content := _content(message, references):
             messages.append({"role": message["role"], "content": content})
         if names := additions.get(index):
@@ -134,7 +134,8 @@ def _is_blank(block: Block) -> bool:
     return block["type"] == "text" and not block["text"].strip()
 
 
-def _image_objection(source: Block) -> str | None:
+def image_objection(block: Block) -> str | None:
+    source = block["source"] if block["type"] == "image" else {}
     if len(source.get("data", "")) > MAX_IMAGE_BASE64:
         return "it is over the model's limit of 5 MB"
     if longest_side(source.get("data", "")) > MAX_IMAGE_SIDE:

@@ -1,9 +1,11 @@
 """A `ModelRequest` as Chat Completions wants it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from .._tools.content import text_block
 from ._abilities import Abilities
+from ._attachments import fit_attachments, openai_objection
 from ._features import Features
 from ._history import (
     ERROR_MARK,
@@ -11,13 +13,13 @@ from ._history import (
     REASONING_MARK,
     Block,
     blocks_of,
+    context_of,
+    file_of,
     function_of,
-    image_url,
-    left_out,
     legal_name,
     short_id,
+    url_of,
 )
-from ._images import limit_images
 from ._json import Json, to_json
 from ._protocol import ModelRequest
 
@@ -53,7 +55,8 @@ def chat_tool(tool: Block) -> Json:
 def chat_messages(request: ModelRequest, abilities: Abilities, features: Features) -> list[Json]:
     messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
     ids: dict[str, str] = {}
-    for message in limit_images(request.messages):
+    objection = functools.partial(openai_objection, takes_pdf_urls=False)
+    for message in fit_attachments(request.messages, abilities, features, objection):
         blocks = blocks_of(message)
         if message["role"] == "assistant":
             ids = _call_ids(blocks)
@@ -112,24 +115,25 @@ def _assistant(blocks: Sequence[Block], ids: Mapping[str, str]) -> Json:
 
 
 def _user(blocks: Sequence[Block], ids: Mapping[str, str]) -> list[Json]:
-    """A message for each tool result, then one for the rest, images included: theirs hold none."""
+    """A message for each tool result, then one for the rest, with the results' images and PDFs."""
     messages: list[Json] = []
     rest: list[Block] = []
     for block in blocks:
         if block["type"] != "tool_result":
-            rest.append(block)
+            rest += [*context_of(block), block]
             continue
         call = ids.get(block["tool_use_id"], block["tool_use_id"])
         lines = [ERROR_MARK] if block.get("is_error") else []
         for inner in blocks_of(block):
-            if inner["type"] == "image":
-                rest += [text_block(f"An image from the result of call {call}:"), inner]
-                lines.append("[An image, shown in the next user message.]")
+            if inner["type"] != "text":
+                what = "An image" if inner["type"] == "image" else "A document"
+                rest += [text_block(f"{what} from the result of call {call}:"), inner]
+                lines.append(f"[{what}, shown in the next user message.]")
             else:
                 lines.append(_text([inner]))
         content = "\n".join(lines) or "(no output)"
         messages.append({"role": "tool", "tool_call_id": call, "content": content})
-    if any(block["type"] == "image" for block in rest):
+    if any(block["type"] != "text" for block in rest):
         messages.append({"role": "user", "content": [_part(block) for block in rest]})
     elif rest or not messages:
         # A string where it will do: servers for text-only models may take nothing else.
@@ -139,8 +143,10 @@ def _user(blocks: Sequence[Block], ids: Mapping[str, str]) -> list[Json]:
 
 def _part(block: Block) -> Json:
     if block["type"] == "image":
-        return {"type": "image_url", "image_url": {"url": image_url(block)}}
-    return text_block(block["text"] if block["type"] == "text" else left_out(block))
+        return {"type": "image_url", "image_url": {"url": url_of(block)}}
+    if block["type"] == "document":
+        return {"type": "file", "file": file_of(block)}
+    return text_block(block["text"])
 
 
 def _text(blocks: Sequence[Block]) -> str:

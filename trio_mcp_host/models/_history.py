@@ -44,10 +44,19 @@ def short_id(call_id: str, limit: int) -> str:
     return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:limit]
 
 
-def image_url(block: Block) -> str:
+def url_of(block: Block) -> str:
     source = block["source"]
     return source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
 
 
-def left_out(block: Block) -> str:
-    return f"[A {block['type']} block was left out: this model cannot take it.]"
+def file_of(block: Block) -> Json:
+    """A PDF as both of OpenAI's APIs take it. They tell a file's type by its name."""
+    if block["source"]["type"] == "url":
+        return {"file_url": url_of(block)}
+    title = str(block.get("title") or "document").rstrip("/").rpartition("/")[2]
+    return {"filename": f"{legal_name(title.removesuffix('.pdf'))}.pdf", "file_data": url_of(block)}
+
+
+def context_of(block: Block) -> list[Block]:
+    """Those APIs have no field for a document's `context`, so it goes before the file as text."""
+    return [text_block(str(block["context"]))] if block.get("context") else []

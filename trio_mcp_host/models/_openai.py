@@ -6,6 +6,7 @@ from typing import ClassVar, Unpack
 
 from .._errors import ConfigError
 from .._marks import runs_on_trio
+from ._attachments import ATTACHMENT_REFUSALS
 from ._chat_request import (
     UNSIGNED_CALL,
     USER_AFTER_TOOL,
@@ -86,6 +87,7 @@ class OpenAIModel(_OpenAIClient):
     _DIALECT = ChatStream
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("stream_options"),
+        **ATTACHMENT_REFUSALS,
         # A limit that is merely too high draws both names as well.
         "max_tokens": r"(?s)^(?=.*max_tokens)(?=.*max_completion_tokens).*(un|not )supported",
         USER_AFTER_TOOL: USER_AFTER_TOOL,
@@ -152,6 +154,7 @@ class OpenAIResponsesModel(_OpenAIClient):
     _DIALECT = ResponsesStream
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("include", "prompt_cache_key"),
+        **ATTACHMENT_REFUSALS,
         "effort": EFFORT_REFUSAL,
     }
 
@@ -182,7 +185,7 @@ class OpenAIResponsesModel(_OpenAIClient):
             "prompt_cache_key": request.prefix_id if has_cache_key else None,
             "max_output_tokens": self._output_limit(request),
             "reasoning": {key: value for key, value in reasoning.items() if value} or None,
-            **responses_request(request, native=not self.fixed_tools),
+            **responses_request(request, self._abilities, features, native=not self.fixed_tools),
         }
 
     def _explain(self, failure: Failure, request: ModelRequest) -> None:

@@ -6,31 +6,37 @@ items that it came in, and a tool that comes later is declared where it joined t
 
 from collections.abc import Sequence
 
+from ._abilities import Abilities
+from ._attachments import fit_attachments, openai_objection
+from ._features import Features
 from ._history import (
     ERROR_MARK,
     OPENAI,
     Block,
     blocks_of,
+    context_of,
+    file_of,
     function_of,
-    image_url,
-    left_out,
     legal_name,
     short_id,
+    url_of,
 )
-from ._images import limit_images
 from ._json import Json, parse_arguments, to_json
 from ._protocol import ModelRequest
 
 MAX_CALL_ID = 64
 
 
-def responses_request(request: ModelRequest, *, native: bool) -> Json:
+def responses_request(
+    request: ModelRequest, abilities: Abilities, features: Features, *, native: bool
+) -> Json:
     """The `instructions`, `tools` and `input` of a request; `None` for one that is left out."""
     deferred = request.deferred if native else frozenset()
     waiting = {tool["name"]: tool for tool in request.tools if tool["name"] in deferred}
     declared: set[str] = set()
     items: list[Json] = []
-    for index, message in enumerate(limit_images(request.messages)):
+    messages = fit_attachments(request.messages, abilities, features, openai_objection)
+    for index, message in enumerate(messages):
         blocks = blocks_of(message)
         if message["role"] == "assistant":
             items += _assistant(blocks, declared)
@@ -42,7 +48,7 @@ def responses_request(request: ModelRequest, *, native: bool) -> Json:
         if tools := [_tool(waiting.pop(name)) for name in names if name in waiting]:
             items.append({"type": "additional_tools", "role": "developer", "tools": tools})
             declared.update(tool["name"] for tool in tools)
-        if rest := [_part(block) for block in blocks if block["type"] != "tool_result"]:
+        if rest := _parts([block for block in blocks if block["type"] != "tool_result"]):
             items.append({"type": "message", "role": "user", "content": rest})
     return {
         "instructions": request.system if request.system.strip() else None,
@@ -102,7 +108,7 @@ def _without_id(item: Json) -> Json:
 
 def _output(result: Block) -> Json:
     parts = [{"type": "input_text", "text": ERROR_MARK}] if result.get("is_error") else []
-    parts += map(_part, blocks_of(result))
+    parts += _parts(blocks_of(result))
     output: object = parts
     if all(part["type"] == "input_text" for part in parts):  # Some servers take only a string.
         output = "\n".join(part["text"] for part in parts) or "(no output)"
@@ -110,10 +116,13 @@ def _output(result: Block) -> Json:
     return {"type": "function_call_output", "call_id": call_id, "output": output}
 
 
+def _parts(blocks: Sequence[Block]) -> list[Json]:
+    return [_part(inner) for block in blocks for inner in (*context_of(block), block)]
+
+
 def _part(block: Block) -> Json:
     if block["type"] == "image":
-        return {"type": "input_image", "image_url": image_url(block), "detail": "auto"}
-    return {
-        "type": "input_text",
-        "text": block["text"] if block["type"] == "text" else left_out(block),
-    }
+        return {"type": "input_image", "image_url": url_of(block), "detail": "auto"}
+    if block["type"] == "document":
+        return {"type": "input_file", **file_of(block)}
+    return {"type": "input_text", "text": block["text"]}

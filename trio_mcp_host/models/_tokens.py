@@ -5,8 +5,12 @@ from typing import Any, Self
 
 import attrs
 
+from .._tools.content import is_pdf
+from .._tools.pdf import count_pages
+
 BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1600
+TOKENS_PER_PAGE = 2300  # Its text and its picture. Anthropic gives 7,000 for three pages.
 
 
 @attrs.frozen(kw_only=True)
@@ -52,5 +56,7 @@ def _size(value: object) -> int:
     if isinstance(value, Mapping):
         if value.get("type") == "image":
             return TOKENS_PER_IMAGE * BYTES_PER_TOKEN
+        if is_pdf(value) and isinstance(data := value["source"].get("data"), str):
+            return count_pages(data) * TOKENS_PER_PAGE * BYTES_PER_TOKEN
         return sum(len(str(key)) + 4 + _size(inner) for key, inner in value.items())
     return sum(map(_size, value)) if isinstance(value, list | tuple) else 4

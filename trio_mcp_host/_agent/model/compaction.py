@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from ..._errors import ModelError
-from ..._tools.content import Block, text_block, text_of
+from ..._tools.content import Block, full_text_of, text_block, text_of
 from ...models import Model, ModelReply, ModelRequest
 from ...models._prices import context_window
 from ...models._protocol import OnEvent
@@ -370,7 +370,7 @@ def _as_text(entries: Sequence[Entry]) -> Iterator[str]:
     for entry in entries:
         match entry["type"]:
             case "prompt" if entry["content"]:
-                yield f"User: {text_of(entry['content']) or '(no text)'}"
+                yield f"User: {full_text_of(entry['content']) or '(no text)'}"
             case "notice":
                 yield f"Host: {entry['text']}"
             case "result":

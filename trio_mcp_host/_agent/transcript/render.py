@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._tools.content import Block, text_block
 from ...models import ModelRequest
-from ...models._images import IMAGES_DROPPED_TOGETHER, MAX_IMAGE_TOTAL, MAX_IMAGES
+from ...models._attachments import NO_ROOM, note, without_room
 from .entries import Entry, Offer, call_ids, name_of
 
 _THINKING = ("thinking", "redacted_thinking")
@@ -161,29 +161,32 @@ def definition_text(definition: Mapping[str, Any]) -> str:
 
 
 def without_oldest_images(entries: Sequence[Entry]) -> dict[str, list[Block]]:
-    """What a revision must replace to keep a request within the APIs' limits on images."""
-    if not any(_images(entries)):
+    """What a revision must replace to keep a request within the limits on images and PDFs.
+
+    A prompt keeps its PDFs, and its images until it has had a reply.
+    """
+    if not any(_attachments(entries)):
         return {}
     entries = revised(entries)
-    sizes = [len(block["source"].get("data", "")) for block in _images(entries)]
-    count = 0
-    while len(sizes) - count > MAX_IMAGES:
-        count += IMAGES_DROPPED_TOGETHER
-    while sum(sizes[count:]) > MAX_IMAGE_TOTAL:
-        count += 1
-    replace = {}
-    for entry in entries:
-        if count and any(_images([entry])):
-            content = replace[entry["uuid"]] = list(entry["content"])
-            for index, block in enumerate(content):
-                if count and block.get("type") == "image":
-                    count -= 1
-                    note = "[An image was left out: the request has no room for it.]"
-                    content[index] = text_block(note)
+    found = list(_attachments(entries))
+    last_reply = max((n for n, entry in enumerate(entries) if entry["type"] == "reply"), default=-1)
+    kept_whole = {
+        n
+        for n, (at, _, block) in enumerate(found)
+        if entries[at]["type"] == "prompt" and (at > last_reply or block["type"] == "document")
+    }
+    replace: dict[str, list[Block]] = {}
+    for n in sorted(without_room({n: b for n, (_, _, b) in enumerate(found)}, kept_whole)):
+        at, index, block = found[n]
+        content = replace.setdefault(entries[at]["uuid"], list(entries[at]["content"]))
+        content[index] = note(block, NO_ROOM)
     return replace
 
 
-def _images(entries: Iterable[Entry]) -> Iterator[Block]:
-    for entry in entries:
+def _attachments(entries: Iterable[Entry]) -> Iterator[tuple[int, int, Block]]:
+    """Each image and document, after the index of its entry and its index there."""
+    for at, entry in enumerate(entries):
         if entry["type"] in ("prompt", "result"):
-            yield from (block for block in entry["content"] if block.get("type") == "image")
+            for index, block in enumerate(entry["content"]):
+                if block.get("type") in ("image", "document"):
+                    yield at, index, block
