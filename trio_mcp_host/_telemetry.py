@@ -21,7 +21,7 @@ from ._version import VERSION
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
-    from opentelemetry.metrics import Histogram
+    from opentelemetry.metrics import Counter, Histogram
     from opentelemetry.trace import Tracer
 
 Attributes: TypeAlias = Mapping[str, Any]  # One whose value is `None` is left out.
@@ -33,21 +33,23 @@ MAX_CONTENT = 32_768  # Characters in one attribute.
 # The units and bucket boundaries that the conventions advise.
 _MCP_SECONDS = "s", (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _GEN_AI_SECONDS = "s", tuple(0.01 * 2**n for n in range(14))
+_TOKENS = "{token}", tuple(4**n for n in range(14))
 _HISTOGRAMS = {
     "mcp.client.operation.duration": _MCP_SECONDS,
     "mcp.client.session.duration": _MCP_SECONDS,
-    "gen_ai.client.operation.duration": _GEN_AI_SECONDS,
+    "gen_ai.client.inference.duration": _GEN_AI_SECONDS,
     "gen_ai.execute_tool.duration": _GEN_AI_SECONDS,
     "gen_ai.invoke_agent.duration": ("s", tuple(0.1 * 2**n for n in range(13))),
-    "gen_ai.client.token.usage": ("{token}", tuple(4**n for n in range(14))),
+    "gen_ai.client.inference.operation.input_tokens": _TOKENS,
+    "gen_ai.client.inference.operation.output_tokens": _TOKENS,
 }
 # These have few values. Any other attribute would make a time series for each call.
 _FOR_METRICS = frozenset(
     """
-    error.type rpc.response.status_code server.address server.port
+    error.type rpc.status_code server.address server.port trio_mcp_host.server.name
     network.transport network.protocol.name mcp.method.name mcp.protocol.version
     gen_ai.operation.name gen_ai.provider.name gen_ai.request.model gen_ai.response.model
-    gen_ai.tool.name gen_ai.tool.type gen_ai.prompt.name gen_ai.token.type
+    gen_ai.tool.name gen_ai.tool.type gen_ai.prompt.name gen_ai.token.modality
     """.split()
 )
 
@@ -148,8 +150,16 @@ def current_operation() -> "Operation | None":
 
 def record(metric: str, value: float, attributes: Attributes) -> None:
     if provider := _provider("metrics"):
-        kept = {key: value for key, value in _present(attributes).items() if key in _FOR_METRICS}
-        _histogram(provider, metric).record(value, kept)
+        _histogram(provider, metric).record(value, _for_metrics(attributes))
+
+
+def count_tokens(metric: str, count: int, attributes: Attributes) -> None:
+    if provider := _provider("metrics"):
+        _token_counter(provider, metric).add(count, _for_metrics(attributes))
+
+
+def _for_metrics(attributes: Attributes) -> dict[str, Any]:
+    return {key: value for key, value in _present(attributes).items() if key in _FOR_METRICS}
 
 
 class Operation:
@@ -220,7 +230,7 @@ def _describe(error: BaseException) -> Attributes:
     failure = getattr(error, "failure", error)
     if type(failure).__module__.partition(".")[0] == SCOPE:
         if (code := getattr(failure, "code", None)) is not None:
-            return {"error.type": str(code), "rpc.response.status_code": str(code)}
+            return {"error.type": str(code), "rpc.status_code": str(code)}
         if kind := getattr(failure, "kind", None):
             return {"error.type": kind}
     return {"error.type": type(error).__qualname__}
@@ -243,3 +253,9 @@ def _histogram(provider: Any, name: str) -> "Histogram":
         name, unit, explicit_bucket_boundaries_advisory=boundaries
     )
     return histogram
+
+
+@functools.lru_cache(maxsize=4)  # Input, output, and the cache's reads and writes.
+def _token_counter(provider: Any, name: str) -> "Counter":
+    counter: Counter = provider.get_meter(SCOPE, VERSION).create_counter(name, "{token}")
+    return counter

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from tests.support.agents import constant, converse
-from tests.support.model_api import mock_api
+from tests.support.model_api import Turn, mock_api
 from tests.support.remote_server import RemoteServer
 from trio_mcp_host import (
     AgentClient,
@@ -22,6 +22,7 @@ from trio_mcp_host import (
     CallError,
     HookMatcher,
     HostOptions,
+    ResultError,
     open_host,
     query,
     tool,
@@ -131,8 +132,42 @@ async def test_a_query_is_one_trace_under_the_callers_span(sdk, autojump_clock):
     }
     assert totals("gen_ai.invoke_agent.duration", "error.type") == {None: 2}
     assert totals("mcp.client.session.duration", "error.type") == {None: 2}
-    assert sum(point.count for point in sdk.points("gen_ai.client.operation.duration")) == 3
-    assert {103, 7} <= {point.sum for point in sdk.points("gen_ai.client.token.usage")}
+    assert sum(point.count for point in sdk.points("gen_ai.client.inference.duration")) == 3
+    for kind, count in (("input_tokens", 103), ("output_tokens", 7)):
+        assert (
+            totals(f"gen_ai.client.inference.operation.{kind}", "gen_ai.response.model")["m-1"]
+            == count
+        )
+
+
+async def test_a_call_s_metrics_name_its_server(sdk, autojump_clock):
+    servers = {name: FakeServer([constant("t")]) for name in "ab"}
+    async with open_host(HostOptions(mcp_servers=servers)) as host:
+        for name in "ab":
+            await host.call_tool(f"mcp__{name}__t", {})
+    for metric in ("gen_ai.execute_tool.duration", "mcp.client.operation.duration"):
+        calls = [p.attributes for p in sdk.points(metric) if "gen_ai.tool.name" in p.attributes]
+        assert sorted(about["trio_mcp_host.server.name"] for about in calls) == ["a", "b"]
+
+
+async def test_each_kind_of_token_has_a_counter(sdk, autojump_clock):
+    usage = {"input_tokens": 3, "cache_creation_input_tokens": 20, "cache_read_input_tokens": 0}
+    await converse(ModelReply(content=[{"type": "text", "text": "Hi."}], usage=usage))
+    [written] = sdk.points("gen_ai.client.inference.usage.cache_write.input_tokens")
+    assert (written.value, written.attributes["gen_ai.token.modality"]) == (20, "unknown")
+    assert [p.value for p in sdk.points("gen_ai.client.inference.usage.input_tokens")] == [23]
+    assert sdk.points("gen_ai.client.inference.usage.cache_read.input_tokens") == []
+    assert sdk.named("invoke_agent")[0].attributes["gen_ai.usage.cache_write.input_tokens"] == 20
+
+
+async def test_a_failed_request_s_tokens_are_counted(sdk):
+    async with mock_api([Turn("Half", end="drop")]) as api:
+        options = AgentOptions(model=AnthropicModel("m", env=api.env, max_retries=0))
+        with pytest.raises(ResultError):
+            [message async for message in query(prompt="Go.", options=options)]
+    [point] = sdk.points("gen_ai.client.inference.operation.input_tokens")
+    assert (point.sum, point.attributes["error.type"]) == (10, "connection")
+    assert [p.value for p in sdk.points("gen_ai.client.inference.usage.input_tokens")] == [10]
 
 
 async def test_users_of_one_host_each_have_their_own_trace(sdk, autojump_clock):

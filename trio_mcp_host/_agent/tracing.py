@@ -1,11 +1,12 @@
 """A prompt and its requests to a model, as OpenTelemetry's GenAI conventions describe them."""
 
+import collections
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _telemetry as telemetry
 from ..models import Model, ModelReply, ModelRequest
-from ..models._client import Client
+from ..models._client import Client, on_broken_reply
 from ..models._protocol import OnEvent
 from .conversation import Conversation, name_of_model
 from .messages import ResultMessage
@@ -26,7 +27,7 @@ async def traced_prompt(
         "invoke_agent", attributes, metric="gen_ai.invoke_agent.duration", parent=parent
     ) as prompt:
         result = await run()
-        prompt.attributes |= _outcome(result.usage or {}, result.stop_reason)
+        prompt.attributes |= _outcome(_tokens(result.usage or {}), result.stop_reason)
         if result.is_error:
             prompt.attributes["error.type"] = result.terminal_reason or result.subtype
         return result
@@ -41,21 +42,43 @@ async def traced_reply(
     attributes = _attributes("chat", conversation, model)
     if isinstance(model, Client):
         attributes |= {"gen_ai.request.stream": True, **telemetry.address_of(model._url)}
-    with telemetry.Operation(
+    used: collections.Counter[str] = collections.Counter()
+    charge = on_broken_reply.get()
+
+    async def count_broken(reply: ModelReply) -> None:
+        used.update(_tokens(reply.usage))
+        if charge:
+            await charge(reply)
+
+    chat = telemetry.Operation(
         f"chat {name_of_model(model)}",
         attributes,
-        metric="gen_ai.client.operation.duration",
+        metric="gen_ai.client.inference.duration",
         is_client=True,
-    ) as chat:
-        reply = await model.reply(request, on_event)
-        chat.attributes |= _outcome(reply.usage, reply.stop_reason)
-        chat.attributes["gen_ai.response.id"] = reply.id
-        chat.attributes["gen_ai.response.model"] = reply.model or None
-        for kind in ("input", "output"):
-            if (count := chat.attributes[f"gen_ai.usage.{kind}_tokens"]) is not None:
-                about = chat.attributes | {"gen_ai.token.type": kind}
-                telemetry.record("gen_ai.client.token.usage", count, about)
-        return reply
+    )
+    token = on_broken_reply.set(count_broken)
+    try:
+        with chat:
+            reply = await model.reply(request, on_event)
+            used.update(_tokens(reply.usage))
+            chat.attributes |= _outcome(used, reply.stop_reason)
+            chat.attributes["gen_ai.response.id"] = reply.id
+            chat.attributes["gen_ai.response.model"] = reply.model or None
+            return reply
+    finally:
+        on_broken_reply.reset(token)
+        _record_tokens(used, chat.attributes)
+
+
+def _record_tokens(used: Mapping[str, int], attributes: telemetry.Attributes) -> None:
+    """The conventions count a failed request too, and its histograms get 0 if it has no count."""
+    for kind in ("input_tokens", "output_tokens"):
+        telemetry.record(f"gen_ai.client.inference.operation.{kind}", used.get(kind, 0), attributes)
+    # A reply's usage does not tell the tokens of text from those of images.
+    about = {**attributes, "error.type": None, "gen_ai.token.modality": "unknown"}
+    for kind, count in used.items():
+        if count > 0:
+            telemetry.count_tokens(f"gen_ai.client.inference.usage.{kind}", count, about)
 
 
 def _attributes(operation: str, conversation: Conversation, model: Model) -> dict[str, Any]:
@@ -69,16 +92,24 @@ def _attributes(operation: str, conversation: Conversation, model: Model) -> dic
     }
 
 
-def _outcome(usage: Mapping[str, Any], stop_reason: str | None) -> dict[str, Any]:
+def _outcome(used: Mapping[str, int], stop_reason: str | None) -> dict[str, Any]:
+    return {
+        **{f"gen_ai.usage.{kind}": count for kind, count in used.items()},
+        "gen_ai.response.finish_reasons": [stop_reason] if stop_reason else None,
+    }
+
+
+def _tokens(usage: Mapping[str, Any]) -> dict[str, int]:
+    """The counts that `usage` has, by the ends of their names in the conventions."""
     counts = {key: count for key, count in usage.items() if type(count) is int}
     read, written = map(counts.get, ("cache_read_input_tokens", "cache_creation_input_tokens"))
     # The conventions count cached tokens as input. The Messages API does not.
     if (total := counts.get("input_tokens")) is not None:
         total += (read or 0) + (written or 0)
-    return {
-        "gen_ai.usage.input_tokens": total,
-        "gen_ai.usage.cache_read.input_tokens": read,
-        "gen_ai.usage.cache_creation.input_tokens": written,
-        "gen_ai.usage.output_tokens": counts.get("output_tokens"),
-        "gen_ai.response.finish_reasons": [stop_reason] if stop_reason else None,
+    named = {
+        "input_tokens": total,
+        "cache_read.input_tokens": read,
+        "cache_write.input_tokens": written,
+        "output_tokens": counts.get("output_tokens"),
     }
+    return {kind: count for kind, count in named.items() if count is not None}
