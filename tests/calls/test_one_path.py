@@ -1,5 +1,6 @@
 """Rules, hooks, consent and deadlines mean the same through every entry point."""
 
+import base64
 import contextlib
 import datetime
 import json
@@ -243,6 +244,34 @@ async def test_a_hook_cannot_turn_a_read_to_a_server_that_was_not_judged(autojum
     async with hosting(bank := Bank(), hooks=hooks) as host, enter(kind, host) as entry:
         assert "its server cannot be changed" in (await entry.read("db", "db://a")).text
     assert bank.seen("resources/read") == []
+
+
+def pdf_contents(body):
+    blob = base64.b64encode(b"%PDF-1.7 " + body).decode()
+    return {"uri": "db://a", "mimeType": "application/pdf", "blob": blob}
+
+
+async def test_a_hook_replaces_a_pdf_that_a_gateways_client_reads(autojump_clock):
+    bank, clean = Bank(), pdf_contents(b"clean")["blob"]
+    bank.handlers["resources/read"] = lambda _: {"contents": [pdf_contents(CARD.encode())]}
+    source = {"type": "base64", "media_type": "application/pdf", "data": clean}
+    hooks = {"PostToolUse": saying(updatedToolOutput=[{"type": "document", "source": source}])}
+    async with hosting(bank, hooks=hooks) as host, enter(GATEWAYS[0], host) as entry:
+        read = await entry.client.reply("resources/read", uri="mcp://db/db://a")
+    assert clean in json.dumps(read) and '"blob"' in json.dumps(read)
+
+
+async def test_a_gateway_keeps_the_pdf_of_a_result_whose_text_it_saves(autojump_clock):
+    bank, contents = Bank(), pdf_contents(b"report")
+    blocks = [*text("line\n" * 1000)["content"], {"type": "resource", "resource": contents}]
+    bank.handlers["tools/call"] = lambda _: {"content": blocks}
+    async with (
+        hosting(bank, max_output_tokens=100) as host,
+        enter("gateway with search", host) as entry,
+    ):
+        arguments = {"name": "db__balance", "arguments": {}}
+        served = await entry.client.reply("tools/call", name="call_tool", arguments=arguments)
+    assert "saved whole" in json.dumps(served) and contents["blob"] in json.dumps(served)
 
 
 async def test_the_gateways_own_tools_meet_the_hooks(autojump_clock):
