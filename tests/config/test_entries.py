@@ -91,6 +91,15 @@ def test_an_unset_variable_is_left_out_of_env_and_left_to_a_shell(caplog):
     assert ["variable NO" in message for message in caplog.messages] == [True]
 
 
+def test_a_variable_that_the_entry_sets_is_left_to_its_program():
+    """The form that mcp-remote's manual gives, which keeps a token off the command line."""
+    args = ["mcp-remote", "https://a.example/mcp", "--header", "Authorization:${AUTH_HEADER}"]
+    entry = {"command": "npx", "args": args, "env": {"AUTH_HEADER": "Bearer dummy"}}
+    server = from_file(entry)
+    assert (server.error, list(server.args)) == (None, args)
+    assert "NO, which is not set" in from_file(entry | {"args": ["${AUTH_HEADER}${NO}"]}).error
+
+
 def test_an_unset_variable_in_args_fails_the_entry():
     assert "NO, which is not set. Set it" in from_file({"command": "x", "args": ["${NO}"]}).error
 

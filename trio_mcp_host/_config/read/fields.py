@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import attrs
@@ -130,11 +130,18 @@ class Fields:
         return text
 
     def partial(
-        self, field: str, value: object, *, sent: bool = False, script: bool = False
+        self,
+        field: str,
+        value: object,
+        *,
+        sent: bool = False,
+        script: bool = False,
+        own: Container[str] = (),
     ) -> tuple[str, str | None]:
         """A string expanded as far as it goes, and a complaint if a variable was unset.
 
-        `script` means that a shell will read it, which has references of its own.
+        `script` means that a shell will read it, which has references of its own. `own` are the
+        variables that the entry gives its program, which may expand them, as `mcp-remote` does.
         """
         text = self.literal(field, value)
         if self.variables is None:
@@ -170,6 +177,9 @@ class Fields:
                 # The variable may hold a key, a part of the path with a key in it, or the URL.
                 parts = (held, *re.split(r"[/?#]", held))
                 self.secrets.extend(part for part in parts if part in path and looks_random(part))
-        if result.unset:
-            return result.text, f"{field} uses the variable {result.unset[0]}, which is not set"
+        for name in result.unset:
+            if name not in own:
+                return result.text, f"{field} uses the variable {name}, which is not set"
+            if not script:
+                self.warn(f"{field} keeps the text ${{{name}}}, for the program to expand.")
         return result.text, None

@@ -43,7 +43,7 @@ def read_stdio(
         raise BadEntry("command is empty. Name the program to run.")
     cwd = str(absolute(fields.text("cwd", entry.get("cwd", "")), settings.cwd, settings.env))
     env, withheld = _environment(entry, fields, settings, inherited)
-    args = _args(entry.get("args"), fields)
+    args = _args(entry.get("args"), fields, env)
 
     path = env.get("PATH", settings.env.get("PATH"))
     if not args and re.search(r"[\s\"']", written) and not _exists(command, cwd, path):
@@ -57,11 +57,11 @@ def read_stdio(
     )
 
 
-def _args(value: object, fields: Fields) -> list[str]:
+def _args(value: object, fields: Fields, env: Mapping[str, str]) -> list[str]:
     args: list[str] = []
     for index, item in enumerate(fields.items("args", value)):
         script = any(re.fullmatch(r"-[a-z]?c|/c|-command", arg.lower()) for arg in args)
-        text, unset = fields.partial(f"args[{index}]", item, script=script)
+        text, unset = fields.partial(f"args[{index}]", item, script=script, own=env)
         if unset and not script:  # In a script, the reference may be to the shell's own variable.
             raise BadEntry(f"{unset}. Set it, or give a default as in ${{NAME:-default}}.")
         args.append(text)
