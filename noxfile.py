@@ -116,6 +116,13 @@ def frameworks(session):
 
 
 @nox.session(default=False)
+def surroundings(session):
+    """Run a program under gevent, and one that PyInstaller has built."""
+    session.install("-e", ".[test]", "gevent~=26.9", "pyinstaller~=6.22")
+    session.run("pytest", "-n0", "tests/e2e/test_surroundings.py", *session.posargs)
+
+
+@nox.session(default=False)
 def real_model(session):
     """Have a small local model call a real server's tool, through each model API."""
     session.install("-e", ".", "gguf", "huggingface-hub", "ml-dtypes", "numpy", "safetensors")

@@ -74,6 +74,22 @@ def env_name(name: str) -> str:
     return name.upper() if os.name == "nt" else name
 
 
+def original_environ() -> dict[str, str]:
+    """The process's environment, without what PyInstaller's bootloader has added to it.
+
+    Another program would load the bundle's libraries in place of its own.
+    """
+    env = dict(os.environ)
+    if bundle := getattr(sys, "_MEIPASS", None):
+        # With these, a server that is this same executable would expect the path to be set.
+        env = {name: value for name, value in env.items() if not name.startswith("_PYI_")}
+        env.pop("LD_LIBRARY_PATH_ORIG", None)
+        folders = env.pop("LD_LIBRARY_PATH", bundle).split(os.pathsep)
+        if original := [folder for folder in folders if folder != bundle]:
+            env["LD_LIBRARY_PATH"] = os.pathsep.join(original)
+    return env
+
+
 def home(env: Mapping[str, str]) -> str:
     return env.get("HOME") or env.get("USERPROFILE") or os.path.expanduser("~")
 

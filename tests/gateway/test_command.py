@@ -168,6 +168,21 @@ async def test_a_known_server_runs_only_around_its_calls():
         assert await pid_of(client, "s") != first
 
 
+async def test_what_status_has_seen_replaces_the_list_of_a_lazy_gateway():
+    names = Path("names").absolute()
+    configure(s=entry(f"TOOLS[0]['name'] = open({str(names)!r}).read()"))
+    names.write_text("before")
+    async with gateway("--lazy", "--config", ".mcp.json") as client:
+        assert "before" in str(await client.tool_names())
+        await client.process.stdin.aclose()
+        await client.process.wait()
+    names.write_text("after")
+    await trio.run_process([*SERVE[:-1], "status", "--config", ".mcp.json"], capture_stdout=True)
+    names.write_text("started")
+    async with gateway("--lazy", "--config", ".mcp.json") as client:
+        assert "after" in str(await client.tool_names())
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

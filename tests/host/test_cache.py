@@ -159,3 +159,36 @@ async def test_format_version_1_opens(autojump_clock, hosting, folder):
     assert [tool.tool for tool in status.tools] == ["echo", "sleep", "crash"]
     assert status.tools[0].read_only
     assert status.tools[0].input_schema["required"] == ["text"]
+
+
+def search(query):
+    return tool_call("ToolSearch", query=query)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+async def test_a_search_that_finds_nothing_lists_again(autojump_clock, hosting, saved, lazy):
+    server = remote(tools=[constant("refund")], ready_after=1)
+    async with hosting(server, lazy=lazy) as host:
+        await converse(search("echo"), host=host)
+        assert not server.starts
+        run = await converse(search("refund"), host=host)
+        assert "mcp__s__refund" in str(run.outcomes[0].content)
+    assert "refund" in saved.read_text()
+
+
+async def test_searches_wait_once_for_a_server_that_hangs(autojump_clock, hosting, saved):
+    async with hosting(remote(ready_after=1000)) as host:
+        began = trio.current_time()
+        run = await converse(search("refund"), search("zebra"), host=host)
+        assert trio.current_time() - began == 5
+    assert all("No tool matches" in text for text in run.texts)
+
+
+async def test_searches_wake_a_server_once_a_minute_at_most(autojump_clock, hosting, saved):
+    async with hosting(server := remote(), idle_stop=1) as host:
+        starts = []
+        for _ in range(4):
+            await converse(search("refund"), host=host)
+            starts.append(len(server.starts))
+            await trio.sleep(25)
+    assert starts == [1, 1, 1, 2]

@@ -5,6 +5,7 @@ import json
 import tracemalloc
 import zlib
 
+import httpx2
 import mcp_types
 import pytest
 import trio
@@ -716,3 +717,77 @@ async def test_a_compressed_body_cannot_blow_the_cap(server, status, start, caus
         finally:
             tracemalloc.stop()
     await collect_garbage()
+
+
+# Other ways to say that a session has gone
+
+
+def answer_unknown_sessions(server, status, body):
+    async def script(request):
+        if request.headers.get("mcp-session-id") not in (None, *server.sessions):
+            await request.respond(status, body)
+
+    server.script = script
+
+
+UNKNOWN_SESSION = [
+    (404, error({}, -32603, "Internal error")),
+    (404, error({}, -32603, "Session not found")),
+    (401, "Unauthorized: Session not found"),
+    (401, error({}, -32001, "Session not found")),
+]
+
+
+@pytest.mark.parametrize("callers", [1, 8])
+@pytest.mark.parametrize(("status", "body"), UNKNOWN_SESSION)
+async def test_a_restarted_server_gets_one_new_session(nursery, status, body, callers):
+    server = await RemoteServer(standing=False).start(nursery)
+    answer_unknown_sessions(server, status, body)
+    async with hosting(server.entry()) as host:
+        server.sessions.clear()
+        async with trio.open_nursery() as calls:
+            for number in range(callers):
+                calls.start_soon(call, host, "echo", str(number))
+        assert host.servers["s"].status == "connected"
+    assert sorted(server.calls) == [str(number) for number in range(callers)]
+    assert len(server.seen("initialize")) == 2
+
+
+@pytest.mark.parametrize("then_restarts", [False, True])
+async def test_a_tools_own_404_is_never_sent_again(nursery, then_restarts):
+    async def run_and_fail(request):
+        if then_restarts:
+            server.sessions.clear()
+        await request.respond(404, error({}, -32603, "no such order"))
+
+    server = await RemoteServer(standing=False).start(nursery)
+    server.script = on("tools/call", run_and_fail, times=1)
+    async with hosting(server.entry()) as host:
+        assert (await failed_call(host, text="first")).may_have_run
+        await call(host, text="second")
+    assert (server.calls, len(server.seen("initialize"))) == (["second"], 1 + then_restarts)
+
+
+async def test_a_401_for_the_session_is_not_shown_to_the_auth_object(server):
+    class Auth(httpx2.Auth):
+        def auth_flow(self, request):
+            if (yield request).status_code == 401:
+                raise RuntimeError("the token is given up")
+
+    answer_unknown_sessions(server, 401, "Session not found")
+    async with hosting(server.entry(auth=Auth())) as host:
+        server.sessions.clear()
+        assert await call(host) == "hi"
+
+
+async def test_a_401_about_a_login_gets_no_new_session(server):
+    server.script = on("tools/call", respond(401, "Your session has expired"))
+    async with hosting(server.entry()) as host:
+        assert (await failed_call(host)).failure.kind == "auth"
+
+
+async def test_a_401_for_a_legacy_streams_session_gets_a_new_stream(server):
+    server.script = on("tools/call", respond(401, "Session not found"), times=1)
+    async with hosting(server.entry("sse")) as host:
+        assert await call(host) == "hi"
+    assert (server.calls, len(server.seen("initialize"))) == (["hi"], 2)

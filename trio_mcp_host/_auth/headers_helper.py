@@ -1,7 +1,6 @@
 """An entry's `headersHelper`: a shell command that prints headers as a JSON object."""
 
 import json
-import sys
 from collections.abc import AsyncGenerator
 
 import httpx2
@@ -13,7 +12,7 @@ from .._config.read.remote import read_headers
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
 from .._secrets import Redactor
-from .._transports.platform import Guard, close_pipe, reap
+from .._transports.platform import Guard, close_pipe, reap, shell_command
 
 TIMEOUT = 10.0
 MAX_OUTPUT = 64 * 1024
@@ -86,11 +85,11 @@ class HeadersHelper(httpx2.Auth):
             "CLAUDE_CODE_MCP_SERVER_NAME": config.name,
             "CLAUDE_CODE_MCP_SERVER_URL": config.url,
         }
-        shell = ["cmd.exe", "/c"] if sys.platform == "win32" else ["/bin/sh", "-c"]
+        command = shell_command(config.headers_helper)
         stdout, stderr, code = bytearray(), bytearray(), None
         try:
             with trio.move_on_after(TIMEOUT):
-                process = await self._guard.spawn([*shell, config.headers_helper], env, config.cwd)
+                process = await self._guard.spawn(command, env, config.cwd)
                 code = await self._collect(process, stdout, stderr)
         except OSError as error:
             raise HelperError(f"its headersHelper cannot be started: {error.strerror}") from None

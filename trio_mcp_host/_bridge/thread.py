@@ -59,6 +59,7 @@ def trio_thread() -> Place:
 
 def _start() -> Place:
     started: Outcome[Place] = Outcome()
+    caller = threading.get_native_id()
 
     async def serve() -> None:
         async with trio.open_nursery() as nursery:
@@ -69,9 +70,14 @@ def _start() -> Place:
 
     def run() -> None:
         try:
+            if threading.get_native_id() == caller:  # Trio would block its caller for ever.
+                raise RuntimeError("threading makes green threads")
             contextvars.Context().run(trio.run, serve)
-        except OSError as error:  # Such as no descriptor left.
-            started.set_error(error)
+        except BaseException as error:
+            if started.is_done:
+                raise
+            # An OSError, such as no descriptor left, names its own cause.
+            started.set_error(error if isinstance(error, OSError) else _cannot_start(error))
 
     def stop() -> None:
         if place is _place:
@@ -85,6 +91,15 @@ def _start() -> Place:
     place = started.result()
     atexit.register(stop)
     return place
+
+
+def _cannot_start(cause: BaseException) -> RuntimeError:
+    error = RuntimeError(
+        f"Trio cannot start in a thread of its own: {cause}. Monkey-patching by gevent or eventlet "
+        "does this; run the host in a process that is not patched, such as a gthread worker."
+    )
+    error.__cause__ = cause
+    return error
 
 
 def _forget() -> None:

@@ -18,6 +18,7 @@ import attrs
 import trio
 
 from .. import _telemetry as telemetry
+from .._concurrency import hidden_nursery
 from .._errors import CallError, HostError, UnknownNameError
 from .._hooks import HookEvent
 from .._host import requests
@@ -125,6 +126,19 @@ class Toolset:
                 logger.warning("%s", doubt)
 
     async def search(self, query: str, limit: int, ranker: Ranker | None) -> list[ToolInfo]:
+        """The best matches. If there is none, cached remote servers are asked for new tools."""
+        before = self.fleet.catalogue.view
+        if hits := await self._search_listed(query, limit, ranker):
+            return hits
+        async with hidden_nursery() as nursery:
+            for server in self.servers().values():
+                if server.may_have_unlisted_tools:
+                    nursery.start_soon(server.recheck_tools)
+        if self.fleet.catalogue.view is before:
+            return []
+        return await self._search_listed(query, limit, ranker)
+
+    async def _search_listed(self, query: str, limit: int, ranker: Ranker | None) -> list[ToolInfo]:
         index, limit = self.fleet.catalogue.index, min(limit, MAX_SEARCH_RESULTS)
         visible = await self.visible()
 

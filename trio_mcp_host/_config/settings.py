@@ -21,6 +21,7 @@ from .._values import (
     is_number,
     is_os_text,
     is_path,
+    original_environ,
 )
 from .options import HostOptions
 from .servers import ServerConfig
@@ -234,7 +235,7 @@ def _check(options: HostOptions) -> None:
 
 
 def _environment(overlay: Mapping[str, str]) -> dict[str, str]:
-    env = dict(os.environ)
+    env = original_environ()
     for name, value in overlay.items():
         if not is_env_name(name):
             shown = str(name).partition("=")[0]

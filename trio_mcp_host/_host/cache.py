@@ -37,6 +37,8 @@ KEPT_FOR = 30 * 24 * 60 * 60  # A program's list counts for this long, and then 
 MAX_FILES = 5000
 PRUNE_INTERVAL = 60 * 60
 
+# Only `serve` sets this, to find loops. In a key, it would hide what `status` has just saved.
+_GATEWAYS_ABOVE = "TRIO_MCP_HOST_GATEWAYS"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.(json|\w+\.tmp)")
 
 
@@ -91,7 +93,7 @@ class Cache:
         self._config = config
         self._cwd = settings.cwd
         self._account = account
-        self._env = env
+        self._env = {name: value for name, value in env.items() if name != _GATEWAYS_ABOVE}
         self._in_order = trio.StrictFIFOLock()
 
     def _path(self, signed_in: bool) -> Path:

@@ -6,6 +6,7 @@ import trio
 from .._concurrency import preload
 from .._config.servers import ServerConfig
 from .._jsonrpc.failures import AuthNeeded
+from .._jsonrpc.framing import MessageLimit
 from .._jsonrpc.transport import Endpoint
 from .._protocol.handshake import Greeting, HandshakeError, is_modern_error
 from .._secrets import Redactor
@@ -80,7 +81,7 @@ class Dialer:
             config=config,
             settings=self._shared.settings,
             redact=self._redact,
-            max_message_size=self._shared.settings.max_message_size,
+            max_message_size=MessageLimit(self._shared.settings.max_message_size),
             ssl_context=options.ssl_context,
             on_stderr=options.stderr,
         )

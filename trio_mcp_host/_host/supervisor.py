@@ -6,6 +6,7 @@ So a deadline is reported at the instant it passes, while killing the server tak
 
 import contextlib
 import logging
+import math
 from typing import Any
 
 import attrs
@@ -31,6 +32,8 @@ status_logger = logger.getChild("status")
 
 CACHE_PATIENCE = 1.0  # A disk that is slower than this is a miss.
 REFRESH_TRIES = 3
+RECHECK_WAIT = 5.0  # For a cached server's list, after a search has found nothing.
+RECHECK_INTERVAL = 60.0
 
 
 class Supervisor:
@@ -76,6 +79,7 @@ class Supervisor:
         self._refreshes_begun = 0
         self._refreshes_done = 0
         self._refresh_pace = RefreshPace()
+        self._checked_at = -math.inf  # When the list was last read, or a search asked for that.
         self._asked_in = telemetry.current_context()  # The next attempt's span goes under it.
 
     @property
@@ -200,6 +204,21 @@ class Supervisor:
             while self.session is session and self._refreshes_done < due:
                 self._refresh_pace.hurry()
                 await self._changed.park()
+
+    @property
+    def may_have_unlisted_tools(self) -> bool:
+        """A remote server changes by itself, and cannot say so while we are not connected."""
+        return self.is_remote and self.status.cached and self.status.status == "pending"
+
+    async def recheck_tools(self) -> None:
+        """Connect, unless that was tried a short while ago. Concurrent callers share one wait."""
+        await self.load_modules()
+        if trio.current_time() >= self._checked_at + RECHECK_INTERVAL:
+            self._checked_at = trio.current_time()
+            self.want()
+        if not self.is_resting:
+            with trio.move_on_at(self._checked_at + RECHECK_WAIT):
+                await self.wait_settled()
 
     async def load_modules(self) -> None:
         """Import what the next connection needs. Call this before starting a deadline for it."""
@@ -329,6 +348,7 @@ class Supervisor:
     async def _list_tools(self, session: Session) -> bool:
         """Returns whether the list has changed."""
         listing, before = await session.list_tools(), self.status.tools
+        self._checked_at = trio.current_time()
         await self._adopt(listing, cached=False)
         changed = self.status.tools is not before
         self._show(protocol_version=session.agreement.version)

@@ -1,5 +1,9 @@
 """Lines and server-sent events out of a byte stream, in linear time and bounded memory."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import SupportsInt
+
 import attrs
 
 from .wire import EDGE, Unreadable, ends_with_a_message
@@ -19,11 +23,32 @@ class Overflow:
     final: bool
 
 
+class MessageLimit:
+    """The size of the largest message that a connection takes now. `int()` gives it."""
+
+    def __init__(self, usual: int) -> None:
+        self._sizes = [usual]
+
+    def __int__(self) -> int:
+        return max(self._sizes)
+
+    @contextlib.contextmanager
+    def at_least(self, size: int) -> Iterator[None]:
+        """Make room for a reply that is known to be large."""
+        self._sizes.append(size)
+        try:
+            yield
+        finally:
+            self._sizes.remove(size)
+
+
 class Lines:
     """Splits bytes into lines. Of a line that is over the limit, only the two ends are kept."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: SupportsInt, margin: int = 0) -> None:
+        self._given_limit = limit
+        self._margin = margin
+        self._limit = int(limit) + margin
         self._buffer = bytearray()
         self._size = 0  # Of the current line, kept or not.
         self._head = b""
@@ -36,6 +61,7 @@ class Lines:
 
     def feed(self, chunk: bytes) -> list[bytes | Overflow]:
         found: list[bytes | Overflow] = []
+        self._limit = int(self._given_limit) + self._margin
         *ended, rest = chunk.split(b"\n")
         for piece in ended:
             if not self._size and len(piece) <= self._limit and not piece.endswith(_OPENERS):
@@ -112,15 +138,19 @@ class Event:
 class EventParser:
     """The `text/event-stream` format. `last_id` and `retry` say how to resume the stream."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: SupportsInt) -> None:
         self.last_id: str | None = None
         self.retry: float | None = None
-        self.limit = limit
+        self._limit = limit
         self.restart()
+
+    @property
+    def limit(self) -> int:
+        return int(self._limit)
 
     def restart(self) -> None:
         """Begin a new response, dropping what the last one left unfinished."""
-        self.lines = Lines(self.limit + len(b"data: "))
+        self.lines = Lines(self._limit, len(b"data: "))
         self._after_cr = False
         self._refusing = False
         self._reset()

@@ -402,7 +402,7 @@ class Peer:
     def _receive_overflow(self, line: Overflow, reply_to: int | None) -> None:
         only_one = len(self._possible_owners()) == 1 and self.last_abandoned == -math.inf
         if self._long_lines.is_due(line, is_addressed=bool(reply_to), has_one_owner=only_one):
-            self._refuse(line.ends, reply_to, too_large(self._endpoint.max_message_size))
+            self._refuse(line.ends, reply_to, too_large(int(self._endpoint.max_message_size)))
 
     def _refuse(self, message: Unreadable, reply_to: int | None, fault: Fault) -> None:
         if message.could_be_reply:

@@ -14,7 +14,7 @@ from .._config.settings import Settings
 from .._json import JsonObject
 from .._secrets import Redactor
 from .failures import ConnectionLost, Fault
-from .framing import Overflow
+from .framing import MessageLimit, Overflow
 from .wire import encode
 
 LISTEN = "subscriptions/listen"  # A request that stays open, as the standing stream of 2026.
@@ -46,7 +46,7 @@ class Endpoint:
     config: ServerConfig
     settings: Settings
     redact: Redactor
-    max_message_size: int
+    max_message_size: MessageLimit
     ssl_context: ssl.SSLContext | None = None
     on_stderr: Callable[[str], object] | None = None
 

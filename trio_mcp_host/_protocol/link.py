@@ -18,7 +18,7 @@ import trio
 
 from .._config.options import HostOptions
 from .._json import JsonObject
-from .._jsonrpc.codes import HEADER_MISMATCH, METHOD_NOT_FOUND, UNSUPPORTED_VERSION
+from .._jsonrpc.codes import HEADER_MISMATCH, INTERNAL_ERROR, METHOD_NOT_FOUND, UNSUPPORTED_VERSION
 from .._jsonrpc.failures import ConnectionLost, ErrorReply, Fault, SessionExpired
 from .._jsonrpc.peer import Peer
 from .._jsonrpc.transport import Endpoint
@@ -204,6 +204,8 @@ class Link:
             return True
         if agreement.version == MODERN or not _sounds_forgetful(fault):
             return False
+        was_refused = _is_internal_404(fault) and not (fault.may_have_run or fault.had_begun)
+        fault.may_have_run |= was_refused  # Until the second sign, it may be the tool's own error.
         # A tool can say the same of a session of its own, and renewing would cost it its state.
         # So see whether a request that runs no tool is turned away too.
         if self._still_holds(agreement):
@@ -219,7 +221,7 @@ class Link:
                 return False
         # A session can end while its tool runs. A server that was never initialized ran nothing.
         is_uninitialized = _NOT_INITIALIZED.search(fault.said) and _is_in_doubt(fault)
-        if is_uninitialized and fault.said == self._turned_away_with:
+        if (is_uninitialized or was_refused) and fault.said == self._turned_away_with:
             fault.may_have_run = False
         return True
 
@@ -259,7 +261,14 @@ def _is_in_doubt(fault: Fault) -> bool:
     return not (fault.had_begun or fault.status)
 
 
+def _is_internal_404(fault: Fault) -> bool:
+    """Some servers answer so for an unknown session, and some for a tool that found nothing."""
+    return fault.status == 404 and _code(fault) == INTERNAL_ERROR
+
+
 def _sounds_forgetful(fault: Fault) -> bool:
+    if _is_internal_404(fault):
+        return True
     # One user's expired login, or a limit on sessions, says nothing about ours.
     if isinstance(fault, ConnectionLost) or fault.status in (401, 403, 429):
         return False

@@ -31,7 +31,7 @@ async def read_pages(
     """The readable entries under `key` of every page, and for how long they all hold."""
     entries: list[T] = []
     dropped: list[str] = []
-    room = MAX_LIST_SIZE * endpoint.max_message_size
+    room = MAX_LIST_SIZE * endpoint.settings.max_message_size
 
     def count(entry: object) -> None:
         nonlocal room

@@ -27,6 +27,9 @@ from .session import Session
 EXTENSION = f"{PREFIX}skills"
 MAIN = "SKILL.md"
 MAX_FRONT_MATTER = 64 * 1024
+MAX_SKILL_SIZE = 16 * 1024 * 1024  # The specification's, before a file is encoded.
+_GROWTH = 3  # Base64 adds a third, and JSON's escapes can triple text that is not ASCII.
+_ENVELOPE = 64 * 1024
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _FRONT_MATTER = re.compile(r"---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -76,7 +79,11 @@ async def read_file(session: Session, skill: Skill, path: str, origin: Origin) -
         raise Fault(cause, kind="bad-request", may_have_run=False)
     listed = None if skill.files is None else skill.files[path]
     uri = listed["uri"] if listed else skill.uri.removesuffix(MAIN) + quote(path)
-    contents = (await methods.read_resource(session, uri, origin))["contents"]
+    size = min(listed["size"], MAX_SKILL_SIZE) if listed else MAX_SKILL_SIZE
+    # A limit that the application has chosen holds for skills too.
+    room = 0 if session.link.options.max_message_size else _GROWTH * size + _ENVELOPE
+    with session.link.endpoint.max_message_size.at_least(room):
+        contents = (await methods.read_resource(session, uri, origin))["contents"]
     found = [item for item in contents if len(contents) == 1 or item["uri"] == uri]
 
     def check() -> bytes:

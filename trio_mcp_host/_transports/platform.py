@@ -21,6 +21,7 @@ import trio
 
 from .._concurrency import FORK_WAIT, is_clock_mocked
 from .._net.pacing import Pacer
+from .._values import original_environ
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -40,6 +41,15 @@ async def reap(process: trio.Process) -> None:
     for pipe in (process.stdin, process.stdout, process.stderr):
         if pipe is not None:
             close_pipe(pipe)
+
+
+def shell_command(script: str) -> str | list[str]:
+    """The command with which `Guard.spawn` has the system's shell run `script` as written."""
+    if sys.platform == "win32":
+        # One string, since `subprocess` would put a backslash before each quote in a list's item,
+        # which cmd.exe does not understand. With /s it removes the outer quotes and no others.
+        return f'"{os.environ.get("COMSPEC", "cmd.exe")}" /d /s /c "{script}"'
+    return ["/bin/sh", "-c", script]
 
 
 def close_pipe(pipe: trio.abc.AsyncResource) -> None:
@@ -166,6 +176,7 @@ class _GuardProcess:
 
 async def _open_guard() -> trio.Process | None:
     cause: str | None = "there is no interpreter for it"
+    env = original_environ()
     for command in GUARD_COMMANDS:
         try:
             return await _spawn(
@@ -173,7 +184,7 @@ async def _open_guard() -> trio.Process | None:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={name: os.environ[name] for name in _GUARD_VARIABLES if name in os.environ},
+                env={name: env[name] for name in _GUARD_VARIABLES if name in env},
                 cwd=os.sep,
             )
         except OSError as error:
@@ -289,9 +300,9 @@ else:
         async def spawn(
             self, command: Sequence[str], env: Mapping[str, str], cwd: str | None
         ) -> trio.Process:
-            if command[0].lower().endswith((".cmd", ".bat")) and any(
-                set(argument) & set('"%&|<>^\r\n') for argument in command[1:]
-            ):
+            program = "" if isinstance(command, str) else command[0]  # See `shell_command`.
+            is_batch = program.lower().endswith((".cmd", ".bat"))
+            if is_batch and any(set(argument) & set('"%&|<>^\r\n') for argument in command[1:]):
                 raise OSError("cmd.exe would interpret the arguments; start the program directly")
             job = win32job.CreateJobObject(None, "")
             kind = win32job.JobObjectExtendedLimitInformation

@@ -128,7 +128,7 @@ class StdioTransport(QueueingTransport):
                     await trio.lowlevel.checkpoint()
             if overrun := messages.overrun:
                 if overrun > ENDLESS:
-                    self._peer.close(too_large(limit).as_drop())
+                    self._peer.close(too_large(int(limit)).as_drop())
                     break
                 if chunk.rstrip().endswith(b"}"):
                     with trio.move_on_after(patience):

@@ -54,7 +54,7 @@ class WebSocketTransport(QueueingTransport):
             self._peer.close(error.as_drop())
 
     async def _converse(self, stream: "_Upgrade") -> None:
-        limit = self._endpoint.max_message_size
+        limit = int(self._endpoint.max_message_size)
         async with trio.open_nursery() as nursery:
             socket = self._socket = await trio_websocket.wrap_client_stream(
                 nursery,
@@ -80,7 +80,7 @@ class WebSocketTransport(QueueingTransport):
     def _receive(self, message: str | bytes) -> None:
         self._quiet_beats = 0
         data = message.encode() if isinstance(message, str) else bytes(message)
-        if len(data) > self._endpoint.max_message_size:
+        if len(data) > int(self._endpoint.max_message_size):
             self._peer.receive(Overflow(Unreadable(data[:EDGE], data[-EDGE:]), final=True))
         else:
             self._peer.receive(data)

@@ -20,6 +20,12 @@ MAX_SIDE_BODY = 256 * 1024  # An error's, or that of a response to an auth objec
 _SLICE = 16 * 1024  # Of an event stream, between checkpoints: it can hold 2,000 events.
 _PADDING = b"\xef\xbb\xbf \t\r\n"
 _EVENT_START = re.compile(rb"(?:event|data|id|retry|):")
+# Not "session expired", which is as often said of a login.
+_UNKNOWN_SESSION = re.compile(
+    rb"session(?:.id)?(?: \S{1,128})? not found|(?:unknown|no such) session"
+    rb"|(?:invalid|no valid) session.id",
+    re.IGNORECASE,
+)
 
 
 def is_event_stream(response: httpx2.Response) -> bool:
@@ -81,13 +87,23 @@ async def read_start(response: httpx2.Response) -> bytes:
     return bytes(body)
 
 
+def is_about_the_session(response: httpx2.Response, body: bytes) -> bool:
+    """Whether this is a 401 for a session that the server does not know, whoever we are."""
+    request = response.request
+    names_one = "mcp-session-id" in request.headers or b"session" in request.url.query.lower()
+    return response.status_code == 401 and names_one and bool(_UNKNOWN_SESSION.search(body))
+
+
 async def read_refusal(response: httpx2.Response) -> Fault:
+    """A 401 is `AuthNeeded`, unless it is about the session."""
     status = response.status_code
     challenge = response.headers.get("www-authenticate")
     reason = f"it answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}".rstrip()
-    if status == 401 or (challenge and (status == 403 or response.is_redirect)):
+    if challenge and (status == 403 or response.is_redirect):
         return AuthNeeded(reason, challenge, status)
     body = await read_start(response)
+    if status == 401 and not is_about_the_session(response, body):
+        return AuthNeeded(reason, challenge, status)
     fault = quoting(reason, body)
     fault.kind = "http-error"
     for message in decode(body):
@@ -101,6 +117,11 @@ async def read_refusal(response: httpx2.Response) -> Fault:
     fault.may_have_run = status >= 500 or status == 408
     fault.transient = status >= 500 or status in (408, 429)
     return fault
+
+
+def is_unknown_session(fault: Fault) -> bool:
+    """Whether `read_refusal` made this of a 401 that is about the session."""
+    return fault.status == 401 and not isinstance(fault, AuthNeeded)
 
 
 def quoting(cause: str, body: bytes) -> Fault:

@@ -20,7 +20,7 @@ from ..._jsonrpc.failures import AuthNeeded, Fault
 from ..._jsonrpc.transport import Endpoint
 from ..._net.pool import ON_SEND, Pool
 from ..._values import looks_secret
-from .bodies import read_start
+from .bodies import is_about_the_session, read_start
 
 R = TypeVar("R", bound=httpx2.Request)
 
@@ -133,6 +133,8 @@ class Authenticator:
                     else:
                         shown = _copy_response(response, await read_start(response))
                         answer = shown if is_ours else answer
+                        if is_ours and is_about_the_session(shown, shown.content):
+                            break  # The flow would give up a token that is good.
             on_failure.pop_all()
         if answer is None:
             raise Fault("its auth object did not send the request", kind="auth", may_have_run=False)

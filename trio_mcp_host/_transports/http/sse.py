@@ -6,7 +6,7 @@ import trio
 from ..._jsonrpc.failures import Broken, ConnectionLost, Fault
 from ..._jsonrpc.framing import Event, EventParser, Overflow
 from ..._jsonrpc.transport import Endpoint, Receiver
-from .bodies import quoting, read_body
+from .bodies import is_unknown_session, quoting, read_body
 from .client import origin_of, resolve
 from .posts import Exchange, PostingTransport
 
@@ -64,7 +64,8 @@ class SseTransport(PostingTransport):
             try:
                 return await self._post(url, exchange)
             except Fault as fault:
-                if fault.status != 404 or fault.may_have_run:
+                is_gone = exchange.method != "initialize" and is_unknown_session(fault)
+                if not (is_gone or fault.status == 404) or fault.may_have_run:
                     raise
                 if exchange.method != "initialize":
                     reason = "it lost our session"

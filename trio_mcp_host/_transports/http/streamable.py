@@ -22,7 +22,7 @@ from ..._jsonrpc.failures import (
 from ..._jsonrpc.framing import Event, EventParser, Overflow
 from ..._jsonrpc.transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Grace, Receiver
 from ..._net.pacing import Pacer
-from .bodies import is_event_stream, quoting, read_body, read_start
+from .bodies import is_event_stream, is_unknown_session, quoting, read_body, read_start
 from .posts import Exchange, PostingTransport
 
 _SESSION = "mcp-session-id"
@@ -37,7 +37,7 @@ TIME_PER_NOTICE = 0.002  # Each needs a new connection, as its call's has just b
 _UNGUESSABLE = 16  # Characters. To mask a shorter session id would garble ordinary words.
 _BUSY = (429, 502, 503, 504)
 _NO_SESSION = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
-# To say any of these, it must have found the session.
+# To say any of these, it may have found the session. For -32603, `Link` finds out if it has.
 _ABOUT_THE_REQUEST = (RESOURCE_NOT_FOUND, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR)
 
 
@@ -248,7 +248,9 @@ class HttpTransport(PostingTransport):
         except Fault as fault:
             if self._standing_open:
                 return
-            raise (_expired(fault) if self._session and _says_expired(fault) else fault) from None
+            # A GET runs no tool, so the error in a 404 cannot be about anything but the session.
+            is_expired = self._session and (fault.status == 404 or _says_expired(fault))
+            raise (_expired(fault) if is_expired else fault) from None
         finally:
             self._standing_open = False
         if body is not None:
@@ -268,6 +270,8 @@ class HttpTransport(PostingTransport):
 
 
 def _says_expired(fault: Fault) -> bool:
+    if is_unknown_session(fault):
+        return True
     if fault.may_have_run or (isinstance(fault, ErrorReply) and fault.code in _ABOUT_THE_REQUEST):
         return False
     # The protocol says 404. Servers modelled on the TypeScript SDK's examples say 400, which others
