@@ -276,4 +276,4 @@ async def test_a_denied_server_is_neither_mentioned_nor_started(autojump_clock):
 async def test_a_misspelt_deny_rule_is_warned_of_once(autojump_clock, caplog, rule, warns):
     servers = {"s": FakeServer(), "down": FakeServer(down=True)}
     await converse(ECHO, mcp_servers=servers, disallowed_tools=[rule])
-    assert caplog.text.count("denies nothing") == warns
+    assert caplog.text.count("matches no tool") == warns

@@ -17,7 +17,7 @@ CLEAN = json.dumps({"mcpServers": ENTRIES}, indent=2, ensure_ascii=False)
 
 def load(**options):
     options = HostOptions(**options)
-    return {server.name: server for server in load_servers(options, read_settings(options))}
+    return {server.name: server for server in load_servers(options, read_settings(options)).servers}
 
 
 def write(path, content):

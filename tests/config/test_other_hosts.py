@@ -25,7 +25,7 @@ TOOLS = ["read", "read_all", "write", "files.delete"]
 
 def offered(server):
     """Each tool that is left, with a `?` if it needs a person."""
-    tools = restricted.tools(server, [{"name": name} for name in TOOLS])
+    tools = restricted.Restricted(server).tools([{"name": name} for name in TOOLS])
     return " ".join(tool["name"] + "?" * ("_meta" in tool) for tool in tools)
 
 
@@ -364,21 +364,23 @@ def test_a_file_restricts_tools(keys, left):
     assert offered(load_file(servers("x", ["my.s"]) | keys)["my.s"]) == left
 
 
-def test_the_personal_files_restrict_when_they_are_asked_for():
+def test_the_personal_files_restrict():
     home = Path(os.environ["HOME"])
     project = {"disabledMcpServers": ["a"], "disabledMcpjsonServers": ["b", "c"]}
     write(home / ".claude.json", servers("x", "ab") | {"projects": {os.getcwd(): project}})
     write(home / ".claude/settings.json", {"deniedMcpServers": [{"serverName": "d"}]})
     write(".mcp.json", servers("x", "cd"))
-    assert not any(server.disabled for server in load().values())
+    assert {name: server.disabled for name, server in load().items()} == {"c": False, "d": True}
+    assert not any(server.disabled for server in load(setting_sources=["project"]).values())
     loaded = load(setting_sources=["user", "project"]).values()
     assert sorted(server.name for server in loaded if server.disabled) == ["a", "c", "d"]
 
 
 @pytest.mark.parametrize("content", ["{", json.dumps({"disabledMcpjsonServers": "a"})])
-def test_restrictions_that_cannot_be_read_stop_only_the_servers_of_files(content):
+def test_restrictions_that_cannot_be_read_stop_every_server(content):
     write(".mcp.json", servers("x", "a"))
     write(".claude/settings.json", content)
     loaded = load(mcp_servers={"own": {"command": sys.executable}})
     assert "settings.json" in loaded["a"].error
-    assert loaded["own"].error is None
+    assert "settings.json" in loaded["own"].error
+    assert load(mcp_servers={"own": {"command": "x"}}, setting_sources=[])["own"].error is None

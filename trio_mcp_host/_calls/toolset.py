@@ -26,7 +26,7 @@ from .._host.fleet import Fleet, did_you_mean
 from .._host.listening import ChangeQueue, listen
 from .._host.supervisor import Supervisor
 from .._json import JsonObject
-from .._policy.permissions import doubts
+from .._policy.permissions import Listed, doubts, has_denials, interpreted
 from .._policy.policy import Policy, Verdict
 from .._protocol import methods
 from .._protocol.origin import Origin
@@ -77,15 +77,31 @@ class Toolset:
         self.caller = caller  # If it is replaced, calls that have yet to run are judged anew.
         self.local = {tool.name: tool for tool in local}
         self._visible: tuple[View, Policy, View] | None = None
+        self._interpreted: tuple[Policy, View | None, frozenset[str], Policy] | None = None
         self._warned: set[str] = set()
 
     # What the caller may see
 
     @property
     def policy(self) -> Policy:
-        """The caller's policy. What a rule means can depend on which servers there are now."""
+        """The caller's policy. What a rule means can depend on the servers and tools there are."""
         policy = self.caller.policy
-        return _among(policy, self.fleet.names) if policy.clauses else policy
+        if not policy.clauses:
+            return policy
+        names, last = self.fleet.names, self._interpreted
+        if last and last[0] is policy and last[2] is names:
+            if last[1] is None or last[1] is self.fleet.catalogue.view:
+                return last[3]
+        now, tools = _among(policy, names), None
+        if has_denials(policy):
+            now, tools = interpreted(now, self._listed()), self.fleet.catalogue.view
+        self._interpreted = policy, tools, names, now
+        return now
+
+    def _listed(self) -> Listed:
+        fleet = self.fleet
+        taken_away = {name: s.restricted.taken_away for name, s in fleet.servers.items()}
+        return Listed(fleet.catalogue.view, fleet.names, taken_away)
 
     def servers(self) -> dict[str, Supervisor]:
         """The servers of which the caller may see anything. No other is started for it."""
@@ -119,8 +135,8 @@ class Toolset:
         return self._visible[2]
 
     def warn_of_doubtful_rules(self) -> None:
-        """A misspelt denial leaves a tool open, and nothing else would say so."""
-        for doubt in doubts(self.caller.policy, self.fleet.catalogue.view, self.fleet.servers):
+        """Say once what each misspelt rule was taken for."""
+        for doubt in doubts(self.caller.policy, self._listed()):
             if doubt not in self._warned:
                 self._warned.add(doubt)
                 logger.warning("%s", doubt)
@@ -210,6 +226,9 @@ class Toolset:
         named = (server for server in self.fleet.servers if could_belong_to(name, server))
         if not owners and any(map(policy.hides_all_of, named)):  # Whatever tools it may have.
             raise call.denied(f"Permission to use {name[:200]} is denied.")
+        for server in self.fleet.servers.values():
+            if reason := server.restricted.reasons.get(name):
+                raise call.denied(f"Permission to use {name} is denied. {reason}.")
         visible = await self.visible()
         known = (tool.name for s in owners for tool in s.status.tools if tool.name in visible)
         raise UnknownNameError(f"there is no tool named {name[:200]!r}{did_you_mean(name, known)}")

@@ -4,16 +4,17 @@ A restriction is followed or refused, never ignored. If a restriction cannot be 
 that it might apply to fails.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from .._errors import ConfigError
 from .._policy.patterns import RuleList
 from .._policy.policy import Policy, Verdict
 from .._tools.names import legal
 from .dialects import claude_code, codex, gemini, opencode
-from .read.fields import BadEntry, Fields
+from .read.fields import BadEntry, Fields, logger
 from .read.files import FileObject
 from .read.restrictions import refuse_unknown_restrictions, tool_names
 from .servers import ServerConfig
@@ -33,11 +34,15 @@ def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> Policy
     if "includeTools" in entry:
         offered = [("*", Verdict.HIDE), *((name, Verdict.ALLOW) for name in names("includeTools"))]
     offered += [(name, Verdict.HIDE) for name in names("excludeTools")]
-    return _policy_of(RuleList(tuple(offered)), codex.entry_rules(entry, fields))
+    lists = RuleList(tuple(offered)), codex.entry_rules(entry, fields)
+    return _policy_of(lists, server, (), fields)
 
 
-def _policy_of(*lists: RuleList) -> Policy:
-    return Policy(tuple(each for each in lists if each.rules))
+def _policy_of(
+    lists: Sequence[RuleList], server: str, servers: Collection[str], fields: Fields
+) -> Policy:
+    every = frozenset({server, *servers})
+    return Policy(tuple(e.with_readings(server, every, fields.where) for e in lists if e.rules))
 
 
 @attrs.frozen
@@ -48,9 +53,16 @@ class Restrictions:
     document: FileObject = attrs.field(repr=False)
 
     def apply(
-        self, server: ServerConfig, variables: Mapping[str, str], *, in_mcp_json: bool
+        self,
+        server: ServerConfig,
+        servers: Collection[str],
+        variables: Mapping[str, str],
+        *,
+        in_mcp_json: bool,
     ) -> ServerConfig:
-        """`in_mcp_json` says that the entry is in the project's `.mcp.json`."""
+        """`servers` has every name that a rule may mean. `in_mcp_json` says that the entry is in
+        the project's `.mcp.json`.
+        """
         fields = Fields(self.origin, variables)
         try:
             document = fields.table("the file", self.document.only(_FILE_KEYS))
@@ -58,11 +70,56 @@ class Restrictions:
                 document.pop("disabledMcpjsonServers", None)
             disabled = server.disabled or (
                 # Not `or`: a broken list is an error even if the other host turns the server off.
-                claude_code.turns_off(server, document, fields)
-                | gemini.turns_off(server, document, fields)
+                claude_code.turns_off(server, servers, document, fields)
+                | gemini.turns_off(server, servers, document, fields)
             )
-            hosts = (claude_code, gemini, opencode)
-            policy = _policy_of(*(host.rules(server.name, document, fields) for host in hosts))
+            readers = claude_code.rules, gemini.rules, opencode.rules, opencode.agent_rules
+            lists = [read(server.name, document, fields) for read in readers]
+            policy = _policy_of(lists, server.name, servers, fields)
             return attrs.evolve(server, disabled=disabled, policy=server.policy & policy)
         except BadEntry as error:
             return attrs.evolve(server, error=server.error or f"{self.origin}: {error}")
+
+
+@attrs.frozen
+class ClaudeSettings:
+    """What Claude Code's settings forbid. They hold no servers, but restrict every server."""
+
+    files: tuple[Restrictions, ...] = ()
+    variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    hooks: tuple[claude_code.HookNotRun, ...] = ()
+    denied_local_tools: frozenset[str] = frozenset()
+    error: str | None = None  # Why a file cannot be read.
+
+    def with_file(self, origin: str, document: FileObject) -> "ClaudeSettings":
+        if not document:
+            return self
+        fields = Fields(origin, self.variables)
+        try:
+            hooks = list(claude_code.hooks_not_run(document, fields))
+            denied = claude_code.denied_local_tools(document, fields)
+        except BadEntry as error:
+            raise ConfigError(f"{origin}: {error}") from None
+        if everything := [hook for hook in hooks if hook.is_for_everything]:
+            logger.warning("Calls are not checked. %s", everything[0].reason)
+        return attrs.evolve(
+            self,
+            files=(*self.files, Restrictions(origin, document)),
+            hooks=(*self.hooks, *(hook for hook in hooks if hook not in everything)),
+            denied_local_tools=self.denied_local_tools | denied,
+        )
+
+    def apply(
+        self, server: ServerConfig, servers: Collection[str], *, in_mcp_json: bool = False
+    ) -> ServerConfig:
+        if self.error:
+            problem = (
+                f"the restrictions on it cannot be read. {self.error} Correct the file, or leave "
+                "its scope out of setting_sources."
+            )
+            return attrs.evolve(server, error=server.error or problem)
+        for file in self.files:
+            server = file.apply(server, servers, self.variables, in_mcp_json=in_mcp_json)
+        if self.hooks:
+            server = attrs.evolve(server, policy=server.policy & Policy(self.hooks))
+        return server

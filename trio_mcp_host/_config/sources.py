@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -13,7 +13,7 @@ from .entries import parse_code_entry, parse_entry
 from .options import HostOptions
 from .read.fields import Fields
 from .read.files import FileObject, is_entry, member, parse_document, read_document
-from .restrictions import Restrictions
+from .restrictions import ClaudeSettings, Restrictions
 from .servers import Scope, ServerConfig, Written
 from .settings import Settings
 from .wrappers import entries_in
@@ -37,8 +37,13 @@ class _Source:
         return cls(scope, origin, entries, restrictions=(Restrictions(origin, around),))
 
 
-def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]:
-    """Every server, highest source first. Raises `ConfigError` if a file cannot be used."""
+class Loaded(NamedTuple):
+    servers: list[ServerConfig]  # Highest source first.
+    claude_settings: ClaudeSettings  # For the servers that come later, and those of child hosts.
+
+
+def load_servers(options: HostOptions, settings: Settings) -> Loaded:
+    """Raises `ConfigError` if a file of servers cannot be used."""
     servers: dict[str, ServerConfig] = {}
     if isinstance(options.mcp_servers, Mapping):
         entries: Any = options.mcp_servers
@@ -69,6 +74,7 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
     for source in _sources(options, settings, wanted, personal):
         own = {"CLAUDE_PLUGIN_ROOT": source.plugin_root} if source.plugin_root else {}
         variables = common | own
+        names = [source.prefix + key for key in source.entries]
         for key, entry in source.entries.items():
             if (name := source.prefix + key) in servers or name in from_files:
                 continue
@@ -86,20 +92,21 @@ def load_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]
                 server = attrs.evolve(server, env={**own, **server.env}, cwd=cwd)
             in_mcp_json[name] = os.path.normpath(source.origin) == mcp_json
             for restrictions in source.restrictions:
-                server = restrictions.apply(server, variables, in_mcp_json=in_mcp_json[name])
+                server = restrictions.apply(server, names, variables, in_mcp_json=in_mcp_json[name])
             from_files[name] = server
 
-    restricted = list(from_files.values())
+    claude = ClaudeSettings(variables=common)
     try:
-        for restrictions in _settings_files(settings, wanted, personal) if restricted else ():
-            restricted = [
-                restrictions.apply(server, common, in_mcp_json=in_mcp_json[server.name])
-                for server in restricted
-            ]
+        for origin, document in _settings_files(options, settings, personal):
+            claude = claude.with_file(origin, document)
     except ConfigError as error:
-        problem = f"the restrictions on it cannot be read. {error}"
-        restricted = [attrs.evolve(server, error=server.error or problem) for server in restricted]
-    return [*servers.values(), *restricted]
+        claude = attrs.evolve(claude, error=str(error))
+    servers |= from_files
+    restricted = [
+        claude.apply(server, servers, in_mcp_json=in_mcp_json.get(name, False))
+        for name, server in servers.items()
+    ]
+    return Loaded(restricted, claude)
 
 
 @attrs.frozen
@@ -117,18 +124,19 @@ class _Personal:
 
 
 def _settings_files(
-    settings: Settings, wanted: set[str], personal: _Personal
-) -> Iterator[Restrictions]:
-    """Claude Code's settings, which hold no servers but may restrict those of any file."""
+    options: HostOptions, settings: Settings, personal: _Personal
+) -> Iterator[tuple[str, FileObject]]:
+    """Claude Code's settings. As in its SDK, all are read unless `setting_sources` says which."""
+    wanted = {"user", "project"} if options.setting_sources is None else {*options.setting_sources}
     paths = []
     if wanted & {"project", "local"}:
         paths += [settings.cwd / ".claude" / n for n in ("settings.json", "settings.local.json")]
     if "user" in wanted:
         paths.append(Path(home(settings.env), ".claude", "settings.json"))
-    for path in paths:
-        yield Restrictions(str(path), read_document(path))
+    for path in dict.fromkeys(paths):  # The project may be the home folder.
+        yield str(path), read_document(path)
     for project in personal.projects(settings.cwd):
-        yield Restrictions(str(personal.path), project)
+        yield str(personal.path), project
 
 
 def _sources(

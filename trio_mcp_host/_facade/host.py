@@ -15,9 +15,9 @@ from .._calls.toolset import Toolset
 from .._concurrency import off_loop, require_trio
 from .._config.entries import parse_code_entry
 from .._config.options import HostOptions, OnElicitation, OnSampling
-from .._config.servers import ServerConfig, ServerEntry
+from .._config.servers import ServerEntry
 from .._config.settings import Settings, read_settings
-from .._config.sources import load_servers
+from .._config.sources import Loaded, load_servers
 from .._errors import CallError, ConfigError
 from .._failure import Failure
 from .._host.fleet import Fleet, open_fleet
@@ -64,12 +64,12 @@ async def open_host(
         options, settings = parent._fleet.shared.for_child(options)
     else:
         settings = read_settings(options)
-    configs = await read_servers(options, settings)
-    async with open_fleet(options, settings, configs, parent._fleet if parent else None) as fleet:
+    loaded = await read_servers(options, settings)
+    async with open_fleet(options, settings, loaded, parent._fleet if parent else None) as fleet:
         yield Host(fleet)
 
 
-async def read_servers(options: HostOptions, settings: Settings) -> list[ServerConfig]:
+async def read_servers(options: HostOptions, settings: Settings) -> Loaded:
     entries = options.mcp_servers
     if options.setting_sources == () and not options.plugins and isinstance(entries, Mapping):
         # As for most child hosts, there is no file to read, and a thread would double their cost.
@@ -136,8 +136,10 @@ class Host:
         await trio.lowlevel.checkpoint()
         if name in self._fleet.own:
             raise ConfigError(f"there is already a server named {name!r}; remove it first")
-        server = self._fleet.add(parse_code_entry(name, config, self._fleet.shared.settings))
-        return await server.wait_settled()
+        fleet = self._fleet
+        parsed = parse_code_entry(name, config, fleet.shared.settings)
+        [restricted] = fleet.under_ancestors([fleet.claude_settings.apply(parsed, fleet.names)])
+        return await fleet.add(restricted).wait_settled()
 
     async def remove_server(self, server: str) -> None:
         """Stop `server` and forget it. Watchers last see it as `disabled`."""
@@ -151,8 +153,10 @@ class Host:
         """
         fleet = self._fleet
         async with fleet.reloading:
-            configs = await read_servers(fleet.shared.options, fleet.shared.settings)
+            loaded = await read_servers(fleet.shared.options, fleet.shared.settings)
             fleet.check_open()
+            fleet.claude_settings = loaded.claude_settings
+            configs = fleet.under_ancestors(loaded.servers)
             stopping = []
             for name, old in list(fleet.loaded.items()):
                 if old not in configs:

@@ -20,6 +20,7 @@ from .._errors import ConfigError, HostError, UnknownNameError
 from .._host.fleet import Fleet
 from .._host.supervisor import Supervisor
 from .._json import JsonObject
+from .._policy.meaning import LOCAL_TOOLS
 from .._policy.permissions import Allowances, Denials
 from .._policy.policy import Policy, ServersWishes, Verdict
 from .._protocol import methods, repair
@@ -59,7 +60,7 @@ def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence
             raise ConfigError(f"{option} must be a list of rules, such as ['db__*']")
     policy = Policy((ServersWishes(),))
     # A rule that takes a built-in tool away from the host's agents says nothing about clients.
-    inherited = frozenset(r for r in fleet.denied_tools() if r.startswith(ISSUED) or "*" in r)
+    inherited = frozenset(r for r in fleet.denied_tools() if r not in LOCAL_TOOLS)
     if denied := inherited.union(map(_as_issued, disallowed)):
         policy &= Policy((Denials(denied),))
     if allowed is not None:

@@ -11,8 +11,10 @@ import trio
 
 from .._concurrency import closing_after_errors, hidden_nursery
 from .._config.options import HostOptions
+from .._config.restrictions import ClaudeSettings
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
+from .._config.sources import Loaded
 from .._errors import ClosedError, HostError, UnknownNameError
 from .._protocol.callbacks import answerers_for
 from .._protocol.origin import Answerer
@@ -28,7 +30,7 @@ _NO_NAMES = frozenset[str]()
 async def open_fleet(
     options: HostOptions,
     settings: Settings,
-    configs: Sequence[ServerConfig],
+    loaded: Loaded,
     parent: "Fleet | None",
 ) -> AsyncIterator["Fleet"]:
     if parent:
@@ -37,6 +39,8 @@ async def open_fleet(
     try:
         async with hidden_nursery() as nursery:
             fleet = Fleet(shared, nursery, parent)
+            fleet.claude_settings = loaded.claude_settings
+            configs = fleet.under_ancestors(loaded.servers)
             try:
                 fleet.loaded = {config.name: config for config in configs}
                 servers = [fleet.start(config) for config in configs]
@@ -65,6 +69,7 @@ class Fleet:
             collections.ChainMap(self.own, inherited) if parent else self.own
         )
         self.loaded: dict[str, ServerConfig] = {}  # As the options and the files last gave them.
+        self.claude_settings = ClaudeSettings()
         self.reloading = trio.Lock()
         self.startup = Startup(duration=0, waits=())
         self.is_closed = False
@@ -97,7 +102,20 @@ class Fleet:
     def denied_tools(self) -> frozenset[str]:
         """A host's `disallowed_tools` hold for all of its agents and its gateway's clients."""
         every = self.shared.all_options
-        return frozenset(rule for options in every for rule in options._denied_tools())
+        denied = frozenset(rule for options in every for rule in options._denied_tools())
+        return denied.union(*(each.denied_local_tools for each in self._all_claude_settings()))
+
+    def under_ancestors(self, configs: Sequence[ServerConfig]) -> list[ServerConfig]:
+        """The settings that a host has read also restrict the servers of the hosts below it."""
+        restricted = list(configs)
+        if self.parent:
+            names = self.names.union(config.name for config in configs)
+            for settings in self.parent._all_claude_settings():
+                restricted = [settings.apply(config, names) for config in restricted]
+        return restricted
+
+    def _all_claude_settings(self) -> list[ClaudeSettings]:
+        return [self.claude_settings, *(self.parent._all_claude_settings() if self.parent else ())]
 
     def start(self, config: ServerConfig) -> Supervisor:
         self.check_open()

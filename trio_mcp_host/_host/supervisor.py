@@ -56,6 +56,7 @@ class Supervisor:
         )
         self.challenge: str | None = None  # As it came; the status has it masked.
         self.has_resources = False
+        self.restricted = restricted.Restricted(config)
         self.whole = restricted.whole(config)  # Its resources and prompts, unless they are hidden.
         self.has_settled = self.status.status != "pending"
         self.is_retired = False
@@ -359,7 +360,7 @@ class Supervisor:
 
     async def _adopt(self, listing: Listing, *, cached: bool) -> None:
         name, always_load = self.config.name, self.config.always_load
-        listing = restricted.listing(self.config, listing)
+        listing = self.restricted.listing(listing)
         await self._shared.catalogue.put(name, listing.tools, always_load=always_load)
         if self.status.status == "disabled":  # Since the last checkpoint.
             self._shared.catalogue.remove(name)

@@ -5,16 +5,16 @@ the server `s__x`. So each rule is first read as a pattern for one server's tool
 """
 
 import functools
-import re
-from collections.abc import Collection, Iterator
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Collection, Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import attrs
 
 from .._errors import ConfigError
 from .._tools.info import ToolInfo
-from .._tools.names import could_belong_to, prefixes_of
+from .._tools.names import could_belong_to, legal, prefixes_of
 from .._tools.view import View
+from .meaning import Reading, explain, is_whole, local_tool_meant, readings, tools_meant
 from .patterns import RuleList, matches
 from .policy import Clause, Policy, Verdict, whole_server
 
@@ -31,13 +31,17 @@ def check_mode(mode: object) -> None:
 
 @attrs.frozen(cache_hash=True)
 class Denials(Clause):
-    """Hides each tool that a rule names. A local tool is hidden only by its exact name."""
+    """Hides each tool that a rule names, and after `interpreted` each that one plainly means."""
 
     rules: frozenset[str]
+    meant: frozenset[tuple[str, str | None]] = frozenset()  # A server, and a tool or all of it.
 
     def judge(self, tool: ToolInfo) -> Verdict:
         if not tool.server:
-            return Verdict.HIDE if tool.name in self.rules else Verdict.ALLOW
+            is_named = tool.name in self.rules or tool.name in _local_tools(self.rules)
+            return Verdict.HIDE if is_named else Verdict.ALLOW
+        if (tool.server, tool.tool) in self.meant or (tool.server, None) in self.meant:
+            return Verdict.HIDE
         if tool.name in self.rules or any(matches(r, tool.name) for r in _spanning(self.rules)):
             return Verdict.HIDE
         return _denials_for(self.rules, tool.server).judge(tool)
@@ -97,16 +101,99 @@ class Allowances(Clause):
             raise ConfigError(f"allowed_tools: {problem}")
 
 
-def doubts(policy: Policy, tools: View, servers: Collection[str]) -> Iterator[str]:
-    """A warning for each rule in `policy` that does not do what it seems meant to."""
+class Listed(NamedTuple):
+    """What a denial is compared with."""
+
+    tools: View
+    servers: frozenset[str]
+    # The tools of each server that a config file took away. A rule that names one is still exact.
+    taken_away: Mapping[str, frozenset[str]]
+
+
+def has_denials(policy: Policy) -> bool:
+    return any(isinstance(clause, Denials) and clause.rules for clause in policy.clauses)
+
+
+def interpreted(policy: Policy, listed: Listed) -> Policy:
+    """`policy`, in which a denial that matches none of `listed` hides what it plainly means."""
+
+    def interpret(denials: Denials) -> Denials:
+        meant = frozenset(
+            (server, tool)
+            for rule in denials.rules
+            for server, tools in _taken_for(rule, listed).items()
+            for tool in ([None] if tools is None else tools)
+        )
+        return attrs.evolve(denials, meant=meant) if meant else denials
+
+    return Policy(tuple(interpret(c) if isinstance(c, Denials) else c for c in policy.clauses))
+
+
+def doubts(policy: Policy, listed: Listed) -> Iterator[str]:
+    """A warning for each rule in `policy` that does not do just what it says."""
     for clause in policy.clauses:
         if isinstance(clause, Allowances):
-            for problem in clause.problems(servers).values():
+            for problem in clause.problems(listed.servers).values():
                 yield f"allowed_tools: {problem}. Until then it allows nothing"
         elif isinstance(clause, Denials):
             for rule in sorted(clause.rules):
-                if _is_misspelt(rule, tools, servers):
-                    yield f"disallowed_tools: {rule!r} matches no tool, so it denies nothing"
+                yield from (f"disallowed_tools: {doubt}" for doubt in _doubts_of(rule, listed))
+
+
+def _doubts_of(rule: str, listed: Listed) -> Iterator[str]:
+    if (local := local_tool_meant(rule)) and local != rule:
+        yield f"{rule!r} is taken for the built-in tool {local!r}. Correct the rule, or remove it"
+    taken_for = _taken_for(rule, listed)
+    for server, tools in sorted(taken_for.items()):
+        if tools != ():
+            yield explain(rule, server, tools)
+    # A rule without the prefix may be for another host's own tool.
+    if rule.startswith("mcp__") and not _spans_servers(rule) and rule not in listed.tools:
+        owners = [server for server in listed.servers if _readings(rule, server)]
+        if all(server in taken_for for server in owners) and set(taken_for.values()) <= {()}:
+            yield f"{rule!r} matches no tool, so it denies nothing"
+
+
+def _taken_for(rule: str, listed: Listed) -> dict[str, tuple[str, ...] | None]:
+    """For each server where `rule` matches nothing: the tools that it means, or `None` for all."""
+    found: dict[str, tuple[str, ...] | None] = {}
+    if rule in listed.tools:
+        return found
+    for server, its in readings(rule, listed.servers).items():
+        tools = listed.tools.by_server.get(server)
+        if is_whole(its):
+            if not Denials(frozenset({rule})).hides_all_of(server):
+                found[server] = None
+        elif tools:
+            taken_away = listed.taken_away.get(server, frozenset())
+            meant = _meant_among(rule, server, its, tools.original_names, taken_away)
+            if meant is not None:
+                found[server] = meant
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _meant_among(
+    rule: str,
+    server: str,
+    its: tuple[Reading, ...],
+    offered: frozenset[str],
+    taken_away: frozenset[str],
+) -> tuple[str, ...] | None:
+    """`None` if the rule matches one of the server's tools as it is written."""
+    names = offered | taken_away
+    patterns = _readings(rule, server)
+    exact = [prefix + pattern for prefix in prefixes_of(server) for pattern in patterns]
+    if exact := exact or list(filter(_spans_servers, [rule])):
+        spelt = (p + s for n in names for s in (n, legal(n)) for p in prefixes_of(server))
+        if any(matches(pattern, name) for name in spelt for pattern in exact):
+            return None
+    return tuple(tools_meant(its, names))
+
+
+@functools.lru_cache(maxsize=1024)
+def _local_tools(rules: frozenset[str]) -> frozenset[str | None]:
+    return frozenset(map(local_tool_meant, rules))
 
 
 def _readings(rule: str, server: str) -> list[str]:
@@ -147,17 +234,3 @@ def _denials_for(rules: frozenset[str], server: str) -> Policy:
 def _allowances_for(rules: frozenset[str], server: str, otherwise: Verdict) -> RuleList:
     own = [(pattern, Verdict.ALLOW) for rule in rules for pattern in _readings(rule, server)]
     return _rule_list([("*", otherwise), *own])
-
-
-def _is_misspelt(rule: str, tools: View, servers: Collection[str]) -> bool:
-    if not rule.startswith("mcp__"):  # Rules such as "Bash" come from other hosts.
-        return any(rule in its.by_original_name for its in tools.by_server.values())
-    if _spans_servers(rule) or rule in tools:
-        return False
-    for server in servers:
-        for pattern in _readings(rule, server):
-            its = tools.by_server.get(server)
-            line = ".*".join(map(re.escape, pattern.split("*")))
-            if not its or re.search(f"\n{line}\n", its.spellings):
-                return False
-    return True

@@ -7,7 +7,7 @@ which stands for a server's resources and prompts.
 
 import abc
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 
@@ -48,6 +48,19 @@ class Clause(abc.ABC):
     def among(self, servers: Collection[str]) -> "Clause":
         """The clause as it reads on a host that has these servers."""
         return self
+
+    def for_tools(self, tools: Sequence[ToolInfo]) -> "Clause":
+        """A config file's clause as it reads for a server that lists these tools."""
+        return self
+
+    def warnings(self, tools: Sequence[ToolInfo]) -> Iterator[str]:
+        """What the author of a config file should hear, if its server lists these tools."""
+        return iter(())
+
+    @property
+    def reason(self) -> str | None:
+        """What to tell a caller of a tool that it hides, in place of "there is no such tool"."""
+        return None
 
 
 @attrs.frozen(cache_hash=True)

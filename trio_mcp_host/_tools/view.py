@@ -13,7 +13,6 @@ import attrs
 import trio
 
 from .info import ToolInfo
-from .names import spellings
 
 _MAX_FILTERS = 64
 _TOOLS_PER_CHECKPOINT = 128
@@ -31,10 +30,8 @@ class ToolList(tuple[ToolInfo, ...]):
         return {tool.tool: tool for tool in self}
 
     @functools.cached_property
-    def spellings(self) -> str:
-        """Each way in which a rule may name a tool after its server, between line breaks."""
-        found = (spelling for tool in self for spelling in spellings(tool))
-        return "\n".join(["", *found, ""])
+    def original_names(self) -> frozenset[str]:
+        return frozenset(self.by_original_name)
 
     @functools.cached_property
     def always_loaded(self) -> tuple[ToolInfo, ...]:

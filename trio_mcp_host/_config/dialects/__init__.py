@@ -5,6 +5,6 @@ Every module is applied to every file. A module has those of these members that 
 
 - `translate(entry, fields)` rewrites the host's keys in one entry as ours, in place.
 - `FILE_KEYS` are the keys around the entries that can restrict a server.
-- `turns_off(server, document, fields)` says whether those keys forbid a server to start.
+- `turns_off(server, servers, document, fields)` says whether those keys forbid it to start.
 - `rules(server, document, fields)` gives what those keys say about a server's tools.
 """

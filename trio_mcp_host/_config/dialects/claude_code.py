@@ -1,14 +1,19 @@
-"""Claude Code: its lists of allowed and denied servers, and its permission rules."""
+"""Claude Code: its lists of allowed and denied servers, its permission rules and its hooks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
+
+from ... import _hooks
+from ..._policy.meaning import LOCAL_TOOLS, without_arguments
 from ..._policy.patterns import RuleList, folded, matches
-from ..._policy.policy import Verdict
+from ..._policy.policy import Clause, Verdict, whole_server
+from ..._tools.info import ToolInfo
 from ..read.expand import expand
 from ..read.fields import BadEntry, Fields
-from ..read.restrictions import is_among, names, prefixes, section, without_arguments
+from ..read.restrictions import is_among, names, prefixes, section
 from ..servers import ServerConfig
 
 _DISABLING_KEYS = ("disabledMcpServers", "disabledMcpjsonServers")
@@ -25,14 +30,83 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
         (f"{rule}__*" if folded(rule) in bare else rule, verdict)
         for listed, verdict in ((asked, Verdict.CONFIRM), (denied, Verdict.HIDE))
         for rule in map(without_arguments, listed)
-        if folded(rule).startswith(("mcp", "*"))
     )
     return RuleList(found, prefixes(server, "mcp__{}__"), covers_server=True)
 
 
-def turns_off(server: ServerConfig, document: Mapping[str, Any], fields: Fields) -> bool:
+def denied_local_tools(document: Mapping[str, Any], fields: Fields) -> frozenset[str]:
+    return LOCAL_TOOLS.intersection(names(section(document, "permissions", fields), "deny", fields))
+
+
+@attrs.frozen
+class HookNotRun(Clause):
+    """A `PreToolUse` hook in a settings file. It might block a call, and this host cannot run it.
+
+    A matcher that says `mcp` was written to guard servers' tools, so those tools are denied. Any
+    other matcher, such as one for everything, denies nothing.
+    """
+
+    matcher: str
+    origin: str
+
+    @property
+    def denies(self) -> bool:
+        return "mcp" in self.matcher.lower()
+
+    @property
+    def is_for_everything(self) -> bool:
+        return not self.denies and _hooks.matches(self.matcher, ["mcp__0__0"])
+
+    @property
+    def reason(self) -> str:
+        return (
+            f"{self.origin} has a PreToolUse hook for {self.matcher or '*'!r}, which this host "
+            "does not run. Give the check in the option hooks, and leave that file's scope out of "
+            "setting_sources"
+        )
+
+    def judge(self, tool: ToolInfo) -> Verdict:
+        return Verdict.HIDE if self.denies and tool.tool and self._picks(tool) else Verdict.ALLOW
+
+    def warnings(self, tools: Sequence[ToolInfo]) -> Iterator[str]:
+        if picked := [tool.name for tool in tools if self._picks(tool)]:
+            more = f" and {len(picked) - 1} more" if picked[1:] else ""
+            outcome = "denied" if self.denies else "not checked"
+            yield f"Calls of {picked[0][:200]}{more} are {outcome}. {self.reason}"
+
+    def _picks(self, tool: ToolInfo) -> bool:
+        return _hooks.matches(self.matcher, [tool.name, whole_server(tool.server).name])
+
+
+def hooks_not_run(document: Mapping[str, Any], fields: Fields) -> Iterator[HookNotRun]:
+    if document.get("disableAllHooks") is True:
+        return
+    for item in fields.items(
+        "hooks.PreToolUse", section(document, "hooks", fields).get("PreToolUse")
+    ):
+        group = fields.table("each item of hooks.PreToolUse", item)
+        hooks = [fields.table("each hook", h) for h in fields.items("hooks", group.get("hooks"))]
+        # A hook that runs in the background cannot block a call.
+        if any(hook.get("async") is not True for hook in hooks):
+            matcher = fields.literal("a hook's matcher", group.get("matcher", "")).strip()
+            try:
+                _hooks.matches(matcher, [""])
+            except re.error as error:
+                if "mcp" not in matcher.lower():
+                    continue
+                raise BadEntry(
+                    f"the matcher {matcher!r} is not a regular expression ({error}). Correct it."
+                ) from None
+            yield HookNotRun(matcher, fields.where)
+
+
+def turns_off(
+    server: ServerConfig, servers: Collection[str], document: Mapping[str, Any], fields: Fields
+) -> bool:
     disabled = [name for key in _DISABLING_KEYS for name in names(document, key, fields)]
-    return is_among(server.name, disabled) or not _passes_lists(server, document, fields)
+    return is_among(server.name, disabled, servers, fields) or not _passes_lists(
+        server, document, fields
+    )
 
 
 def _passes_lists(server: ServerConfig, document: Mapping[str, Any], fields: Fields) -> bool:
@@ -58,7 +132,7 @@ def _passes_lists(server: ServerConfig, document: Mapping[str, Any], fields: Fie
 
     if "deniedMcpServers" in document and any(describes(*i) for i in items("deniedMcpServers")):
         return False
-    if "allowedMcpServers" not in document:
+    if "allowedMcpServers" not in document or server.type == "sdk":
         return True
     # Any server can take any name, so names count only if the list has no URL or command.
     allowed = items("allowedMcpServers")

@@ -1,6 +1,6 @@
 """Gemini CLI. In an entry, its `includeTools` and `excludeTools` are the same as ours."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..._policy.patterns import RuleList
@@ -21,12 +21,14 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
     return RuleList(found, prefixes(server, "", "{}__", "mcp_{}_", "mcp__{}__"))
 
 
-def turns_off(server: ServerConfig, document: Mapping[str, Any], fields: Fields) -> bool:
+def turns_off(
+    server: ServerConfig, servers: Collection[str], document: Mapping[str, Any], fields: Fields
+) -> bool:
     # Objects under `mcp` are opencode's servers, and one may be named "excluded".
     mcp = {k: v for k, v in section(document, "mcp", fields).items() if not isinstance(v, Mapping)}
     refused = names(document, "excludeMCPServers", fields) + names(mcp, "excluded", fields, "mcp.")
     # An empty list of allowed servers is the same as no list.
-    return is_among(server.name, refused) or any(
+    return is_among(server.name, refused, servers, fields) or any(
         (allowed := names(table, key, fields)) and server.name not in allowed
         for table, key in ((mcp, "allowed"), (document, "allowMCPServers"))
     )

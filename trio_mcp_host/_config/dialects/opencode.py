@@ -11,7 +11,14 @@ from ..read.fields import BadEntry, Fields, put, rename
 from ..read.files import FileObject, is_entry, member
 from ..read.restrictions import prefixes, section
 
-FILE_KEYS = ("tools", "permission", "permissions")
+FILE_KEYS = ("tools", "permission", "permissions", "agent", "default_agent")
+
+# A rule for one of opencode's own tools says nothing about a server's tool of that name.
+_OWN_TOOLS = frozenset(
+    "apply_patch bash codesearch doom_loop edit external_directory glob grep list lsp multiedit "
+    "patch question read shell skill subagent task todoread todowrite webfetch websearch "
+    "write".split()
+)
 
 _EFFECTS = {"allow": Verdict.ALLOW, "ask": Verdict.CONFIRM, "deny": Verdict.HIDE}
 _OAUTH_ALIASES = {
@@ -77,6 +84,12 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
         entry["oauth"] = oauth
 
 
+def agent_rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
+    """The rules of the agent that opencode starts with. Its other agents never run here."""
+    name = fields.literal("default_agent", document.get("default_agent", "build"))
+    return rules(server, section(section(document, "agent", fields), name, fields), fields)
+
+
 def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
     """The rules in `tools`, `permission` and `permissions`, from the oldest form to the newest."""
     written: list[tuple[object, object]] = [
@@ -99,4 +112,7 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
             if not isinstance(effect, str) or effect not in _EFFECTS:
                 raise BadEntry('each permission must be "allow", "ask" or "deny".')
             found.append((fields.literal("each permission", action), _EFFECTS[effect]))
-    return RuleList(tuple(found), prefixes(server, "{}_"), covers_server=True)
+    found = [
+        rule for rule in found if rule[0] not in _OWN_TOOLS or rule[0].startswith(f"{server}_")
+    ]
+    return RuleList(tuple(found), prefixes(server, "{}_"), covers_server=True, question_mark=True)

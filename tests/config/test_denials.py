@@ -1,0 +1,219 @@
+"""A denial denies what it plainly means, wherever it is written."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.config.test_entries import from_file
+from tests.config.test_files import load, load_file, servers, write
+from tests.config.test_other_hosts import offered
+from tests.gateway.clients import connect, serving
+from tests.support.agents import constant, converse
+from trio_mcp_host import AgentOptions, CallError, HostOptions, open_gateway, open_host
+from trio_mcp_host._host.restricted import Restricted
+from trio_mcp_host.testing import FakeServer, tool_call
+
+LAYOUT = {"db": ["drop_table", "drop_view", "read", "bash"], "db2": ["drop_view", "drop_views"]}
+EVERY = [f"mcp__{server}__{tool}" for server, tools in LAYOUT.items() for tool in tools]
+DROP = ["mcp__db__drop_table"]
+SLIPS = [
+    "drop_table",
+    "mcp__db__Drop_Table",
+    "mcp__db_drop_table",
+    "mcp__db__drop_tables",
+    "mcp__db__drop_table(*)",
+    "drop-table",
+    "dropTable",
+    "mcp__DB__drop_tabel",
+    "db.drop_table",
+    "mcp:db:drop_table",
+    "mcp__db__drop-t*",
+    "Bash, mcp__db__drop_table",
+]
+CASES = [
+    *((rule, DROP) for rule in SLIPS),
+    ("mcp__DB", EVERY[:4]),
+    ("mcp__db__.*", EVERY[:4]),
+    ("mcp__db2__drop_views", ["mcp__db2__drop_views"]),
+    ("mcp__db__drop_view", ["mcp__db__drop_view"]),
+    ("drop_view", ["mcp__db__drop_view", "mcp__db2__drop_view"]),
+    *((rule, []) for rule in ("Bash", "Read(./.env)", "mcp__db3__drop_table", "mcp__db_drop__*")),
+]
+
+
+def fakes():
+    return {name: FakeServer(list(map(constant, tools))) for name, tools in LAYOUT.items()}
+
+
+def settings(content, scope="project"):
+    write(Path(os.environ["HOME"] if scope == "user" else ".", ".claude/settings.json"), content)
+
+
+async def not_run(**options):
+    started = fakes()
+    calls = [tool_call(name) for name in EVERY]
+    await converse(calls, mcp_servers=started, permission_mode="bypassPermissions", **options)
+    ran = [f"mcp__{name}__{tool}" for name, server in started.items() for tool, _ in server.calls]
+    return [name for name in EVERY if name not in ran]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(("rule", "denied"), CASES)
+async def test_disallowed_tools(autojump_clock, caplog, rule, denied, lazy):
+    assert await not_run(disallowed_tools=[rule], lazy=lazy) == denied
+    if denied == DROP:
+        assert caplog.text.count("taken for 'drop_table' of server 'db'") == 1
+
+
+@pytest.mark.parametrize(("rule", "denied"), CASES)
+async def test_settings_restrict_servers_from_code(autojump_clock, rule, denied):
+    settings({"permissions": {"deny": [rule]}})
+    async with open_host(HostOptions(mcp_servers=fakes())) as host:
+        assert [name for name in EVERY if name not in host.tools] == denied
+
+
+@pytest.mark.parametrize("rule", SLIPS)
+@pytest.mark.parametrize("on_host", [False, True])
+async def test_the_gateway(autojump_clock, rule, on_host):
+    options = AgentOptions(mcp_servers=fakes(), disallowed_tools=[rule] * on_host)
+    async with (
+        open_host(options) as host,
+        open_gateway(host, disallowed_tools=[rule] * (not on_host)) as gateway,
+        connect(gateway) as client,
+    ):
+        assert "error" in await client.reply("tools/call", name="db__drop_table")
+        assert "result" in await client.reply("tools/call", name="db__drop_view")
+
+
+@pytest.mark.parametrize("rule", SLIPS)
+async def test_allow_rules_stay_exact(autojump_clock, rule):
+    db = fakes()["db"]
+    await converse(tool_call(DROP[0]), mcp_servers={"db": db}, allowed_tools=[rule])
+    assert db.calls == []
+
+
+@pytest.mark.parametrize("key", ["excludeTools", "disabledTools", "disabled_tools"])
+@pytest.mark.parametrize("rule", ["drop-table", "drop_tables", "mcp__s_drop_table", "dropTable"])
+def test_an_entrys_denial_is_read_against_each_list(caplog, key, rule):
+    restricted = Restricted(from_file({"command": "x", key: [rule]}))
+
+    def left(*names):
+        return [tool["name"] for tool in restricted.tools([{"name": name} for name in names])]
+
+    assert left("read") == left("read", "drop_table") == left("read", "drop_table") == ["read"]
+    assert caplog.text.count("taken for 'drop_table'") == 1
+    assert left("drop_table", rule) == ["drop_table"]
+
+
+async def test_a_denial_follows_a_list_that_changes(autojump_clock):
+    async with (
+        serving({"db": FakeServer()}, disallowed_tools=["db__drop_tables"]) as gateway,
+        connect(gateway) as client,
+    ):
+        assert "db__echo" in await client.tool_names()
+        await gateway.host.remove_server("db")
+        await gateway.host.add_server("db", FakeServer([constant("drop_table"), constant("a")]))
+        assert await client.tool_names() == ["db__a"]
+
+
+async def test_a_denial_of_a_tool_that_a_file_took_away_stays_exact(autojump_clock):
+    rule = "mcp__db2__drop_views"
+    settings({"permissions": {"deny": [rule]}})
+    assert await not_run(disallowed_tools=[rule], setting_sources=["project"]) == [rule]
+
+
+@pytest.mark.parametrize("scope", ["project", "user"])
+@pytest.mark.parametrize("strict", [False, True])
+async def test_settings_hold_for_added_servers_and_child_hosts(autojump_clock, scope, strict):
+    settings({"permissions": {"deny": DROP}}, scope)
+    async with open_host(HostOptions(strict_mcp_config=strict)) as host:
+        async with open_host(HostOptions(mcp_servers=fakes()), parent=host) as child:
+            assert sorted(child.tools) == sorted(EVERY[1:])
+        await host.add_server("db", fakes()["db"])
+        assert sorted(host.tools) == sorted(EVERY[1:4])
+    async with open_host(HostOptions(mcp_servers=fakes(), setting_sources=[])) as host:
+        assert DROP[0] in host.tools
+
+
+async def test_settings_deny_a_built_in_tool(autojump_clock):
+    settings({"permissions": {"deny": ["ToolSearch"]}})
+    run = await converse(mcp_servers=fakes(), setting_sources=["project"])
+    assert "ToolSearch" not in run.init["tools"]
+
+
+def test_the_users_settings_turn_a_server_off_and_load_none():
+    write(Path(os.environ["HOME"], ".claude.json"), servers("x", ["own"]))
+    write(".mcp.json", servers("x", ["my_db", "b"]))
+    settings({"disabledMcpjsonServers": ["my-db"]}, "user")
+    assert {name: s.disabled for name, s in load().items()} == {"my_db": True, "b": False}
+
+
+@pytest.mark.parametrize(
+    ("matcher", "hook", "denied", "warning"),
+    [
+        ("Bash|mcp__db__drop_table", {}, DROP, "are denied"),
+        ("mcp__db__drop_t.*", {"type": "http"}, DROP, "are denied"),
+        ("mcp__db", {}, EVERY[:4], "are denied"),
+        *((matcher, {}, [], "not checked") for matcher in (None, "", "*", ".*", ".*table")),
+        ("Bash", {}, [], None),
+        ("mcp__.*", {"async": True}, [], None),
+    ],
+)
+async def test_a_hook_that_is_not_run(autojump_clock, caplog, matcher, hook, denied, warning):
+    hooks = [{"type": "command", "command": "check.sh", **hook}]
+    settings({"hooks": {"PreToolUse": [{"matcher": matcher, "hooks": hooks}]}})
+    async with open_host(HostOptions(mcp_servers=fakes())) as host:
+        assert [name for name in EVERY if name not in host.tools] == denied
+        for name in denied:
+            with pytest.raises(CallError, match=r"settings.json has a PreToolUse hook"):
+                await host.call_tool(name)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("keys", "left"),
+    [
+        ({"permission": {"s_writ?": "deny", "s_rea?": "ask"}}, "read? read_all files.delete"),
+        ({"permission": {"s_*": "deny", "s_rea?": "allow", "s_Write": "allow"}}, "read"),
+        ({"permission": {"s_read-all": "deny", "read": "deny"}}, "read write files.delete"),
+        ({"agent": {"build": {"tools": {"s_r*": False}}}}, "write files.delete"),
+        ({"agent": {"plan": {"tools": {"s_r*": False}}}}, "read read_all write files.delete"),
+    ],
+    ids=str,
+)
+def test_opencodes_rules(keys, left):
+    assert offered(load_file(servers("x", "s") | keys)["s"]) == left
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"isolation": {"image": "python"}},
+        {"network": "none"},
+        {"network": False},
+        {"permissions": "none"},
+        {"allowed-hosts": ["example.com"]},
+        {"_extensions": {"tools": {"allow": ["read"]}}},
+        {"security": {"rules": [{"deny": ["write"]}]}},
+        {"options": {"read_only": True}},
+    ],
+    ids=str,
+)
+def test_a_restriction_at_any_depth_is_refused(extra):
+    assert "looks like a restriction" in from_file({"command": "x", **extra}).error
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"isolation": {"enabled": False, "network_mode": "none"}},
+        {"network": "host"},
+        {"quarantined": False},
+        {"env": {"READ_ONLY": "1", "NETWORK": "none"}},
+    ],
+    ids=str,
+)
+def test_what_restricts_nothing_is_not_refused(extra):
+    server = from_file({"command": "x", **extra})
+    assert (server.error, server.disabled) == (None, False)

@@ -1,0 +1,154 @@
+"""What a rule that restricts plainly means, when it matches no tool as it is written.
+
+The rule is first divided into a server's name and a pattern for that server's tools. This needs
+only the servers' names. The pattern is then compared with one server's list, so the answer never
+depends on which other servers have connected. Rules that allow are never read this way.
+"""
+
+import fnmatch
+import functools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from .._tools.names import legal
+
+LOCAL_TOOLS = frozenset(
+    "ToolSearch ListMcpResourcesTool ReadMcpResourceTool ReadToolOutput StructuredOutput".split()
+)
+# A rule for one of Claude Code's own tools says nothing about a server's tool of a similar name.
+_CLAUDE_CODE_TOOLS = frozenset(
+    "Agent AskUserQuestion Bash BashOutput CronCreate CronDelete CronList Edit EnterPlanMode "
+    "EnterWorktree ExitPlanMode ExitWorktree Glob Grep KillBash KillShell LS LSP Monitor MultiEdit "
+    "NotebookEdit NotebookRead PowerShell Read SendMessage Skill SlashCommand Task TaskCreate "
+    "TaskGet TaskList TaskOutput TaskStop TaskUpdate TodoRead TodoWrite WebFetch WebSearch "
+    "Workflow Write".split()
+)
+_MCP_PREFIX = re.compile(r"mcp[-_:./]+", re.IGNORECASE)
+_WORD_BREAK = re.compile(r"(?:[^\w*?]|_)+|(?<=[a-z0-9])(?=[A-Z])")
+_MAX_NAMES_SHOWN = 5
+
+
+class Reading(NamedTuple):
+    """One way to read a rule as a pattern for a server's tools. `*` is the whole server."""
+
+    pattern: str
+    names_server: bool  # If not, the rule is a tool's name alone, and holds for every server.
+    is_literal: bool = False  # Whether only a tool of exactly this name is meant.
+
+
+def without_arguments(rule: str) -> str:
+    """A rule for some calls, such as `read(path)`, is taken to be for all of the tool's."""
+    return rule.partition("(")[0].strip()
+
+
+def local_tool_meant(rule: str) -> str | None:
+    name = without_arguments(rule)
+    return next((tool for tool in LOCAL_TOOLS if is_same_name(name, tool)), None)
+
+
+def is_same_name(one: str, other: str) -> bool:
+    """Whether two names differ at most in case and in what stands between their words."""
+    return "".join(_words(one)) == "".join(_words(other)) != ""
+
+
+@functools.lru_cache(maxsize=1024)
+def readings(rule: str, servers: frozenset[str]) -> dict[str, tuple[Reading, ...]]:
+    """How `rule` can be read for each of `servers` that it may be about."""
+    found: dict[str, tuple[Reading, ...]] = {}
+    # A command line takes several rules with commas between them, and people write that here too.
+    for part in filter(None, map(without_arguments, re.sub(r"\(.*?\)", "", rule).split(","))):
+        for server, reading in _read(part, servers):
+            found[server] = (*found.get(server, ()), reading)
+    return found
+
+
+def _read(rule: str, servers: frozenset[str]) -> list[tuple[str, Reading]]:
+    if rule in LOCAL_TOOLS:
+        return []
+    if rule in _CLAUDE_CODE_TOOLS:
+        return [(server, Reading(rule, False, is_literal=True)) for server in servers]
+    prefix = _MCP_PREFIX.match(rule)
+    body = rule[prefix.end() :] if prefix else rule
+    is_divided = "__" in body
+    cuts = [
+        (text[: gap.start()], text[gap.end() :] or "*")
+        for text in {rule, body}  # A server's own name may begin with "mcp-".
+        for gap in re.finditer(r"__|$" if is_divided else r"[-_:./ ]+|$", text)
+    ]
+    is_formal = bool(prefix) or is_divided  # The rule has a place for a server's name.
+    formal = [cut for cut in cuts if is_divided or (is_formal and cut[0] == body)]
+
+    def named(server: str, head: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, head) for name in (server, legal(server)))
+
+    def misspelt(server: str, head: str) -> bool:
+        return len(server) > 4 and _is_slip(_words(head), _words(server))
+
+    for among, fits in ((formal, named), (cuts, is_same_name), (formal, misspelt)):
+        found = [(s, Reading(tail, True)) for head, tail in among for s in servers if fits(s, head)]
+        if found:
+            break
+    if is_divided or (found and fits is named):
+        return found
+    return found + [(s, Reading(name, False)) for name in {rule, body} for s in servers]
+
+
+def is_whole(its: Iterable[Reading]) -> bool:
+    return any(reading.names_server and reading.pattern in ("*", ".*") for reading in its)
+
+
+def tools_meant(its: Collection[Reading], tools: Collection[str]) -> list[str]:
+    """The tools that fit best: by the same name, else in another style, else with one slip."""
+    if same := [reading.pattern for reading in its if reading.pattern in tools]:
+        return sorted(set(same))
+    patterns = [_words(r.pattern.replace(".*", "*")) for r in its if not r.is_literal]
+    listed = [(tool, _words(tool)) for tool in tools] if patterns else []
+    for fits in (_has_same_words, _is_slip):
+        if found := [tool for tool, words in listed if any(fits(p, words) for p in patterns)]:
+            return sorted(found)
+    return []
+
+
+def explain(rule: str, server: str, tools: Collection[str] | None) -> str:
+    """The warning for a rule that was taken for `tools`, or with `None` for the whole server."""
+    meant = "all"
+    if tools is not None:
+        meant = ", ".join(repr(tool[:100]) for tool in sorted(tools)[:_MAX_NAMES_SHOWN])
+        if (more := len(tools) - _MAX_NAMES_SHOWN) > 0:
+            meant += f" and {more} more"
+    return (
+        f"{rule!r} matches no tool as it is written, so it is taken for {meant} of server "
+        f"{server!r}. Correct the rule, or remove it"
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _words(name: str) -> tuple[str, ...]:
+    words = _WORD_BREAK.split(unicodedata.normalize("NFKC", name))
+    return tuple(word.casefold() for word in words if word)
+
+
+def _has_same_words(pattern: tuple[str, ...], words: tuple[str, ...]) -> bool:
+    return "".join(pattern) == "".join(words) or fnmatch.fnmatchcase(
+        "_".join(words), "_".join(pattern)
+    )
+
+
+def _is_slip(written: tuple[str, ...], words: tuple[str, ...]) -> bool:
+    """Whether one word differs: by a plural, two swapped letters, or one letter of a long word."""
+    if len(written) != len(words):
+        return False
+    differing = [pair for pair in zip(written, words, strict=True) if pair[0] != pair[1]]
+    # A number tells `v1` from `v2`, and is no slip.
+    if len(differing) != 1 or not all(word.isalpha() for word in differing[0]):
+        return False
+    short, long = sorted(differing[0], key=len)
+    if long in (short + "s", short + "es", short[:-1] + "ies"):
+        return True
+    at = next((i for i, letter in enumerate(short) if letter != long[i]), len(short))
+    if len(short) < len(long):
+        return len(long) > 3 and short[at:] == long[at + 1 :]
+    swapped = short[:at] + short[at : at + 2][::-1] + short[at + 2 :]
+    return swapped == long or (len(long) > 4 and short[at + 1 :] == long[at + 1 :])
