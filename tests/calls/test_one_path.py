@@ -129,11 +129,12 @@ def denied_by_a_file(tmp_path, monkeypatch):
         (tmp_path / ".claude").mkdir()
         (tmp_path / ".claude/settings.json").write_text(json.dumps({"permissions": rule}))
         (tmp_path / ".mcp.json").write_text('{"mcpServers": {"db": {"command": "db"}}}')
-        load = sources.load_servers
-        monkeypatch.setattr(
-            "trio_mcp_host._facade.host.load_servers",
-            lambda *given: [attrs.evolve(config, instance=bank) for config in load(*given)],
-        )
+
+        def load(*given):
+            loaded = sources.load_servers(*given)
+            return loaded._replace(servers=[attrs.evolve(c, instance=bank) for c in loaded.servers])
+
+        monkeypatch.setattr("trio_mcp_host._facade.host.load_servers", load)
         async with open_host(HostOptions(cwd=tmp_path)) as host:
             await host.wait_ready("db")
             yield host

@@ -24,7 +24,7 @@ URL = "https://example.com/mcp"
 
 def from_file(entry, **env):
     options = HostOptions(mcp_servers=json.dumps({"mcpServers": {"s": entry}}), env=env)
-    [server] = load_servers(options, read_settings(options))
+    [server] = load_servers(options, read_settings(options)).servers
     return server
 
 

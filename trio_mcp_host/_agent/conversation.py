@@ -58,13 +58,15 @@ async def open_conversation(
         model = await models.get(options.model)
         fallback = await models.get(options.fallback_model) if options.fallback_model else None
         compact_model = await models.get(options.compact_model) if options.compact_model else None
-        configs = await read_servers(options, settings) if opens_host else []
+        loaded = await read_servers(options, settings) if opens_host else None
+        configs = loaded.servers if loaded else []
         servers = {*(host.servers if host else ()), *(config.name for config in configs)}
         Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
         journal = await open_journal(options, settings.cwd, models.ledger)
-        if host is None or opens_host:
-            opening = open_fleet(options, settings, configs, host._fleet if host else None)
+        if loaded:
+            opening = open_fleet(options, settings, loaded, host._fleet if host else None)
             host = Host(await stack.enter_async_context(opening))
+        assert host
         conversation = Conversation(
             host, options, settings, models, model, fallback, compact_model, journal, output_format
         )

@@ -48,7 +48,9 @@ class Sources:
 
         return {
             "mcp_servers": Path(self.config) if self.config else {},
-            "setting_sources": self._scopes,
+            # Without --scope, all of Claude Code's settings restrict the servers.
+            "setting_sources": self._scopes if self.scopes else None,
+            "strict_mcp_config": not self._scopes,
             "approve_project": Consent(terminal),
             "stderr": show_stderr if self.verbose else None,
             # Whatever the command, since some servers list other tools to a client that can ask.

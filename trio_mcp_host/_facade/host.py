@@ -76,10 +76,10 @@ async def read_servers(options: HostOptions, settings: Settings) -> Loaded:
         if not any(isinstance(entry, Mapping) and "envFile" in entry for entry in entries.values()):
             await trio.lowlevel.checkpoint()
             return load_servers(options, settings)
-    configs = await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
+    loaded = await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
     if options.approve_project is None:
-        return configs
-    return await keep_approved(configs, options.approve_project)
+        return loaded
+    return loaded._replace(servers=await keep_approved(loaded.servers, options.approve_project))
 
 
 class Host:

@@ -60,7 +60,7 @@ def refuse_unknown_restrictions(table: Mapping[str, Any]) -> None:
         if _is_restriction(re.sub(r"[-_]", "", key), value):
             raise BadEntry(
                 f"{path[:200]!r} looks like a restriction, which this host cannot follow. Remove "
-                "it to run the server without it. To choose tools, use includeTools or excludeTools."
+                "it to run the server unrestricted. includeTools and excludeTools choose tools."
             )
         if id(value) in seen:
             continue
