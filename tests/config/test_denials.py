@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.config.test_other_hosts import offered
 from tests.gateway.clients import connect, serving
 from tests.support.agents import constant, converse
 from trio_mcp_host import AgentOptions, CallError, HostOptions, open_gateway, open_host
+from trio_mcp_host._cli.sources import Sources
 from trio_mcp_host._host.restricted import Restricted
 from trio_mcp_host.testing import FakeServer, tool_call
 
@@ -38,7 +40,7 @@ CASES = [
     ("mcp__db2__drop_views", ["mcp__db2__drop_views"]),
     ("mcp__db__drop_view", ["mcp__db__drop_view"]),
     ("drop_view", ["mcp__db__drop_view", "mcp__db2__drop_view"]),
-    *((rule, []) for rule in ("Bash", "Read(./.env)", "mcp__db3__drop_table", "mcp__db_drop__*")),
+    *((rule, []) for rule in ("Bash", "Read(./a(b)/*)", "mcp__db3__drop_table", "mcp__db_drop__*")),
 ]
 
 
@@ -217,3 +219,11 @@ def test_a_restriction_at_any_depth_is_refused(extra):
 def test_what_restricts_nothing_is_not_refused(extra):
     server = from_file({"command": "x", **extra})
     assert (server.error, server.disabled) == (None, False)
+
+
+@pytest.mark.parametrize("config", [None, ".mcp.json"])
+def test_the_command_line_follows_the_users_settings(config):
+    write(".mcp.json", servers("x", "s"))
+    settings({"permissions": {"deny": ["mcp__s__read*"]}}, "user")
+    options = Sources(config=config).options(Mock(can_ask=False))
+    assert offered(load(**options)["s"]) == "write files.delete"

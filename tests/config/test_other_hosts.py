@@ -376,7 +376,7 @@ def test_the_personal_files_restrict():
     assert sorted(server.name for server in loaded if server.disabled) == ["a", "c", "d"]
 
 
-@pytest.mark.parametrize("content", ["{", json.dumps({"disabledMcpjsonServers": "a"})])
+@pytest.mark.parametrize("content", ["{", json.dumps({"disabledMcpServers": "a"})])
 def test_restrictions_that_cannot_be_read_stop_every_server(content):
     write(".mcp.json", servers("x", "a"))
     write(".claude/settings.json", content)

@@ -25,7 +25,7 @@ _CLAUDE_CODE_TOOLS = frozenset(
     "TaskGet TaskList TaskOutput TaskStop TaskUpdate TodoRead TodoWrite WebFetch WebSearch "
     "Workflow Write".split()
 )
-_MCP_PREFIX = re.compile(r"mcp[-_:./]+", re.IGNORECASE)
+_MCP_PREFIX = re.compile(r"^mcp[-_:./]+", re.IGNORECASE)
 _WORD_BREAK = re.compile(r"(?:[^\w*?]|_)+|(?<=[a-z0-9])(?=[A-Z])")
 _MAX_NAMES_SHOWN = 5
 
@@ -57,8 +57,10 @@ def is_same_name(one: str, other: str) -> bool:
 def readings(rule: str, servers: frozenset[str]) -> dict[str, tuple[Reading, ...]]:
     """How `rule` can be read for each of `servers` that it may be about."""
     found: dict[str, tuple[Reading, ...]] = {}
+    while (shorter := re.sub(r"\([^()]*\)", "", rule)) != rule:
+        rule = shorter
     # A command line takes several rules with commas between them, and people write that here too.
-    for part in filter(None, map(without_arguments, re.sub(r"\(.*?\)", "", rule).split(","))):
+    for part in filter(None, map(str.strip, without_arguments(rule).split(","))):
         for server, reading in _read(part, servers):
             found[server] = (*found.get(server, ()), reading)
     return found
@@ -74,7 +76,8 @@ def _read(rule: str, servers: frozenset[str]) -> list[tuple[str, Reading]]:
     is_divided = "__" in body
     cuts = [
         (text[: gap.start()], text[gap.end() :] or "*")
-        for text in {rule, body}  # A server's own name may begin with "mcp-".
+        # A server's own name may begin with "mcp-", and the gateway adds a prefix of its own.
+        for text in {rule, body, _MCP_PREFIX.sub("", body)}
         for gap in re.finditer(r"__|$" if is_divided else r"[-_:./ ]+|$", text)
     ]
     is_formal = bool(prefix) or is_divided  # The rule has a place for a server's name.
