@@ -122,7 +122,7 @@ def test_what_may_surprise_is_a_warning(extra, message, caplog):
     [
         ({}, "needs a command"),
         ({"command": " "}, "command is empty"),
-        ({"command": {"path": "x"}}, "command must be a string"),
+        ({"command": {"program": "x"}}, "command must be a string"),
         ({"command": "x 'y"}, "never closed"),
         ({"command": "cd d && x"}, "no shell"),
         ({"command": "KEY=hunter2 x"}, "no shell"),

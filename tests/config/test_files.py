@@ -85,7 +85,7 @@ def test_numbers_reach_the_server_as_written():
         ("{\u00a0}", "NO-BREAK SPACE"),
         ('{\n"é": "hunter2"}'.encode("cp1252"), "line 2, column 2: this is not UTF-8"),
         ("[]", "must hold an object"),
-        ('{"mcpServers": [{"name": "a"}]}', "'mcpServers' must be an object"),
+        ('{"mcpServers": "a"}', "'mcpServers' must be an object"),
         ('{"mcpServers": {}, "mcpServers": {}}', "'mcpServers' twice"),
         ('{"command": "x"}', "no name"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),

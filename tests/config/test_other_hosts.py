@@ -384,3 +384,88 @@ def test_restrictions_that_cannot_be_read_stop_every_server(content):
     assert "settings.json" in loaded["a"].error
     assert "settings.json" in loaded["own"].error
     assert load(mcp_servers={"own": {"command": "x"}}, setting_sources=[])["own"].error is None
+
+
+@pytest.mark.parametrize(("written", "seconds"), [(60, 60), ("60", 60), (0.5, 0.5), (1000, 1)])
+def test_a_small_timeout_in_a_file_is_seconds(written, seconds, caplog):
+    server = from_file({"command": "x", "timeout": written, "startupTimeout": written})
+    assert (server.timeout, server.startup_timeout) == (seconds, seconds)
+    assert caplog.text.count("taken for seconds") == (0 if written == 1000 else 2)
+
+
+@pytest.mark.parametrize("timeout", [1800, "1800", 1_800_000])
+def test_a_zed_file(caplog, timeout):
+    entries = {
+        "new": {"command": "x", "args": ["a"], "timeout": timeout, "remote": False},
+        "old": {"command": {"path": "x", "args": ["a"], "env": None}, "settings": {}},
+        "web": {"url": URL, "enabled": False},
+        "extension": {"settings": {"key": "k"}},
+    }
+    other = {"theme": "One", "agent_servers": {"a": {"command": "agent"}}}
+    new, old, web, extension = load_file({"context_servers": entries, **other}).values()
+    assert [(s.command, s.args, s.error) for s in (new, old)] == [("x", ("a",), None)] * 2
+    assert (new.timeout, web.url, web.disabled, caplog.messages) == (1800, URL, True, [])
+    assert "only Zed can start" in extension.error
+
+
+@pytest.mark.parametrize(
+    ("agent", "left"),
+    [
+        ({"tool_permissions": {"tools": {"read": {"default": "deny"}}}}, " ".join(TOOLS)),
+        (
+            {
+                "tool_permissions": {
+                    "default": "confirm",
+                    "tools": {
+                        "mcp:s:read": {"default": "allow"},
+                        "mcp:s:write": {"default": "deny"},
+                        "mcp:s:files.delete": {"always_deny": [{"pattern": "etc"}]},
+                    },
+                }
+            },
+            "read read_all?",
+        ),
+        (
+            {"profiles": {"write": {"context_servers": {"s": {"tools": {"write": False}}}}}},
+            "read read_all files.delete",
+        ),
+        (
+            {
+                "default_profile": "mine",
+                "profiles": {"mine": {"context_servers": {"s": {"tools": {"read": True}}}}},
+            },
+            "read",
+        ),
+    ],
+)
+def test_zeds_restrictions(agent, left):
+    content = {"context_servers": {"s": {"command": "x"}}, "agent": agent}
+    assert offered(load_file(content)["s"]) == left
+
+
+def test_an_mcpproxy_file(caplog):
+    stdio = {"command": "x", "protocol": "stdio", "oauth": None, "created": "2026-01-01T00:00:00Z"}
+    oauth = {"client_id": "c", "extra_params": {"resource": URL, "audience": "a"}}
+    entries = [
+        {"name": "a", **stdio, "working_dir": "w", "enabled_tools": [], "disabled_tools": ["r*"]},
+        {"name": "b", "url": URL, "protocol": "sse", "enabled": True, "quarantined": True},
+        {"name": "c", "url": URL, "protocol": "auto", "oauth": oauth},
+        {"name": "d", **stdio, "env": {"K": "${keyring:k}"}},
+    ]
+    a, b, c, d = load_file({"listen": "127.0.0.1:8080", "mcpServers": entries}).values()
+    assert (a.error, Path(a.cwd).name, offered(a)) == (None, "w", "write files.delete")
+    assert (b.error, b.type, b.disabled) == (None, "sse", True)
+    assert (c.oauth.resource, c.oauth.authorization_params) == (URL, {"audience": "a"})
+    assert "${keyring:...}" in d.error
+    assert caplog.messages == []
+
+    entries[3] = {"name": "d", **stdio, "isolation": {"enabled": False}}
+    a, b, c, d = load_file({"docker_isolation": {"enabled": True}, "mcpServers": entries}).values()
+    assert "'docker_isolation' looks like a restriction" in a.error
+    assert (b.error, c.error, d.error) == (None, None, None)
+
+
+def test_a_list_of_servers_needs_distinct_names():
+    assert "twice" in load_file({"mcpServers": [{"name": "a", "url": URL}] * 2})["a"].error
+    with pytest.raises(ConfigError, match=r'item 1 .* "name"'):
+        load_file({"mcpServers": [{"url": URL}]})

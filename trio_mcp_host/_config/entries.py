@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from .._values import closest, is_number
-from .dialects import cline, codex, copilot, opencode
-from .read.fields import BadEntry, Fields
+from .dialects import cline, codex, copilot, mcpproxy, opencode, zed
+from .read.fields import BadEntry, Fields, as_number
 from .read.files import URL_KEYS, is_entry
 from .read.remote import read_remote
 from .read.restrictions import RESTRICTING_KEYS, is_disabled
@@ -36,7 +36,7 @@ _TYPES: dict[str, ServerType] = {
     "websocket": "ws",
     "sdk": "sdk",
 }
-_TYPE_KEYS = ("type", "transport", "transportType")
+_TYPE_KEYS = ("type", "transport", "transportType", "protocol")
 _COMMON_KEYS = (*_TYPE_KEYS, "alwaysLoad", "timeout", "startupTimeout", "disabled", "enabled")
 _STDIO_KEYS = ("command", "args", "env", "envFile", "env_vars", "cwd")
 _REMOTE_KEYS = (*URL_KEYS, "headers", "headersHelper", "oauth")
@@ -74,8 +74,11 @@ def parse_entry(
             raise BadEntry("a server's name must be printable text, and not empty.")
 
         entry = fields.table("the entry", written)
-        # Cline comes first: it must see `timeout` as written, before others put milliseconds there.
-        for dialect in (cline, opencode, codex, copilot):
+        cline.translate(entry, fields)
+        opencode.translate(entry, fields)
+        # Before Codex's keys are translated, since their names give the unit.
+        _read_small_timeouts_as_seconds(entry, fields)
+        for dialect in (zed, mcpproxy, codex, copilot):
             dialect.translate(entry, fields)
         server = attrs.evolve(server, policy=entry_rules(name, entry, fields))
         _check_keys(server, entry, fields)
@@ -111,7 +114,7 @@ def _implied_type(entry: Mapping[str, Any]) -> ServerType:
 
 def _stated_type(entry: Mapping[str, Any]) -> ServerType | None:
     for key in _TYPE_KEYS:
-        if (value := entry.get(key)) in (None, "remote"):  # opencode's, for any URL.
+        if (value := entry.get(key)) in (None, "remote", "auto"):  # opencode's and MCPProxy's.
             continue
         word = re.sub(r"[-_\s]", "", value.lower()) if isinstance(value, str) else ""
         if word in _TYPES:
@@ -146,16 +149,24 @@ def _check_keys(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) 
                 fields.warn(f"{key} does not apply to a {server.type} server, and is ignored.")
 
 
+def _read_small_timeouts_as_seconds(entry: dict[str, Any], fields: Fields) -> None:
+    """Several hosts' files count in seconds, and nobody gives a server less than one."""
+    for key in () if fields.from_code else ("timeout", "startupTimeout"):
+        value = as_number(entry.get(key))
+        if is_number(value) and 0 < value < 1000:
+            entry[key] = value * 1000
+            fields.warn(
+                f"{key} is in milliseconds, but {value:g} is taken for seconds. "
+                f"Write {value * 1000:g}."
+            )
+
+
 def _seconds(key: str, entry: Mapping[str, Any], fields: Fields) -> float | None:
-    if (value := entry.get(key)) is None:
+    if (value := as_number(entry.get(key))) is None:
         return None
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,30}", value):
-        value = int(value)
     if not is_number(value) or not value > 0:
         raise BadEntry(f"{key} must be a number of milliseconds above 0.")
-    if value < 1000 and not fields.from_code:  # Some hosts' files count in seconds.
-        fields.warn(f"{key} is in milliseconds, so {value} is less than a second.")
-    return value / 1000
+    return float(value / 1000)
 
 
 def _read_sdk(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) -> ServerConfig:

@@ -13,13 +13,15 @@ from .._errors import ConfigError
 from .._policy.patterns import RuleList
 from .._policy.policy import Policy, Verdict
 from .._tools.names import legal
-from .dialects import claude_code, codex, gemini, opencode
+from .dialects import claude_code, codex, gemini, opencode, zed
 from .read.fields import BadEntry, Fields, logger
 from .read.files import FileObject
 from .read.restrictions import refuse_unknown_restrictions, tool_names
 from .servers import ServerConfig
 
-_FILE_KEYS = frozenset({*claude_code.FILE_KEYS, *gemini.FILE_KEYS, *opencode.FILE_KEYS})
+_FILE_KEYS = frozenset(
+    {*claude_code.FILE_KEYS, *gemini.FILE_KEYS, *opencode.FILE_KEYS, *zed.FILE_KEYS}
+)
 
 
 def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> Policy:
@@ -73,7 +75,14 @@ class Restrictions:
                 claude_code.turns_off(server, servers, document, fields)
                 | gemini.turns_off(server, servers, document, fields)
             )
-            readers = claude_code.rules, gemini.rules, opencode.rules, opencode.agent_rules
+            readers = (
+                claude_code.rules,
+                gemini.rules,
+                opencode.rules,
+                opencode.agent_rules,
+                zed.rules,
+                zed.profile_rules,
+            )
             lists = [read(server.name, document, fields) for read in readers]
             policy = _policy_of(lists, server.name, servers, fields)
             return attrs.evolve(server, disabled=disabled, policy=server.policy & policy)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from .._errors import ConfigError
 from .._values import closest
-from .dialects import opencode
+from .dialects import mcpproxy, opencode, zed
 from .read.files import COMMENT_MARKS, URL_KEYS, FileObject, is_entry, member, repeated
 
 _WRAPPERS = ("mcpServers", "servers", "mcp_servers")
@@ -19,8 +19,13 @@ def entries_in(document: FileObject, origin: str) -> FileObject:
             f'{origin} has a server with no name. Write {{"mcpServers": {{"name": {{...}}}}}}.'
         )
     wrappers = [key for key in _WRAPPERS if key in document and not is_entry(document[key])]
-    tables = [member(document, key, origin) for key in wrappers]
-    tables += opencode.server_tables(document, origin)
+    tables = [
+        (mcpproxy.named_entries if isinstance(document[key], list) else member)(
+            document, key, origin
+        )
+        for key in wrappers
+    ]
+    tables += opencode.server_tables(document, origin) + zed.server_tables(document, origin)
     # A brace in the wrong place leaves a server beside the wrapper. It is still a server.
     pairs = [pair for pair in document.items() if is_entry(pair[1])]
     if pairs and not tables:  # The file has no wrapper, so any other key is a broken server.

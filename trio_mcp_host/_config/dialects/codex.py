@@ -7,7 +7,7 @@ from typing import Any
 from ..._policy.patterns import RuleList
 from ..._policy.policy import Verdict
 from ..._values import env_name, is_env_name, is_number
-from ..read.fields import BadEntry, Fields, put, rename
+from ..read.fields import BadEntry, Fields, as_number, put, rename
 from ..read.restrictions import is_disabled, refuse_unknown_restrictions
 
 # Our key for each of its keys, and the milliseconds in one of its units.
@@ -22,9 +22,7 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
     rename(entry, {"http_headers": "headers", "enabled_tools": "includeTools"})
     fields.extend(entry, "disabled_tools", "excludeTools")
     for theirs, (ours, unit) in _TIMEOUTS.items():
-        if (value := entry.pop(theirs, None)) is not None:
-            if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", value):
-                value = float(value)
+        if (value := as_number(entry.pop(theirs, None))) is not None:
             if not is_number(value) or not value > 0:
                 raise BadEntry(f"{theirs} must be a number above 0.")
             put(entry, ours, value * unit, theirs)

@@ -27,8 +27,8 @@ logger = logging.getLogger("trio_mcp_host")
 
 # Keys of other hosts that are ignored with no warning, since the user would not miss them.
 _HARMLESS = frozenset(
-    "alwaysAllow autoApprove codemode comment description dev gallery icon id name note required "
-    "source supports_parallel_tool_calls title trust version".split()
+    "alwaysAllow autoApprove codemode comment created description dev gallery icon id name note "
+    "pkce_enabled required source supports_parallel_tool_calls title trust updated version".split()
 )
 # Keys of other hosts that only look like misspellings of ours.
 _FOREIGN = frozenset({"auth", "authorizationUrl", "timeoutMs"})
@@ -37,6 +37,12 @@ _OTHER_WORDS = {"arguments": "args", "cmd": "command", "uri": "url"}
 
 class BadEntry(Exception):
     """What is wrong with an entry. It names fields and never shows a value that may be secret."""
+
+
+def as_number(value: object) -> Any:
+    """A number that was written in quotes, as a number. Any other value stays as it is."""
+    is_quoted = isinstance(value, str) and re.fullmatch(r"[0-9]{1,30}(\.[0-9]{1,9})?", value)
+    return float(str(value)) if is_quoted else value
 
 
 def put(table: dict[str, Any], ours: str, value: object, theirs: str) -> None:
@@ -146,9 +152,9 @@ class Fields:
         text = self.literal(field, value)
         if self.variables is None:
             return text, None
-        if re.search(r"(?<!\$)\{file:[^{}]+\}", text):
+        if found := re.search(r"((?<!\$)\{file|\$\{keyring):[^{}]+\}", text):
             raise BadEntry(
-                f"{field} uses {{file:...}}, which this host does not read. "
+                f"{field} uses {found[1]}:...}}, which this host does not read. "
                 "Put the value in an environment variable and write ${NAME}."
             )
         for written, name in () if script else foreign_references(text):

@@ -10,7 +10,13 @@ from ..._tools.names import legal
 from ..._values import SWITCHES, is_list
 from .fields import BadEntry, Fields
 
-RESTRICTING_KEYS = ("includeTools", "excludeTools", "tools", "default_tools_approval_mode")
+RESTRICTING_KEYS = (
+    "quarantined",
+    "includeTools",
+    "excludeTools",
+    "tools",
+    "default_tools_approval_mode",
+)
 
 # What these keys hold is the user's own data, or is read elsewhere.
 _NOT_SEARCHED = frozenset(
@@ -37,11 +43,9 @@ _OFF = ("none", "never", "deny", "disabled", "blocked", "restricted", "isolated"
 
 
 def is_disabled(table: Mapping[str, Any], fields: Fields) -> bool:
-    # `enabled` is another host's key, but to ignore it would run what the user turned off.
-    disabled, enabled = table.get("disabled"), table.get("enabled")
-    return (disabled is not None and fields.switch("disabled", disabled)) or (
-        enabled is not None and not fields.switch("enabled", enabled)
-    )
+    # Two of these keys are other hosts', but to ignore them would run what the user turned off.
+    off = {"disabled": True, "enabled": False, "quarantined": True}
+    return any(fields.switch(k, table[k]) is off[k] for k in off if table.get(k) is not None)
 
 
 def is_off(value: object) -> bool:
