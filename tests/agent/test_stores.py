@@ -31,7 +31,10 @@ from trio_mcp_host import (
     tool,
 )
 from trio_mcp_host.models import ModelReply
-from trio_mcp_host.models._anthropic_request import messages_request
+from trio_mcp_host.models._abilities import Abilities
+from trio_mcp_host.models._anthropic_request import image_objection, messages_request
+from trio_mcp_host.models._attachments import fit_attachments
+from trio_mcp_host.models._features import Features
 from trio_mcp_host.models._responses_request import responses_request
 from trio_mcp_host.testing import FakeServer, sweep_cancellation, tool_call
 
@@ -453,9 +456,14 @@ class Reader:
 def as_sent(request, count):
     """What thinking is bound to on each API that binds it, as far as `count` messages."""
     request = attrs.evolve(request, messages=request.messages[:count])
+    fitted = fit_attachments(
+        request.messages, Abilities(), Features(), image_objection, has_text_documents=True
+    )
     return {
-        "messages": messages_request(request, native=True, cache=False),
-        "responses": responses_request(request, native=True),
+        "messages": messages_request(
+            attrs.evolve(request, messages=fitted), native=True, cache=None
+        ),
+        "responses": responses_request(request, Abilities(), Features(), native=True),
     }
 
 
