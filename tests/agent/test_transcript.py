@@ -426,6 +426,7 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed)
     async def main():
         servers = {"a": FakeServer(tools_of(0), ready_after=1.5, scope="project")}
         more = {"mcp_servers": dict(servers), "tool_search": search, "max_output_tokens": 1000}
+        more["auto_compact"] = False  # Else a refused request is tried again from a summary.
         async with client_of(model, **more) as client, trio.open_nursery() as nursery:
             nursery.start_soon(happen, client, servers, events)
             while len(model.requests) < len(turns):
