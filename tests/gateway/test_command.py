@@ -147,6 +147,7 @@ async def test_an_edit_touches_only_the_entries_that_changed():
         await wait_gone(before["changed"], before["removed"])
         while "added__run" not in await client.tool_names():
             await client.unasked.receive()
+        assert "has lost its state" in await client.text("changed__run", code=PID)
         assert await pid_of(client, "changed") != before["changed"]
         assert await pid_of(client, "kept") == before["kept"]
 
@@ -165,6 +166,7 @@ async def test_a_known_server_runs_only_around_its_calls():
         assert starts.read_text() == "."
         await wait_gone(first := await pid_of(client, "s"))
         assert await client.tool_names() == tools
+        assert "has lost its state" in await client.text("s__run", code=PID)
         assert await pid_of(client, "s") != first
 
 
