@@ -32,6 +32,8 @@ SLIPS = [
     "mcp:db:drop_table",
     "mcp__db__drop-t*",
     "Bash, mcp__db__drop_table",
+    "mcp__db__wipe|mcp__db__drop_table",
+    "mcp__db__wipe mcp__db__drop_table",
 ]
 CASES = [
     *((rule, DROP) for rule in SLIPS),
@@ -168,7 +170,7 @@ async def test_a_hook_that_is_not_run(autojump_clock, caplog, matcher, hook, den
     async with open_host(HostOptions(mcp_servers=fakes())) as host:
         assert [name for name in EVERY if name not in host.tools] == denied
         for name in denied:
-            with pytest.raises(CallError, match=r"settings.json has a PreToolUse hook"):
+            with pytest.raises(CallError, match=r"settings.json has a PreToolUse hook.*--scope"):
                 await host.call_tool(name)
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 

@@ -26,6 +26,8 @@ _CLAUDE_CODE_TOOLS = frozenset(
     "Workflow Write".split()
 )
 _MCP_PREFIX = re.compile(r"^mcp[-_:./]+", re.IGNORECASE)
+# A command line has commas or spaces between rules, and a hook's matcher has `|`.
+_RULE_BREAK = re.compile(r"[,|]|\s(?=mcp__)")
 _WORD_BREAK = re.compile(r"(?:[^\w*?]|_)+|(?<=[a-z0-9])(?=[A-Z])")
 _MAX_NAMES_SHOWN = 5
 
@@ -59,8 +61,7 @@ def readings(rule: str, servers: frozenset[str]) -> dict[str, tuple[Reading, ...
     found: dict[str, tuple[Reading, ...]] = {}
     while (shorter := re.sub(r"\([^()]*\)", "", rule)) != rule:
         rule = shorter
-    # A command line takes several rules with commas between them, and people write that here too.
-    for part in filter(None, map(str.strip, without_arguments(rule).split(","))):
+    for part in filter(None, map(str.strip, _RULE_BREAK.split(without_arguments(rule)))):
         for server, reading in _read(part, servers):
             found[server] = (*found.get(server, ()), reading)
     return found

@@ -62,7 +62,8 @@ class HookNotRun(Clause):
         return (
             f"{self.origin} has a PreToolUse hook for {self.matcher or '*'!r}, which this host "
             "does not run. Give the check in the option hooks, and leave that file's scope out of "
-            "setting_sources"
+            "setting_sources. On the command line, --scope project leaves out your own settings, "
+            "and --config FILE --scope user leaves out the project's"
         )
 
     def judge(self, tool: ToolInfo) -> Verdict:
