@@ -338,7 +338,7 @@ class models:
             client=...,
             headers=...,
             env=...,
-            max_tokens=32000,
+            max_tokens=...,
             max_retries=4,
             context_window=...,
             extra_body=...,
