@@ -229,3 +229,11 @@ def test_the_command_line_follows_the_users_settings(config):
     settings({"permissions": {"deny": ["mcp__s__read*"]}}, "user")
     options = Sources(config=config).options(Mock(can_ask=False))
     assert offered(load(**options)["s"]) == "write files.delete"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="It needs a symbolic link.")
+def test_a_home_folder_that_cannot_be_entered_has_no_settings(tmp_path):
+    closed = tmp_path / "closed"
+    closed.symlink_to(closed)  # Unlike a mode of 0, a loop keeps root out too.
+    [server] = load(mcp_servers={"s": {"command": "x"}}, env={"HOME": str(closed)}).values()
+    assert server.error is None

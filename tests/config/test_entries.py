@@ -100,6 +100,10 @@ def test_a_variable_that_the_entry_sets_is_left_to_its_program():
     assert "NO, which is not set" in from_file(entry | {"args": ["${AUTH_HEADER}${NO}"]}).error
 
 
+def test_a_script_may_follow_several_shell_flags():
+    assert from_file({"command": "sh", "args": ["-euc", "echo ${NO}"]}).error is None
+
+
 def test_an_unset_variable_in_args_fails_the_entry():
     assert "NO, which is not set. Set it" in from_file({"command": "x", "args": ["${NO}"]}).error
 

@@ -131,8 +131,9 @@ def _settings_files(
     paths = []
     if wanted & {"project", "local"}:
         paths += [settings.cwd / ".claude" / n for n in ("settings.json", "settings.local.json")]
-    if "user" in wanted:
-        paths.append(Path(home(settings.env), ".claude", "settings.json"))
+    # A service often keeps the HOME of the account that started it, and cannot enter that folder.
+    if "user" in wanted and os.path.lexists(folder := Path(home(settings.env), ".claude")):
+        paths.append(folder / "settings.json")
     for path in dict.fromkeys(paths):  # The project may be the home folder.
         yield str(path), read_document(path)
     for project in personal.projects(settings.cwd):

@@ -60,7 +60,7 @@ def read_stdio(
 def _args(value: object, fields: Fields, env: Mapping[str, str]) -> list[str]:
     args: list[str] = []
     for index, item in enumerate(fields.items("args", value)):
-        script = any(re.fullmatch(r"-[a-z]?c|/c|-command", arg.lower()) for arg in args)
+        script = any(re.fullmatch(r"-([a-z]?|[eilux]+)c|/c|-command", arg.lower()) for arg in args)
         text, unset = fields.partial(f"args[{index}]", item, script=script, own=env)
         if unset and not script:  # In a script, the reference may be to the shell's own variable.
             raise BadEntry(f"{unset}. Set it, or give a default as in ${{NAME:-default}}.")
