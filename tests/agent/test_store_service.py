@@ -50,7 +50,7 @@ def sqlite(tmp_path):
 
 
 @pytest.fixture(params=["sqlite", "plain"])
-def store(request, sqlite):
+def deleting(request, sqlite):
     return sqlite if request.param == "sqlite" else DeletingStore()
 
 
@@ -84,38 +84,38 @@ def held_by(store):
 
 
 async def test_folders_with_similar_names_keep_their_conversations_apart(
-    autojump_clock, store, tmp_path
+    autojump_clock, deleting, tmp_path
 ):
     ann, other = tmp_path / "ann_lee", tmp_path / "ann.lee"
     ann.mkdir()
     other.mkdir()
-    await talk(store, session_id=ID, cwd=ann)
-    await talk(store, session_id=OTHER, cwd=other)
+    await talk(deleting, session_id=ID, cwd=ann)
+    await talk(deleting, session_id=OTHER, cwd=other)
     for folder, id in ((ann, ID), (other, OTHER)):
-        assert [s.session_id for s in await list_sessions_from_store(store, folder, 1)] == [id]
-        assert await list_sessions_from_store(store, folder, offset=1) == []
+        assert [s.session_id for s in await list_sessions_from_store(deleting, folder, 1)] == [id]
+        assert await list_sessions_from_store(deleting, folder, offset=1) == []
     with pytest.raises(SessionStoreError, match="no conversation"):
-        await get_session_messages_from_store(store, ID, other)
+        await get_session_messages_from_store(deleting, ID, other)
     for fork in (False, True):
         with pytest.raises(SessionStoreError, match="no conversation"):
-            await talk(store, resume=ID, cwd=other, fork_session=fork)
-    await delete_session_via_store(store, ID, other)
-    assert len(await get_session_messages_from_store(store, ID, ann)) == 2
+            await talk(deleting, resume=ID, cwd=other, fork_session=fork)
+    await delete_session_via_store(deleting, ID, other)
+    assert len(await get_session_messages_from_store(deleting, ID, ann)) == 2
 
 
 async def test_a_conversation_deleted_during_a_call_leaves_nothing(
-    autojump_clock, statements, store
+    autojump_clock, statements, deleting
 ):
     @tool("big", "Gives much.", {})
     async def big(arguments):
-        await delete_session_via_store(store, ID)
+        await delete_session_via_store(deleting, ID)
         return "private\n" * 50_000
 
     call, server = tool_call("mcp__s__big"), FakeServer([big])
-    model = await talk(store, call, prompt="private", session_id=ID, server=server)
+    model = await talk(deleting, call, prompt="private", session_id=ID, server=server)
     assert "deleted elsewhere" in model.result.result
-    assert b"private" not in held_by(store)
-    assert await list_sessions_from_store(store) == []
+    assert b"private" not in held_by(deleting)
+    assert await list_sessions_from_store(deleting) == []
 
 
 async def test_a_cancelled_append_that_waited_for_the_lock_does_not_land(sqlite, monkeypatch):
@@ -286,18 +286,18 @@ async def test_a_resume_reads_nothing_that_has_been_compacted(autojump_clock, sq
         await said(sqlite)
 
 
-async def test_a_fork_copies_what_can_be_sent_and_every_saved_result(autojump_clock, store):
-    await compacted(store, 3)
-    path = str(await get_session_messages_from_store(store, ID)).split("whole in ")[1]
+async def test_a_fork_copies_what_can_be_sent_and_every_saved_result(autojump_clock, deleting):
+    await compacted(deleting, 3)
+    path = str(await get_session_messages_from_store(deleting, ID)).split("whole in ")[1]
     read = tool_call("ReadToolOutput", path=path.split("\\n")[0], pattern="needle")
     third = str(uuid.UUID(int=3))
-    first = await talk(store, resume=ID, fork_session=True, session_id=OTHER)
-    assert first.requests[0].messages == (await talk(store, resume=ID)).requests[0].messages
-    await delete_session_via_store(store, ID)
-    second = await talk(store, read, resume=OTHER, fork_session=True, session_id=third)
+    first = await talk(deleting, resume=ID, fork_session=True, session_id=OTHER)
+    assert first.requests[0].messages == (await talk(deleting, resume=ID)).requests[0].messages
+    await delete_session_via_store(deleting, ID)
+    second = await talk(deleting, read, resume=OTHER, fork_session=True, session_id=third)
     assert "50001\\tneedle" in str(second.requests[-1].messages[-1])
-    assert await said(store, OTHER) == ["New", "Said.", "Go.", "Done."]
-    assert [session.summary for session in await list_sessions_from_store(store)] == ["Old"] * 2
+    assert await said(deleting, OTHER) == ["New", "Said.", "Go.", "Done."]
+    assert [session.summary for session in await list_sessions_from_store(deleting)] == ["Old"] * 2
 
 
 async def test_a_fork_whose_results_cannot_be_copied_is_not_left(autojump_clock):

@@ -274,6 +274,7 @@ async def test_a_gateway_with_no_terminal_follows_trust_and_revoke(monkeypatch):
         await trust("s")
         while "s__run" not in await client.tool_names():
             await client.unasked.receive()
+        assert "lost its state" in await client.text("s__run", code="")
         new = await pid_of(client, "s")
         await trust("--revoke", "s")
         await wait_gone(new)
