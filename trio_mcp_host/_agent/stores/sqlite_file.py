@@ -84,7 +84,7 @@ class SqliteFile:
         import sqlite3
 
         deadline = None
-        while True:
+        while True:  # noqa: ASYNC913 - `off_loop` checks for cancellation before it runs `work`.
             try:
                 return await off_loop(work, abandon_on_cancel=True, limiter=self._thread)
             except (sqlite3.Error, OSError) as error:
