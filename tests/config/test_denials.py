@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import trio
 
 from tests.config.test_entries import from_file
 from tests.config.test_files import load, load_file, servers, write
@@ -138,6 +139,27 @@ async def test_settings_hold_for_added_servers_and_child_hosts(autojump_clock, s
         assert sorted(host.tools) == sorted(EVERY[1:4])
     async with open_host(HostOptions(mcp_servers=fakes(), setting_sources=[])) as host:
         assert DROP[0] in host.tools
+
+
+async def test_a_reload_brings_new_denials_to_added_servers_and_child_hosts(autojump_clock):
+    async with open_host(HostOptions()) as host:
+        async with open_host(HostOptions(mcp_servers=fakes()), parent=host) as child:
+            for name, entry in fakes().items():
+                await host.add_server(name, entry)
+            for denied, left in [(DROP, EVERY[1:]), ([], EVERY)]:
+                settings({"permissions": {"deny": denied}})
+                await host.reload_config()
+                await trio.sleep(1)
+                assert sorted(host.tools) == sorted(child.tools) == sorted(left)
+            with trio.move_on_after(1) as quiet:
+                async with child.watch() as changes:
+                    await host.reload_config()
+                    await changes.receive()
+            assert quiet.cancelled_caught
+        await host.remove_server("db")
+        await host.reload_config()
+        await trio.sleep(1)
+        assert sorted(host.tools) == sorted(EVERY[4:])
 
 
 async def test_settings_deny_a_built_in_tool(autojump_clock):

@@ -138,13 +138,14 @@ class Host:
             raise ConfigError(f"there is already a server named {name!r}; remove it first")
         fleet = self._fleet
         parsed = parse_code_entry(name, config, fleet.shared.settings)
-        [restricted] = fleet.under_ancestors([fleet.claude_settings.apply(parsed, fleet.names)])
-        return await fleet.add(restricted).wait_settled()
+        return await fleet.add_from_code(parsed).wait_settled()
 
     async def remove_server(self, server: str) -> None:
         """Stop `server` and forget it. Watchers last see it as `disabled`."""
         await trio.lowlevel.checkpoint()
-        await self._fleet.remove(server).wait_closed()
+        removed = self._fleet.remove(server)
+        self._fleet.added.pop(server, None)
+        await removed.wait_closed()
 
     async def reload_config(self) -> None:
         """Read the config files again, and stop or start only the servers whose entries changed.
@@ -155,19 +156,8 @@ class Host:
         async with fleet.reloading:
             loaded = await read_servers(fleet.shared.options, fleet.shared.settings)
             fleet.check_open()
-            fleet.claude_settings = loaded.claude_settings
-            configs = fleet.under_ancestors(loaded.servers)
-            stopping = []
-            for name, old in list(fleet.loaded.items()):
-                if old not in configs:
-                    del fleet.loaded[name]
-                    if name in fleet.own and fleet.own[name].config is old:
-                        stopping.append(fleet.remove(name))
-            for server in stopping:  # An old process may hold a port that the new one needs.
-                await server.wait_closed()
-            for config in configs:
-                if config.name not in fleet.loaded and config.name not in fleet.own:
-                    fleet.loaded[config.name] = fleet.add(config).config
+            fleet.given, fleet.claude_settings = loaded.servers, loaded.claude_settings
+            await fleet.follow_config()
 
     async def reconnect(self, server: str) -> ServerStatus:
         """Start `server` afresh, whatever its status, and return that once it has settled."""

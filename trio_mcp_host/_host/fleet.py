@@ -39,7 +39,7 @@ async def open_fleet(
     try:
         async with hidden_nursery() as nursery:
             fleet = Fleet(shared, nursery, parent)
-            fleet.claude_settings = loaded.claude_settings
+            fleet.given, fleet.claude_settings = loaded.servers, loaded.claude_settings
             configs = fleet.under_ancestors(loaded.servers)
             try:
                 fleet.loaded = {config.name: config for config in configs}
@@ -68,7 +68,9 @@ class Fleet:
         self.servers: Mapping[str, Supervisor] = (
             collections.ChainMap(self.own, inherited) if parent else self.own
         )
-        self.loaded: dict[str, ServerConfig] = {}  # As the options and the files last gave them.
+        self.given: Sequence[ServerConfig] = ()  # As the options and the files last gave them.
+        self.loaded: dict[str, ServerConfig] = {}  # The same, under the ancestors' restrictions.
+        self.added: dict[str, ServerConfig] = {}  # As `add_server` gave them.
         self.claude_settings = ClaudeSettings()
         self.reloading = trio.Lock()
         self.startup = Startup(duration=0, waits=())
@@ -131,6 +133,44 @@ class Fleet:
         server = self.start(config)
         self._announce(server, hidden)
         return server
+
+    def add_from_code(self, config: ServerConfig) -> Supervisor:
+        server = self.add(self._restricted(config))
+        self.added[config.name] = config
+        return server
+
+    def _restricted(self, added: ServerConfig) -> ServerConfig:
+        names = self.names | {added.name}
+        return self.under_ancestors([self.claude_settings.apply(added, names)])[0]
+
+    async def follow_config(self) -> None:
+        """Replace each server whose entry or restrictions changed, here and in every child.
+
+        The caller holds `reloading`.
+        """
+        configs = self.under_ancestors(self.given)
+        stopping = []
+        for name, old in list(self.loaded.items()):
+            if old not in configs:
+                del self.loaded[name]
+                if name in self.own and self.own[name].config is old:
+                    stopping.append(self.remove(name))
+        for name, added in self.added.items():
+            if name in self.own and self.own[name].config != self._restricted(added):
+                stopping.append(self.remove(name))
+        for server in stopping:  # An old process may hold a port that the new one needs.
+            await server.wait_closed()
+        for name, added in self.added.items():
+            if name not in self.own:
+                self.add(self._restricted(added))
+        for config in configs:
+            if config.name not in self.loaded and config.name not in self.own:
+                self.loaded[config.name] = self.add(config).config
+        for child in list(self._children):
+            async with child.reloading:
+                with contextlib.suppress(ClosedError):
+                    child.check_open()
+                    await child.follow_config()
 
     def remove(self, name: str) -> Supervisor:
         removed = self.own_server(name)
