@@ -150,7 +150,7 @@ class Run:
 
     async def _take_steps(self, emit: Emit) -> Finish:
         max_turns = self._conversation.options.max_turns
-        while True:  # noqa: ASYNC913 - Each step asks the model, runs tools or leads to one that does.
+        while True:  # noqa: ASYNC913 - Every step waits, or leads to one that does.
             step = next_step(
                 self._transcript, max_turns=max_turns, stop_reason=self._hooks.stop_reason
             )

@@ -224,7 +224,7 @@ class _Standby:
 
         stand_by()
         try:
-            while True:
+            while True:  # noqa: ASYNC913 - A new scope is not cancelled, so it waits at once.
                 with trio.CancelScope() as scope:  # One for all jobs, until one is stopped.
                     while not scope.cancel_called:
                         await trio.lowlevel.wait_readable(self._bell)

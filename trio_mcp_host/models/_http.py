@@ -115,7 +115,7 @@ class _Parsed:
         return self
 
     async def __anext__(self) -> Json:
-        while True:
+        while True:  # noqa: ASYNC913 - It reads again once the events of one chunk are used up.
             while not self._ready:
                 self._ready += self._parser.feed(await self._read())
             event = self._ready.popleft()
