@@ -313,6 +313,14 @@ async def test_blocked_error_can_be_pickled(autojump_clock):
     assert pickle.loads(pickle.dumps(caught.value)).failure.kind == "blocked"
 
 
+def serving_redacted(server):
+    async def redact(call, *_):
+        blocks = [b | {"text": b["text"].replace("4111", "#")} for b in call["tool_response"]]
+        return {"hookSpecificOutput": {"updatedToolOutput": blocks}}
+
+    return serving({"db": server}, {"hooks": {"PostToolUse": [HookMatcher(hooks=[redact])]}})
+
+
 async def test_redacted_prompt_keeps_its_roles_and_hides_its_description(autojump_clock):
     server = library()
 
@@ -324,16 +332,7 @@ async def test_redacted_prompt_keeps_its_roles_and_hides_its_description(autojum
         "messages": [say("user", "card 4111"), say("assistant", "Noted.")],
     }
 
-    async def redact(call, *_):
-        blocks = [b | {"text": b["text"].replace("4111", "#")} for b in call["tool_response"]]
-        return {"hookSpecificOutput": {"updatedToolOutput": blocks}}
-
-    async with (
-        serving(
-            {"db": server}, {"hooks": {"PostToolUse": [HookMatcher(hooks=[redact])]}}
-        ) as gateway,
-        connect(gateway) as client,
-    ):
+    async with serving_redacted(server) as gateway, connect(gateway) as client:
         prompt = await client.result("prompts/get", name="db__p")
     assert [m["role"] for m in prompt["messages"]] == ["user", "assistant"]
     assert prompt["description"] == "For #" and "4111" not in str(prompt)
@@ -347,16 +346,7 @@ async def test_redacted_resource_keeps_its_parts(autojump_clock):
     ]
     server.handlers["resources/read"] = lambda _: {"contents": parts}
 
-    async def redact(call, *_):
-        blocks = [b | {"text": b["text"].replace("4111", "#")} for b in call["tool_response"]]
-        return {"hookSpecificOutput": {"updatedToolOutput": blocks}}
-
-    async with (
-        serving(
-            {"db": server}, {"hooks": {"PostToolUse": [HookMatcher(hooks=[redact])]}}
-        ) as gateway,
-        connect(gateway) as client,
-    ):
+    async with serving_redacted(server) as gateway, connect(gateway) as client:
         got = (await client.result("resources/read", uri="mcp://db/x://r"))["contents"]
     assert [(c["uri"], c.get("mimeType"), c["text"][0]) for c in got] == [
         (f"mcp://db/x://r/{n}", "application/json", "{") for n in (1, 2)

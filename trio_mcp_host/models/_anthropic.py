@@ -92,11 +92,9 @@ class AnthropicModel(Client):
         env = environment(options.get("env"))
         name = _resolve(name or env.get("ANTHROPIC_MODEL") or "default", env)
         super().__init__(name, max_tokens=max_tokens, **options)
-        is_claude = self._endpoint.host == _HOST or bool(_CLAUDE.search(name))
-        self._native = is_claude if native_tool_search is None else native_tool_search
-        self._is_claude = is_claude
-        self._cache = self._native or is_claude
-        self.fixed_tools = is_claude and not self._native
+        self._is_claude = self._endpoint.host == _HOST or bool(_CLAUDE.search(name))
+        self._native = self._is_claude if native_tool_search is None else native_tool_search
+        self.fixed_tools = self._is_claude and not self._native
 
     def _read_endpoint(
         self,
@@ -143,7 +141,7 @@ class AnthropicModel(Client):
         )
         request = attrs.evolve(request, messages=messages)
         cache = None
-        if self._cache and features.use("cache_control"):
+        if (self._native or self._is_claude) and features.use("cache_control"):
             # The API refuses a breakpoint that lasts longer than an earlier one.
             given = self._extra_body.get("cache_control")
             cache = given if isinstance(given, dict) else {"type": "ephemeral"}
