@@ -1,5 +1,6 @@
-"""Measure this package and its peers in turn, in one run. docs/performance.md has the method.
+"""Measure this package and its peers in turn, in one run.
 
+docs/evidence/performance.md has the method.
 Exits with 1 if a target is missed. Linux only: it reads /proc, and confines the peers.
 """
 

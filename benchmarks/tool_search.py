@@ -2,7 +2,7 @@
 
     python benchmarks/tool_search.py DATA [--embeddings]
 
-DATA is a folder with tools.jsonl and queries.jsonl, as docs/tool-search.md describes.
+DATA is a folder with tools.jsonl and queries.jsonl, as docs/tools.md describes.
 """
 
 import argparse

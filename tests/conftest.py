@@ -34,7 +34,7 @@ CLEARED += ("TRIO_MCP_HOST_STORE",)
 def pytest_collection_modifyitems(items):
     """Whole programs and property tests stay out of the fast tier without being marked."""
     for item in items:
-        if item.path.parent.name == "e2e" or hypothesis.is_hypothesis_test(item.obj):
+        if item.path.parent.name in ("e2e", "manual") or hypothesis.is_hypothesis_test(item.obj):
             item.add_marker(pytest.mark.slow)
 
 

@@ -162,7 +162,7 @@ McpToolAnnotations: TypeAlias = dict[str, Any]
 ContextUsageResponse: TypeAlias = dict[str, Any]
 SystemInitData: TypeAlias = dict[str, Any]
 
-# What a hook returns. docs/hooks.md has the keys.
+# What a hook returns. docs/rules.md has the keys.
 
 SyncHookJSONOutput: TypeAlias = dict[str, Any]
 PermissionRequestHookSpecificOutput: TypeAlias = dict[str, Any]

@@ -5,36 +5,24 @@ import os
 import re
 import subprocess
 import sys
-import textwrap
 from urllib.parse import unquote, urlsplit
 
 import attrs
 import pytest
 
+from tests.support.manual import FENCE, python_blocks, read
 from tests.support.outside import ROOT
 from trio_mcp_host import AgentOptions
 from trio_mcp_host._agent.sdk_options import SdkOptions
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples" / "README.md"])
 EXAMPLES = sorted(ROOT.glob("examples/**/*.py"))
 
-FENCE = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)
 LINK = re.compile(r"\]\(([^)\s]+)|^\[[^]]+\]: +(\S+)", re.MULTILINE)
 
 
 def name_of(path):
     return path.relative_to(ROOT).as_posix()
-
-
-def read(path):
-    return path.read_text(encoding="utf-8")
-
-
-def python_blocks(text):
-    """Each block, after as many blank lines as keep its line numbers those of the page."""
-    for block in FENCE.finditer(text):
-        if block["language"] in ("python", "py"):
-            yield "\n" * text.count("\n", 0, block.start("code")) + textwrap.dedent(block["code"])
 
 
 def anchors(page):
@@ -97,7 +85,7 @@ def test_every_page_is_in_the_readmes_index():
 
 
 def test_every_example_is_listed():
-    page = ROOT / "docs" / "examples.md"
+    page = ROOT / "examples" / "README.md"
     listed = {(page.parent / link).resolve() for link in links(page)}
     assert [name_of(path) for path in EXAMPLES if path.resolve() not in listed] == []
 
@@ -120,7 +108,7 @@ def test_every_option_is_in_the_settings():
 
 
 def test_every_guarantee_names_a_test_that_exists():
-    named = re.findall(r"`(\w+/test_\w+\.py)::(\w+)`", read(ROOT / "docs" / "guarantees.md"))
+    named = re.findall(r"`(\w+/test_\w+\.py)::(\w+)`", read(ROOT / "docs/evidence/guarantees.md"))
     assert named
     for file, test in named:
         assert re.search(rf"\b{test}\b", read(ROOT / "tests" / file)), f"{file}::{test}"

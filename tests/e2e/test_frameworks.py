@@ -16,9 +16,9 @@ import httpx2
 import pytest
 import trio
 
-from tests.e2e.test_examples import Shell, last_result
 from tests.support.model_api import Turn, call, mock_api
 from tests.support.processes import PATIENCE, children, linux_only, python_process, wait_gone
+from tests.support.shell import Shell, last_result
 from tests.support.stdio_server import entry
 
 NOTE = "Customers get 10% off."

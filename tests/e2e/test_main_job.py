@@ -7,10 +7,10 @@ import sys
 import pytest
 import trio
 
-from tests.e2e.test_docs import python_blocks
-from tests.e2e.test_examples import Shell
+from tests.support.manual import python_blocks
 from tests.support.model_api import call, mock_api
 from tests.support.outside import ROOT, npm_program
+from tests.support.shell import Shell
 
 MODELS = {"messages": None, "responses": "openai-responses:gpt-6"}
 

@@ -56,7 +56,7 @@ class SessionStore(Protocol):
     `abridged`, it leaves out the entries between the first one and the last of type `compaction`.
 
     A store with a true attribute `is_transactional` has `count_deletions(key)`, and acts on a key's
-    `deletions`, `fork_of` and `cwd` in the transaction that writes. See docs/stores.md.
+    `deletions`, `fork_of` and `cwd` in the transaction that writes. See docs/conversations.md.
     """
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:

@@ -1,8 +1,8 @@
 """An HTTP/1.1 server for one ASGI app.
 
 A general server costs more for each request than all the rest of a call through the gateway
-(docs/performance.md). This one runs the app in the connection's own task, sends a response in one
-write, and yields to other tasks only where it has to wait, which is at least once in each request.
+(docs/evidence/performance.md). This one runs the app in the connection's own task, sends a response
+in one write, and yields to other tasks only where it has to wait, at least once in each request.
 It has no TLS, HTTP/2 or WebSocket: for those, run the gateway on Hypercorn.
 """
 

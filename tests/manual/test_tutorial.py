@@ -6,10 +6,10 @@ import sys
 
 import trio
 
-from tests.e2e.test_docs import FENCE, read
-from tests.e2e.test_examples import Shell
+from tests.support.manual import FENCE, read
 from tests.support.model_api import call, mock_api
 from tests.support.outside import ROOT
+from tests.support.shell import Shell
 
 PAGE = read(ROOT / "docs" / "tutorial.md")
 WITH_A_KEY = PAGE.index("## A real model")
