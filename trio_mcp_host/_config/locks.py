@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
 import stat
 import unicodedata
@@ -15,6 +14,7 @@ from typing import Any
 
 import attrs
 
+from .._drafts import draft_of
 from .._errors import ConfigError
 from .._json import JsonObject
 from .._policy.locked import LockedServer
@@ -197,19 +197,10 @@ def update_lock(path: Path, entries: Mapping[str, LockedServer | None]) -> Lock:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    # Not `mkstemp`, whose files only their owner can read.
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    file = draft.open("xb")
-    try:
-        with file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    with draft_of(path, data, mode=0o666) as draft:  # A lock holds no secret, and is shared.
         if path.is_file():
             shutil.copymode(path, draft)
         elif _is_placeholder(path):
             with contextlib.suppress(FileNotFoundError):
                 path.rmdir()
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        draft.replace(path)

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import sys
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +12,7 @@ import platformdirs
 import trio
 
 from .._concurrency import off_loop
+from .._drafts import draft_of
 from .._errors import ConfigError
 
 FILE_TIMEOUT = 10.0
@@ -71,13 +71,6 @@ def _read_or_make(path: Path) -> str:
 def _make(path: Path) -> None:
     """A link appears whole and replaces nothing, so gateways that start at once agree."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(f"{_PREFIX}{secrets.token_urlsafe(32)}\n".encode())
-            file.flush()
-            os.fsync(descriptor)
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        os.unlink(draft)
+    token = f"{_PREFIX}{secrets.token_urlsafe(32)}\n"
+    with draft_of(path, token.encode()) as draft, contextlib.suppress(FileExistsError):
+        os.link(draft, path)

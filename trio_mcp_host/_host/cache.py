@@ -9,9 +9,7 @@ import hashlib
 import json
 import logging
 import math
-import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,6 +21,7 @@ import trio
 from .._concurrency import off_loop
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
+from .._drafts import draft_of
 from .._protocol import repair
 from .._protocol.session import Listing
 
@@ -39,7 +38,7 @@ PRUNE_INTERVAL = 60 * 60
 
 # Only `serve` sets this, to find loops. In a key, it would hide what `status` has just saved.
 _GATEWAYS_ABOVE = "TRIO_MCP_HOST_GATEWAYS"
-_OUR_FILES = re.compile(r"[0-9a-f]{64}\.(json|\w+\.tmp)")
+_OUR_FILES = re.compile(r"[0-9a-f]{64}\.(json|[\w.]+\.tmp)")
 
 
 @attrs.frozen
@@ -168,10 +167,5 @@ def _write(path: Path, listing: Listing, holds_secret: Callable[[str], bool]) ->
         path.unlink(missing_ok=True)
         return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".tmp", f"{path.stem}.", dir=path.parent)
-    try:
-        with open(descriptor, "w", encoding="ascii") as file:
-            file.write(text)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with draft_of(path, text.encode(), fsync=False) as draft:
+        draft.replace(path)

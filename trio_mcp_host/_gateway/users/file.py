@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import attrs
 from ..._config.read.expand import expand
 from ..._config.read.fields import BadEntry, Fields
 from ..._config.read.files import FileObject, parse_document, read_text
+from ..._drafts import draft_of
 from ..._errors import ConfigError
 from ..._host.shared import default_token_dir
 from ..._values import closest, env_name
@@ -334,16 +334,9 @@ def _only_editor(path: Path) -> Iterator[None]:
 
 def _replace(path: Path, text: str) -> None:
     """A new file is private. An old one keeps its mode and owner, so the gateway can read it."""
-    descriptor, draft = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(text.encode(errors="backslashreplace"))
-            file.flush()
-            os.fsync(descriptor)
+    with draft_of(path, text.encode(errors="backslashreplace")) as draft:
         if path.exists():
             os.chmod(draft, (old := path.stat()).st_mode & 0o777)
             if hasattr(os, "chown"):
                 os.chown(draft, old.st_uid, old.st_gid)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.replace(path)
