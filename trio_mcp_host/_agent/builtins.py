@@ -13,6 +13,7 @@ from .._json import JsonObject, as_json
 from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.search import Ranker
+from .reports import Extras
 
 SEARCH = "ToolSearch"
 WAIT = "WaitForMcpServers"
@@ -58,7 +59,7 @@ async def _search(
         lines += (local.in_brief(tool.name, tool) for tool in further)
     if missing := [name for name in newcomers if not servers[name].has_settled]:
         lines.append(f"Still connecting, and not searched: {', '.join(missing)}")
-    return text_result("\n".join(lines)) | {DETAIL: hits}
+    return text_result("\n".join(lines)) | {DETAIL: Extras(found=hits)}
 
 
 def _line_of(hit: ToolInfo) -> str:
@@ -71,10 +72,11 @@ def _output_of(hit: ToolInfo) -> str:
     return f"In a program, {hit.name} gives: {schema[:MAX_SCHEMA_SHOWN]}{cut}"
 
 
-def _hits_left(call: Call, result: JsonObject, blocks: list[content.Block]) -> list[ToolInfo]:
+def _hits_left(call: Call, result: JsonObject, blocks: list[content.Block]) -> Extras:
     """Loading a hit whose line a hook has changed or removed would show what the hook hid."""
     lines = {line.rstrip() for line in content.text_of(blocks).splitlines()}
-    return [hit for hit in result.get(DETAIL, ()) if _line_of(hit).rstrip() in lines]
+    hits = result.get(DETAIL, Extras()).found
+    return Extras(found=[hit for hit in hits if _line_of(hit).rstrip() in lines])
 
 
 async def _wait(toolset: Toolset, call: Call) -> JsonObject:

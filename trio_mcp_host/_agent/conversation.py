@@ -22,7 +22,6 @@ from .._host.fleet import open_fleet
 from .._host.shared import layer_hooks
 from .._policy.permissions import Allowances, PermissionMode, Reserved
 from .._policy.policy import Clause, Policy, ReadOnly, ServersWishes, Verdict
-from .._policy.web import is_web
 from ..models import Model
 from ..models._choose import choose_model
 from . import approval, builtins, web
@@ -172,7 +171,7 @@ class Conversation:
             on_start=self._record_start,
             restarts=restarts,
         )
-        self.web = web.WebTools(options)
+        self.web = web.WebTools(options, self.session_id)
         local = [*builtins.local_tools(self.outputs, options.ranker), *self.web.local_tools()]
         self.toolset = Toolset(fleet, caller, local)
         self.skills = Library(self.toolset, options.skills)
@@ -233,7 +232,8 @@ class Conversation:
                 raise HostError("The call did not run: the conversation could not be stored.")
 
     def _must_be_stored(self, call: Call) -> bool:
-        has_effect = not call.is_local or self.toolset.makes_calls(call) or is_web(call.tool)
+        local = self.toolset.local[call.name] if call.is_local else None
+        has_effect = local is None or local.makes_calls or local.has_effect
         return has_effect or bool(self.transcript.waiting)
 
     def _add_begun(self, call: Call) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import trio
@@ -14,21 +14,24 @@ from .._calls.toolset import DETAIL, REFRESH_WAIT
 from .._concurrency import hidden_nursery
 from .._errors import HostError, UnknownNameError
 from .._json import as_json
-from .._policy.web import WEB_TOOLS, is_web
 from .._tools import content
 from .._tools.content import text_block
 from . import builtins, reports
 from .conversation import Conversation
 from .deferral import Line, identified
-from .skills.library import SKILL
+from .messages import Message
 from .transcript.calls import ToolUse
-from .web_results import Findings
 
 _Start: TypeAlias = Callable[[Call], Awaitable[None]]
 
 
 class Unavailable(Exception):
     """A waiting call's tool cannot be reached, so the call has not been decided and waits on."""
+
+
+class _CallResult(NamedTuple):
+    fields: dict[str, Any]  # Of the call's `result` entry.
+    message: Message | None = None  # To yield once that entry has been stored.
 
 
 class Dispatch:
@@ -38,7 +41,6 @@ class Dispatch:
         self.denials: list[dict[str, Any]] = []
         # Each result's `structuredContent`, by its call's id. The transcript has it only as text.
         self.structured: dict[str, Any] = {}
-        self._found_on_web: dict[str, Findings] = {}  # Until the call's result is stored.
         self._conversation = conversation
         self._toolset = conversation.toolset
         self._interrupt = interrupt
@@ -83,7 +85,7 @@ class Dispatch:
                 await self._line.join(use)
                 if self._line.is_held(use):
                     return
-                fields = await self._result_of(use, partial(self._start, use))
+                fields, message = await self._result_of(use, partial(self._start, use))
             except Deferred as deferral:
                 self._line.defer(use, deferral)
                 return
@@ -92,9 +94,8 @@ class Dispatch:
             self._end_any_wait()
             conversation.transcript.add("result", tool_use_id=use.id, **fields)
             await conversation.writer.try_flush()
-            if found := self._found_on_web.pop(use.id, None):
-                if message := found.message(use.id, conversation.session_id):
-                    await conversation.emit(message)
+            if message:
+                await conversation.emit(message)
             await conversation.root.emit.flush()  # A subagent's end.
 
     async def _start(self, use: ToolUse, call: Call) -> None:
@@ -115,11 +116,10 @@ class Dispatch:
 
     async def _result_of(
         self, use: ToolUse, start: _Start, *, may_wait: bool = True
-    ) -> dict[str, Any]:
-        """The fields of the call's `result` entry."""
+    ) -> _CallResult:
         conversation = self._conversation
         if use.name == builtins.STRUCTURED_OUTPUT and conversation.output_format:
-            return await conversation.output_format.result_of(use.input)
+            return _CallResult(await conversation.output_format.result_of(use.input))
         if (
             use.name == LIST_RESOURCES.name
             and use.input is not None
@@ -136,20 +136,16 @@ class Dispatch:
                 self.denials.append(as_json(error.denial))
                 if error.interrupt:
                     self._interrupt()
-            return {"content": [text_block(str(error))], "is_error": True}
+            return _CallResult({"content": [text_block(str(error))], "is_error": True})
         blocks, is_error = content.of_result(result), result["isError"]
         if notice := await self._limited(call, blocks, is_error=is_error):
             blocks, is_error = notice, is_error or len(notice) == 1  # The rest is still of use.
-        self.structured[use.id] = result.get("structuredContent")
-        if is_web(call.tool) and DETAIL in result:
-            self._found_on_web[use.id], data = result[DETAIL]
-            self.structured[use.id] = data and reports.ToolUseResult(data)
-        found = result.get(DETAIL, ()) if call.name == builtins.SEARCH else ()
-        return {
-            "content": blocks,
-            "is_error": is_error or None,
-            **conversation.toolbox.found(found),
-        }
+        detail = result.get(DETAIL)
+        extras = detail if isinstance(detail, reports.Extras) else reports.Extras()
+        self.structured[use.id] = extras.tool_use_result or result.get("structuredContent")
+        loaded = conversation.toolbox.found(extras.found)
+        fields = {"content": blocks, "is_error": is_error or None, **loaded}
+        return _CallResult(fields, extras.message)
 
     async def _limited(
         self, call: Call, blocks: list[content.Block], *, is_error: bool
@@ -158,11 +154,11 @@ class Dispatch:
         tool = call.tool
         if self._toolset.makes_calls(call):
             tool = attrs.evolve(tool, annotations={})  # Its calls may not have been read-only.
-        elif not (call.server or call.name in (SKILL, *WEB_TOOLS)):  # The others stay short.
+        elif not (call.server or self._toolset.local[call.name].has_long_results):
             return None
         return await self._conversation.outputs.limit(tool, blocks, is_error=is_error)
 
-    async def _list_all_resources(self, use: ToolUse, start: _Start) -> dict[str, Any]:
+    async def _list_all_resources(self, use: ToolUse, start: _Start) -> _CallResult:
         """Each server's list is a call of its own, which meets that server's rules and hooks.
 
         One of several cannot wait, as deciding again would repeat the others.
@@ -173,12 +169,12 @@ class Dispatch:
         for name in names:
             await trio.lowlevel.checkpoint_if_cancelled()
             of_server = ToolUse(f"{use.id}/{name}", use.name, {"server": name})
-            part = await self._result_of(of_server, start, may_wait=False)
+            part, _ = await self._result_of(of_server, start, may_wait=False)
             text = content.text_of(part["content"])
             blocks.append(text_block(f"Server {name}: {text}" if part["is_error"] else text))
         notice = await self._conversation.outputs.limit(LIST_RESOURCES.info, blocks, is_error=False)
         blocks = notice or blocks or [text_block("No server has resources that you may read.")]
-        return {"content": blocks, "is_error": bool(notice) or None}
+        return _CallResult({"content": blocks, "is_error": bool(notice) or None})
 
     async def _find_or_wait_on(self, use: ToolUse) -> Call:
         waiting = self._conversation.transcript.waiting

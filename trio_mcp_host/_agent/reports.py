@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._json import as_json
 from .._tools.content import text_of
+from .._tools.info import ToolInfo
 from .messages import (
     AssistantMessage,
     ContentBlock,
@@ -23,6 +24,14 @@ class ToolUseResult(NamedTuple):
     """A built-in tool's whole `tool_use_result`, in place of a `structuredContent`."""
 
     value: object
+
+
+class Extras(NamedTuple):
+    """What a built-in tool's result holds beside the model's text. It is the result's `DETAIL`."""
+
+    found: Sequence[ToolInfo] = ()  # Tools whose definitions the result loads.
+    tool_use_result: ToolUseResult | None = None
+    message: AssistantMessage | None = None  # Is yielded once the result has been stored.
 
 
 def of_reply(reply: Entry, session_id: str) -> AssistantMessage:

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import attrs
@@ -30,6 +31,7 @@ from ..models import Model, ModelReply, ModelRequest
 from . import web_results
 from .cost import OverBudget
 from .options import AgentOptions
+from .reports import Extras, ToolUseResult
 from .web_results import Findings
 
 logger = logging.getLogger("trio_mcp_host")
@@ -122,16 +124,18 @@ class WebTools:
 
     asker: Asker  # Each prompt brings its own.
 
-    def __init__(self, options: AgentOptions) -> None:
+    def __init__(self, options: AgentOptions, session_id: str) -> None:
+        self._session_id = session_id
         self.names = _wanted(options)
         # Held under a budget. A search can cost many times as much as any reply before it, so the
         # ledger cannot foresee how many would fit.
         self.turn = trio.Lock()
 
     def local_tools(self) -> list[LocalTool]:
+        tool = partial(local_tool, runs_with_reads=True, has_effect=True, has_long_results=True)
         tools = {
-            SEARCH: local_tool(_DEFINITIONS[SEARCH], self._search),
-            FETCH: local_tool(_DEFINITIONS[FETCH], self._fetch, judged_as=_at_its_domain),
+            SEARCH: tool(_DEFINITIONS[SEARCH], self._search),
+            FETCH: tool(_DEFINITIONS[FETCH], self._fetch, judged_as=_at_its_domain),
         }
         return [tools[name] for name in self.names]
 
@@ -147,7 +151,7 @@ class WebTools:
         if problem := _problem_with_search(query, filters.values()):
             return text_result(f"{SEARCH}: {problem}", is_error=True)
         found = await self._ask(toolset, SEARCH, filters, _TO_SEARCH, query)
-        return _result(found, web_results.of_search(found, query))
+        return self._result(call, found, web_results.of_search(found, query))
 
     async def _fetch(self, toolset: Toolset, call: Call, url: str, prompt: str) -> JsonObject:
         if not (host := rules.host_of(url)):
@@ -167,7 +171,7 @@ class WebTools:
         # The API fetches only addresses from a user's message, so none that `prompt` may hold.
         filters = {"allowed_domains": [host]}
         found = await self._ask(toolset, FETCH, filters, _TO_FETCH + prompt, url)
-        return _result(found, web_results.of_fetch(found, url, may_read))
+        return self._result(call, found, web_results.of_fetch(found, url, may_read))
 
     async def _ask(
         self, toolset: Toolset, name: str, filters: Mapping[str, Any], system: str, text: str
@@ -190,6 +194,15 @@ class WebTools:
         except (ModelError, OverBudget) as error:
             raise HostError(f"{name} failed: {error}") from None
         raise HostError(f"{name} had no result within {timeout:g} s (MCP_TOOL_TIMEOUT).")
+
+    def _result(self, call: Call, found: Findings, report: web_results.Report) -> JsonObject:
+        result = text_result(report.text, is_error=report.data is None)
+        if not report.is_withheld:
+            result[DETAIL] = Extras(
+                tool_use_result=ToolUseResult(report.data) if report.data else None,
+                message=found.message(call.id, self._session_id),
+            )
+        return result
 
 
 async def _take_turn(asker: Asker, model: Model, request: ModelRequest) -> Findings:
@@ -220,8 +233,3 @@ def _problem_with_search(query: str, filters: Collection[Sequence[str]]) -> str 
         if not re.fullmatch(rf"(?ai)({rules.DOMAIN}|[a-z]+)(/[!-~]*)?", domain):
             return f"{domain[:200]!r} is not a domain, such as example.com"
     return None
-
-
-def _result(found: Findings, report: web_results.Report) -> JsonObject:
-    result = text_result(report.text, is_error=report.data is None)
-    return result if report.is_withheld else result | {DETAIL: (found, report.data)}

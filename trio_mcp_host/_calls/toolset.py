@@ -29,7 +29,6 @@ from .._json import JsonObject
 from .._policy.permissions import Listed, doubts, has_denials, interpreted
 from .._policy.policy import Policy, Verdict
 from .._policy.served import has_served_rules, idle_allowances, respelt
-from .._policy.web import WEB_TOOLS
 from .._protocol import methods
 from .._protocol.origin import Origin
 from .._protocol.session import Session
@@ -66,6 +65,9 @@ class LocalTool:
     # Whether it makes calls of its own. Each of those takes the whole path, with `within` set.
     makes_calls: bool = False
     at_once: int = 1  # How many neighbouring calls of it in one reply may run together.
+    runs_with_reads: bool = False  # Whether its calls may run together with read-only calls.
+    has_effect: bool = False  # Whether a call costs money or acts outside this process.
+    has_long_results: bool = False  # Whether the limit on a result's size must be applied.
     # What the policy judges for a call with these arguments, where a rule can depend on them.
     judged_as: Callable[[ToolInfo, JsonObject], ToolInfo] | None = None
     # The `DETAIL` for a result whose blocks a hook has rewritten. Without this, it is dropped.
@@ -156,7 +158,7 @@ class Toolset:
         if (local := self.local.get(name)) and local.at_once > 1:
             return local.name, local.at_once
         tool = self.fleet.catalogue.tools.get(name)
-        is_read_only = name in WEB_TOOLS or (tool is not None and tool.read_only)
+        is_read_only = local.runs_with_reads if local else (tool is not None and tool.read_only)
         return "", MAX_TOGETHER if is_read_only else 1
 
     def could_run(self, tool: ToolInfo) -> bool:

@@ -75,7 +75,9 @@ class Library:
         # A server's files are checked against the entry that the skill was loaded from.
         self._held: dict[tuple[Supervisor, str], Skill] = {}
         self._warned: set[str] = set()
-        toolset.local[SKILL] = local_tool(DEFINITION, self._run, server_of=self._server_of)
+        toolset.local[SKILL] = local_tool(
+            DEFINITION, self._run, server_of=self._server_of, has_long_results=True
+        )
 
     # What there is
 
