@@ -5,7 +5,6 @@ docs/asyncio.md.
 """
 
 import functools
-import os
 from collections.abc import (
     AsyncIterable,
     Awaitable,
@@ -13,10 +12,9 @@ from collections.abc import (
     Coroutine,
     Iterator,
     Mapping,
-    Sequence,
 )
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 from . import _api as _trio
 from ._api import EmbeddingRanker as EmbeddingRanker
@@ -38,23 +36,16 @@ from ._bridge.sessions import get_session_messages as get_session_messages
 from ._bridge.sessions import get_subagent_messages as get_subagent_messages
 from ._bridge.sessions import list_sessions as list_sessions
 from ._bridge.sessions import list_subagents as list_subagents
-from ._gateway.capacity import MAX_INSTANCES
+from ._bridge.signatures import with_options_of
 from .types import *  # noqa: F403
 from .types import AgentOptions as AgentOptions
-from .types import CodeLimits as CodeLimits
-from .types import GatewayUser as GatewayUser
 from .types import HostOptions as HostOptions
 from .types import Message as Message
-from .types import Ranker as Ranker
-from .types import UsersFile as UsersFile
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Prompt: TypeAlias = str | Iterator[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
-_Identify: TypeAlias = Callable[
-    [Mapping[str, str]], GatewayUser | Awaitable[GatewayUser | None] | None
-]
 
 
 def _blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
@@ -178,52 +169,10 @@ class Gateway(GatewayProxy):
         block(self._call("drain"))
 
 
-def open_gateway(
-    host: Host,
-    *,
-    allowed_tools: Sequence[str] | None = None,
-    disallowed_tools: Sequence[str] = (),
-    search: bool = False,
-    ranker: Ranker | None = None,
-    code_mode: bool = False,
-    code_limits: CodeLimits | None = None,
-    token: str | Literal[False] | None = None,
-    allowed_hosts: Sequence[str] = (),
-    allowed_origins: Sequence[str] = (),
-    users: UsersFile | _Identify | None = None,
-    user_variables: Sequence[str] = (),
-    issuer: str | None = None,
-    groups: Mapping[str, Sequence[str]] | None = None,
-    public_url: str | None = None,
-    share: bool = False,
-    max_instances: int = MAX_INSTANCES,
-    log: str | os.PathLike[str] | None = None,
-    log_arguments: bool = False,
-) -> AbstractContextManager[Gateway]:
+@with_options_of(lambda: _trio.open_gateway)
+def open_gateway(host: Host, **options: Any) -> AbstractContextManager[Gateway]:
     """Offer `host` as one MCP server. The options are those of `trio_mcp_host.open_gateway`."""
-    return _Context(
-        Gateway,
-        _trio.open_gateway,
-        host,
-        allowed_tools=allowed_tools,
-        disallowed_tools=disallowed_tools,
-        search=search,
-        ranker=ranker,
-        code_mode=code_mode,
-        code_limits=code_limits,
-        token=token,
-        allowed_hosts=allowed_hosts,
-        allowed_origins=allowed_origins,
-        users=users,
-        user_variables=user_variables,
-        issuer=issuer,
-        groups=groups,
-        public_url=public_url,
-        share=share,
-        max_instances=max_instances,
-        log=log,
-        log_arguments=log_arguments,
-    )
+    return _Context(Gateway, _trio.open_gateway, host, **options)
 
 
 class Query(QueryProxy, _Items[Message]):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gateway.team import JSON, Caller
 from tests.support.played_server import LEGACY
-from trio_mcp_host import aio, sync
+from trio_mcp_host import aio, open_gateway, open_host, sync
 from trio_mcp_host.testing import FakeServer
 
 
@@ -55,3 +55,16 @@ def test_in_plain_python_it_serves_until_the_host_closes():
                 response = http.post(f"http://127.0.0.1:{port}/mcp", json=hello, headers=headers)
                 assert response.status_code == status
     serving.join()
+
+
+async def test_a_plain_function_for_users_works_on_trio_too():
+    def identify(headers):
+        return sync.GatewayUser("ann") if headers["authorization"] == "Bearer a" else None
+
+    async with (
+        open_host() as host,
+        open_gateway(host, users=identify, token=False) as gateway,
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(gateway), verify=False) as http,
+    ):
+        ann = await Caller(http, "http://localhost/mcp", "a").initialize()
+        assert await ann.tools() == []

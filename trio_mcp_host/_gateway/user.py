@@ -62,7 +62,8 @@ class GatewayUser:
 
 
 Identify: TypeAlias = Annotated[
-    Callable[[Mapping[str, str]], Awaitable[GatewayUser | None]], Holds.CALLBACK
+    Callable[[Mapping[str, str]], Awaitable[GatewayUser | None] | GatewayUser | None],
+    Holds.CALLBACK,
 ]
 
 

@@ -4,10 +4,9 @@ The servers and the agent run on a Trio thread. Your tools, hooks, callbacks, st
 on your own event loop. See docs/asyncio.md.
 """
 
-import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from .. import __version__ as __version__
 from .. import _api as _trio
@@ -21,15 +20,11 @@ from .._bridge.sessions import get_session_messages as get_session_messages
 from .._bridge.sessions import get_subagent_messages as get_subagent_messages
 from .._bridge.sessions import list_sessions as list_sessions
 from .._bridge.sessions import list_subagents as list_subagents
-from .._gateway.capacity import MAX_INSTANCES
-from .._gateway.user import Identify
+from .._bridge.signatures import with_options_of
 from ..types import *  # noqa: F403
 from ..types import AgentOptions as AgentOptions
-from ..types import CodeLimits as CodeLimits
 from ..types import HostOptions as HostOptions
 from ..types import Message as Message
-from ..types import Ranker as Ranker
-from ..types import UsersFile as UsersFile
 from . import models as models
 from . import types as types
 from ._forms import Context, Items, awaited, method, on_either_loop, on_own_trio, watcher
@@ -111,49 +106,9 @@ class Gateway(GatewayProxy):
         await self._call("drain")
 
 
-def open_gateway(
-    host: Host,
-    *,
-    allowed_tools: Sequence[str] | None = None,
-    disallowed_tools: Sequence[str] = (),
-    search: bool = False,
-    ranker: Ranker | None = None,
-    code_mode: bool = False,
-    code_limits: CodeLimits | None = None,
-    token: str | Literal[False] | None = None,
-    allowed_hosts: Sequence[str] = (),
-    allowed_origins: Sequence[str] = (),
-    users: UsersFile | Identify | None = None,
-    user_variables: Sequence[str] = (),
-    issuer: str | None = None,
-    groups: Mapping[str, Sequence[str]] | None = None,
-    public_url: str | None = None,
-    share: bool = False,
-    max_instances: int = MAX_INSTANCES,
-    log: str | os.PathLike[str] | None = None,
-    log_arguments: bool = False,
-) -> AbstractAsyncContextManager[Gateway]:
+@with_options_of(lambda: _trio.open_gateway)
+def open_gateway(host: Host, **options: Any) -> AbstractAsyncContextManager[Gateway]:
     """Offer `host` as one MCP server. The options are those of `trio_mcp_host.open_gateway`."""
-    options: dict[str, Any] = {
-        "allowed_tools": allowed_tools,
-        "disallowed_tools": disallowed_tools,
-        "search": search,
-        "ranker": ranker,
-        "code_mode": code_mode,
-        "code_limits": code_limits,
-        "token": token,
-        "allowed_hosts": allowed_hosts,
-        "allowed_origins": allowed_origins,
-        "users": users,
-        "user_variables": user_variables,
-        "issuer": issuer,
-        "groups": groups,
-        "public_url": public_url,
-        "share": share,
-        "max_instances": max_instances,
-        "log": log,
-        "log_arguments": log_arguments,
-    }
     if on_own_trio():
         return cast(Context[Gateway], _trio.open_gateway(cast(Any, host), **options))
     return Context(Gateway, _trio.open_gateway, host, **options)

@@ -1,6 +1,7 @@
 """Finding out whose a request is: from a file of users, or from the application's callback."""
 
 import contextlib
+import inspect
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -66,7 +67,8 @@ class Directory:
         removals, user = None, None
         with trio.fail_after(PATIENCE):
             while removals != self._removals:
-                removals, user = self._removals, await callback(MappingProxyType(headers))
+                removals, result = self._removals, callback(MappingProxyType(headers))
+                user = await result if inspect.isawaitable(result) else result
         if user is None:
             return None
         if not isinstance(user, GatewayUser):
