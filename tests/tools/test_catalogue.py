@@ -11,7 +11,7 @@ from hypothesis import given, settings
 
 import trio_mcp_host
 from trio_mcp_host import HostOptions, open_host
-from trio_mcp_host._policy.permissions import Denials, Listed, doubts
+from trio_mcp_host._policy.permissions import Denials, KnownTools, rule_warnings
 from trio_mcp_host._policy.policy import Policy
 from trio_mcp_host._tools import names
 from trio_mcp_host._tools.catalogue import Catalogue
@@ -127,7 +127,7 @@ async def test_a_second_query_with_the_same_rules_looks_at_no_tool(monkeypatch):
     denials = Policy((Denials(frozenset({"mcp__s__drop_*", "mcp__*__erase", "mcp__s__typo_*"})),))
     first = await catalogue.view.without(denials.hides, denials)
     assert (list(first), "mcp__s__drop_table" in first) == (["mcp__s__read"], False)
-    [doubt] = doubts(denials, Listed(catalogue.view, frozenset("s"), {}))
+    [doubt] = rule_warnings(denials, KnownTools(catalogue.view, frozenset("s"), {}))
     assert "mcp__s__typo_*" in doubt
     assert len(await catalogue.view.without(Policy().hides, Policy())) == 2
     monkeypatch.delattr(Denials, "judge")

@@ -21,7 +21,7 @@ from .._facade.host import Host, read_servers
 from .._host.fleet import open_fleet
 from .._host.shared import layer_hooks
 from .._policy.permissions import Allowances, PermissionMode, Reserved
-from .._policy.policy import Clause, Policy, ReadOnly, ServersWishes, Verdict
+from .._policy.policy import Clause, Policy, ReadOnly, ServerMarks, Verdict
 from ..models import Model
 from ..models._choose import choose_model
 from . import approval, builtins, web
@@ -200,7 +200,7 @@ class Conversation:
     def _caller_under(self, mode: PermissionMode) -> Caller:
         options, toolset = self.options, self.toolset
         self._denials = toolset.fleet.agent_policy(options.disallowed_tools)
-        clauses: list[Clause] = [ServersWishes(), *self._denials.clauses]
+        clauses: list[Clause] = [ServerMarks(), *self._denials.clauses]
         if mode != "bypassPermissions":
             clauses.append(Allowances(frozenset(options.allowed_tools), Verdict.ASK))
         if mode == "plan":

@@ -10,7 +10,7 @@ from .._calls.local import text_result
 from .._calls.toolset import Toolset
 from .._code.door import Door
 from .._code.report import excerpt_of
-from .._code.steps import Request
+from .._code.steps import ProgramCall
 from .._code.tool import RUN_CODE, code_tool
 from .._errors import HostError, UnknownNameError
 from .._json import JsonObject, as_json
@@ -31,7 +31,9 @@ class ConversationDoor(Door):
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
 
-    async def find(self, toolset: Toolset, asked: Request, arguments: JsonObject, id: str) -> Call:
+    async def find(
+        self, toolset: Toolset, asked: ProgramCall, arguments: JsonObject, id: str
+    ) -> Call:
         conversation, name = self._conversation, asked.name
         conversation.follow_reload()  # A program may run for long between two turns.
         if name in toolset.local:
@@ -49,7 +51,7 @@ class ConversationDoor(Door):
                 return call._replace(arguments=restored, excerpt=self._excerpt(asked))
         raise HostError(f"There is no tool named {name[:200]!r}. Find tools with search_tools.")
 
-    def _excerpt(self, asked: Request) -> str:
+    def _excerpt(self, asked: ProgramCall) -> str:
         """No hook can rewrite the result of an interrupted call, so none may be waiting to."""
         hooks = self._conversation.hooks
         may_redact = any(hooks.matching(event, [RUN_CODE]) for event in AFTER_CALL)
@@ -60,7 +62,9 @@ class ConversationDoor(Door):
             return "The conversation could not be stored."
         return None
 
-    async def announce(self, within: str, id: str, asked: Request, arguments: JsonObject) -> None:
+    async def announce(
+        self, within: str, id: str, asked: ProgramCall, arguments: JsonObject
+    ) -> None:
         conversation = self._conversation
         copy = await asked.work_on(lambda: as_json(arguments))
         await conversation.emit(

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._host.status import ServerStatus
 from .._tools.names import joined, legal
-from .._tools.view import View
+from .._tools.view import ToolView
 from .builtins import SEARCH
 
 MAX_NOTE = 12_000  # Characters, about, for the tool names; and again for the instructions.
@@ -16,7 +16,7 @@ _SMALLEST_SHARE = 100
 
 def note(
     servers: Iterable[ServerStatus],
-    tools: View,
+    tools: ToolView,
     known: Mapping[str, Any],
     *,
     searching: bool,

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from .._calls.caller import Call
-from .._calls.hook_outputs import Answer
+from .._calls.hook_outputs import HookAnswer
 from .._calls.hooks import Hooks
 from .._code.tool import RUN_CODE
 from .._config.options import HostOptions
@@ -237,7 +237,7 @@ class _SubagentHooks(Hooks):
     def event_for(self, event: HookEvent) -> HookEvent:
         return _EVENTS.get(event, event)
 
-    async def fire(self, event: HookEvent, names: Sequence[str] = (), **fields: Any) -> Answer:
+    async def fire(self, event: HookEvent, names: Sequence[str] = (), **fields: Any) -> HookAnswer:
         if event in _EVENTS:
             names = [self.session_fields()["agent_type"]]
         if event == "Stop":

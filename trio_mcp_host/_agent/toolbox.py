@@ -13,7 +13,7 @@ from .._host.supervisor import Supervisor
 from .._policy.web import WEB_TOOLS
 from .._tools.info import ToolInfo
 from .._tools.schemas import Definition, define
-from .._tools.view import View
+from .._tools.view import ToolView
 from . import builtins, roster
 from .transcript.entries import Offer, Transcript, name_of
 from .transcript.render import definition_text
@@ -43,7 +43,7 @@ class Toolbox:
         wanted = entries[0]["search"] if entries else self._search
         return wanted and self._toolset.has_local(builtins.SEARCH)
 
-    async def _look(self) -> tuple[View, list[ServerStatus]]:
+    async def _look(self) -> tuple[ToolView, list[ServerStatus]]:
         visible = await self._toolset.visible()
         if visible is not self._told[0]:
             self._toolset.warn_of_doubtful_rules()
@@ -99,7 +99,7 @@ class Toolbox:
     def _is_open(self, tool: ToolInfo) -> bool:
         return tool.always_load or not self.searching
 
-    def _open_tools(self, visible: View) -> list[ToolInfo]:
+    def _open_tools(self, visible: ToolView) -> list[ToolInfo]:
         lists = visible.by_server.values()
         return [tool for its in lists for tool in (its.always_loaded if self.searching else its)]
 

@@ -17,7 +17,7 @@ from .._jsonrpc.peer import OnProgress
 from .._policy.policy import Policy
 from .._protocol.origin import Answerer
 from .._tools.info import ToolInfo
-from .hook_outputs import Answer
+from .hook_outputs import HookAnswer
 from .hooks import Hooks
 from .restarts import Restarts
 
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     id: str
     waited: float = 0.0  # How much of the deadline has gone on waiting for the server's tools.
     is_local: bool = False
-    hooks_said: Answer = Answer()  # The `PreToolUse` hooks.
+    hooks_said: HookAnswer = HookAnswer()  # The `PreToolUse` hooks.
     is_approved: bool = False  # With these arguments, and for this definition of the tool.
     within: str = ""  # The id of the call that makes this one; see `LocalTool.makes_calls`.
     # The start of the arguments as a program wrote them. A hook may add secrets to `arguments`.

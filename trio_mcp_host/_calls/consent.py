@@ -6,13 +6,13 @@ from typing import Any
 from .._hooks import HookEvent
 from .._policy.policy import Verdict
 from .caller import Allow, Call, Caller, Defer, Deny
-from .hook_outputs import Answer
+from .hook_outputs import HookAnswer
 from .hooks import Hooks, names_for_hooks
 
 logger = logging.getLogger("trio_mcp_host")
 
 
-async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> Answer:
+async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> HookAnswer:
     """Call the hooks for one of the four events of a call."""
     if call.tool.server:
         fields["mcp_server"] = {"name": call.tool.server}
@@ -81,5 +81,5 @@ async def _ask_hooks(hooks: Hooks, call: Call) -> Allow | Deny | None:
     return Allow(said.arguments) if said.decision else None
 
 
-def _because(said: Answer) -> str:
+def _because(said: HookAnswer) -> str:
     return f": {said.reason}" if said.reason else "."

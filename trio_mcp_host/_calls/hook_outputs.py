@@ -37,7 +37,7 @@ class BadOutput(Exception):
 
 
 @attrs.define(kw_only=True)
-class Answer:
+class HookAnswer:
     """What one hook wants, or all the hooks of an event together. `"deny"` stands for a block."""
 
     decision: Decision | None = None
@@ -50,7 +50,7 @@ class Answer:
     stop_reason: str | None = None
 
 
-def read_output(event: HookEvent, output: object) -> Answer:
+def read_output(event: HookEvent, output: object) -> HookAnswer:
     """Raises `BadOutput`, or `ValueError` for a value that has no JSON form."""
     if not isinstance(output, Mapping):
         raise BadOutput(f"it returned a {type(output).__name__}, and not a dict")
@@ -62,7 +62,7 @@ def read_output(event: HookEvent, output: object) -> Answer:
             raise BadOutput(f"its key {key!r} belongs in hookSpecificOutput")
     _check_keys(output, "output", _TOP_KEYS)
     _check_keys(specific, "hookSpecificOutput", specific_keys)
-    answer = Answer(
+    answer = HookAnswer(
         reason=_field(output, "reason", str) or "",
         for_model=_field(specific, "additionalContext", str) or "",
         for_user=_field(output, "systemMessage", str) or "",

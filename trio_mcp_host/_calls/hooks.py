@@ -22,7 +22,7 @@ from .._hooks import HookCallback, HookEvent, HookMatcher, HookTable, matches
 from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.names import joined, legal
-from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, Answer, BadOutput, read_output, result_of
+from .hook_outputs import AFTER_CALL, WEAKEST_FIRST, BadOutput, HookAnswer, read_output, result_of
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -80,10 +80,10 @@ class Hooks:
         *,
         cancel_grace: float = CANCEL_GRACE,
         **fields: Any,
-    ) -> Answer:
+    ) -> HookAnswer:
         """Call the hooks whose matcher picks one of `names`, and merge their answers."""
         if not (hooks := self.matching(event, names)):
-            return Answer()
+            return HookAnswer()
         if event not in AFTER_CALL:
             return await self._call_all(event, hooks, fields, None)
         # An audit log needs the end of every call, so these hooks outlast a cancellation.
@@ -103,8 +103,8 @@ class Hooks:
         hooks: Sequence[tuple[HookMatcher, HookCallback]],
         fields: dict[str, Any],
         grace: "_Grace | None",
-    ) -> Answer:
-        merged = Answer()
+    ) -> HookAnswer:
+        merged = HookAnswer()
         common = {"session_id": "", "transcript_path": "", "cwd": str(self._cwd)}
         for matcher, hook in hooks:
             given = {**common, **self.session_fields(), "hook_event_name": event, **fields}
@@ -125,7 +125,7 @@ class Hooks:
             self._note(event, answer)
         return merged
 
-    def _note(self, event: HookEvent, answer: Answer) -> None:
+    def _note(self, event: HookEvent, answer: HookAnswer) -> None:
         if answer.decision == "deny" and event in (*AFTER_CALL, *_STOPS):
             # There is nothing left to block, so the reason is feedback.
             self.for_model.append(f"A {event} hook objects: {answer.reason or 'no reason given'}")
@@ -156,7 +156,7 @@ async def _call(
     hook: HookCallback,
     given: dict[str, Any],
     grace: "_Grace | None",
-) -> Answer:
+) -> HookAnswer:
     name = getattr(hook, "__qualname__", type(hook).__name__)
     with trio.move_on_after(matcher.timeout or DEFAULT_TIMEOUT, shield=bool(grace)) as scope:
         if grace:
@@ -164,7 +164,7 @@ async def _call(
         try:
             output = hook(copy.deepcopy(given), given.get("tool_use_id"), {"signal": None})
             answer = await output if inspect.isawaitable(output) else output
-            return Answer() if answer is None else read_output(event, answer)
+            return HookAnswer() if answer is None else read_output(event, answer)
         except Exception as error:
             logger.exception("the %s hook %s failed", event, name)
             # The text of the hook's own exception may quote what the hook was there to hide.
@@ -175,14 +175,14 @@ async def _call(
         cause = "it timed out"
     # Blocking at `Stop` would send the model back to work, which guards nothing.
     if matcher.on_failure == "continue" or event in _STOPS:
-        return Answer()
+        return HookAnswer()
     reason = (
         f"the hook {name} failed ({cause}). The application must fix the hook, "
         'or set on_failure="continue" on its HookMatcher.'
     )
     if event in AFTER_CALL:
-        return Answer(result=result_of(f"{_WITHHELD[event]}, because {reason}", is_error=True))
-    return Answer(decision="deny", reason=reason)
+        return HookAnswer(result=result_of(f"{_WITHHELD[event]}, because {reason}", is_error=True))
+    return HookAnswer(decision="deny", reason=reason)
 
 
 class _Grace:

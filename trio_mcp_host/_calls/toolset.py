@@ -26,9 +26,9 @@ from .._host.fleet import Fleet, did_you_mean
 from .._host.listening import ChangeQueue, listen
 from .._host.supervisor import Supervisor
 from .._json import JsonObject
-from .._policy.permissions import Listed, doubts, has_denials, interpreted
+from .._policy.permissions import KnownTools, has_denials, interpreted, rule_warnings
 from .._policy.policy import Policy, Verdict
-from .._policy.served import has_served_rules, idle_allowances, respelt
+from .._policy.served import has_served_rules, respelt, unmatched_allowances
 from .._protocol import methods
 from .._protocol.origin import Origin
 from .._protocol.session import Session
@@ -36,7 +36,7 @@ from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to
 from .._tools.search import Ranker, selected_names
-from .._tools.view import View
+from .._tools.view import ToolView
 from . import consent
 from .caller import ANYBODY, Call, Caller, Denied, guess_user
 from .hooks import OUTER_CANCEL_GRACE
@@ -95,8 +95,8 @@ class Toolset:
         self.fleet = fleet
         self.caller = caller  # If it is replaced, calls that have yet to run are judged anew.
         self.local = {tool.name: tool for tool in local}
-        self._visible: tuple[View, Policy, View] | None = None
-        self._interpreted: tuple[Policy, View | None, frozenset[str], Policy] | None = None
+        self._visible: tuple[ToolView, Policy, ToolView] | None = None
+        self._interpreted: tuple[Policy, ToolView | None, frozenset[str], Policy] | None = None
         self.warned: set[str] = set()
 
     # What the caller may see
@@ -128,10 +128,10 @@ class Toolset:
     def _respelt(self) -> Policy:
         return respelt(self.caller.policy, self.fleet.catalogue.view, self.fleet.prefixes)
 
-    def _listed(self) -> Listed:
+    def _listed(self) -> KnownTools:
         fleet = self.fleet
         taken_away = {name: s.restricted.taken_away for name, s in fleet.servers.items()}
-        return Listed(fleet.catalogue.view, fleet.names, taken_away)
+        return KnownTools(fleet.catalogue.view, fleet.names, taken_away)
 
     def servers(self) -> dict[str, Supervisor]:
         """The servers of which the caller may see anything. No other is started for it."""
@@ -168,7 +168,7 @@ class Toolset:
             return caller.has_someone_to_ask or bool(caller.hooks.matching("PreToolUse"))
         return verdict is Verdict.ALLOW
 
-    async def visible(self) -> View:
+    async def visible(self) -> ToolView:
         """The servers' tools that the caller may see. It is the same object until they change."""
         tools, policy = self.fleet.catalogue.view, self.policy.hiding()
         if not (self._visible and self._visible[0] is tools and self._visible[1] == policy):
@@ -178,8 +178,8 @@ class Toolset:
     def warn_of_doubtful_rules(self) -> None:
         """Say once what each misspelt rule was taken for."""
         policy, listed = self._respelt(), self._listed()
-        idle = idle_allowances(policy, listed, self.fleet.prefixes)
-        for doubt in (*doubts(policy, listed), *idle):
+        idle = unmatched_allowances(policy, listed, self.fleet.prefixes)
+        for doubt in (*rule_warnings(policy, listed), *idle):
             if doubt not in self.warned:
                 self.warned.add(doubt)
                 logger.warning("%s", doubt)

@@ -6,7 +6,7 @@ from .._calls.caller import Call
 from .._calls.toolset import Toolset
 from .._errors import HostError
 from .._json import JsonObject
-from .steps import Request
+from .steps import ProgramCall
 
 
 class Door(abc.ABC):
@@ -18,14 +18,18 @@ class Door(abc.ABC):
         return name
 
     @abc.abstractmethod
-    async def find(self, toolset: Toolset, asked: Request, arguments: JsonObject, id: str) -> Call:
+    async def find(
+        self, toolset: Toolset, asked: ProgramCall, arguments: JsonObject, id: str
+    ) -> Call:
         """Raises `HostError` for a tool that a program may not call."""
 
     def obstacle(self) -> str | None:
         """Why no more calls may begin, if that is so."""
         return None
 
-    async def announce(self, within: str, id: str, asked: Request, arguments: JsonObject) -> None:
+    async def announce(
+        self, within: str, id: str, asked: ProgramCall, arguments: JsonObject
+    ) -> None:
         """Awaited before a call is looked up. `conclude` follows, even if this is cancelled."""
         return
 

@@ -19,8 +19,8 @@ from .._json import JsonObject
 from .._tools.content import of_result, text_of
 from .door import Door
 from .limits import CodeLimits
-from .report import Fate, Record
-from .steps import Answer, Ended, Request, Sleep, Waiting
+from .report import CallHistory, Fate
+from .steps import AwaitResult, Ended, ProgramCall, Sleep, Waiting
 from .values import arguments_in, value_of
 from .worker import Worker
 
@@ -30,20 +30,20 @@ QUEUED_PER_RESULT = 16
 MAX_BATCH = 64
 
 
-class Program:
+class ProgramRunner:
     def __init__(self, toolset: Toolset, call: Call, door: Door, limits: CodeLimits) -> None:
-        self.record = Record()
+        self.record = CallHistory()
         self._toolset = toolset
         self._id = call.id or f"call_{uuid.uuid4().hex}"
         self._door = door
         self._limits = limits
         self._made = 0  # Calls that have begun.
-        self._queue: collections.deque[Request] = collections.deque()
+        self._queue: collections.deque[ProgramCall] = collections.deque()
         self._running = 0
         self._company = "", 0  # Of the calls that are running; see `Toolset.company`.
         self._alarms: list[tuple[float, int]] = []  # A heap: when each sleep ends, and its id.
         self._slept = 0.0
-        self._answers: dict[int, Answer] = {}
+        self._answers: dict[int, AwaitResult] = {}
         self._is_urgent = False  # Whether an error or the end of a sleep is among the answers.
         self._call_ended = trio.lowlevel.ParkingLot()
         self._stop: str | None = None  # Why the host ends the program.
@@ -67,7 +67,7 @@ class Program:
             else:
                 self._queue.append(asked)
 
-    async def _next_answers(self, step: Waiting, nursery: trio.Nursery) -> dict[int, Answer]:
+    async def _next_answers(self, step: Waiting, nursery: trio.Nursery) -> dict[int, AwaitResult]:
         """Wait for some of what the program awaits, unless it has to be stopped."""
         while True:  # noqa: ASYNC913 - It returns, or waits.
             while self._alarms and self._alarms[0][0] <= trio.current_time():
@@ -106,7 +106,7 @@ class Program:
         with trio.move_on_at(alarm):
             await self._call_ended.park()
 
-    async def _answer(self, request: Request, id: str) -> None:
+    async def _answer(self, request: ProgramCall, id: str) -> None:
         max_size = self._toolset.fleet.shared.settings.max_message_size
         try:
             arguments = await request.work_on(lambda: arguments_in(request, max_size))
@@ -122,7 +122,7 @@ class Program:
         self._call_ended.unpark()
 
     async def _call(
-        self, request: Request, arguments: JsonObject, id: str
+        self, request: ProgramCall, arguments: JsonObject, id: str
     ) -> JsonObject | HostError:
         outcome: JsonObject | HostError = HostError("The call was interrupted; it may have run.")
         try:
@@ -135,7 +135,7 @@ class Program:
             self._door.conclude(self._id, id, outcome)
         return outcome
 
-    def _answer_for(self, request: Request, outcome: JsonObject | HostError) -> Answer:
+    def _answer_for(self, request: ProgramCall, outcome: JsonObject | HostError) -> AwaitResult:
         if isinstance(outcome, Denied):
             self.record.add_refusal(request, outcome)
             if outcome.interrupt:

@@ -12,7 +12,7 @@ import attrs
 from .._calls.caller import Deferred, Denied
 from .._calls.local import text_result
 from .._json import JsonObject
-from .steps import Ended, Request
+from .steps import Ended, ProgramCall
 
 MAX_LISTED = 20
 _MAX_ARGUMENTS = 200  # Characters, as are the next two.
@@ -28,7 +28,7 @@ class Fate(enum.Enum):
 
 
 @attrs.define
-class Record:
+class CallHistory:
     """What became of a program's calls."""
 
     counts: dict[Fate, collections.Counter[str]] = attrs.field(factory=dict)
@@ -38,20 +38,20 @@ class Record:
     deferred: list[str] = attrs.field(factory=list)
     total: int = 0
 
-    def add(self, request: Request, fate: Fate) -> None:
+    def add(self, request: ProgramCall, fate: Fate) -> None:
         self.total += 1
         self.counts.setdefault(fate, collections.Counter())[_clip(request.name, 200)] += 1
         self.last.append(f"{self.total}. {_shown(request, _MAX_ARGUMENTS)}: {fate.value}")
         if fate is not Fate.RAN and len(self.odd) < MAX_LISTED:
             self.odd.append(self.last[-1])
 
-    def add_refusal(self, request: Request, refusal: Denied) -> None:
+    def add_refusal(self, request: ProgramCall, refusal: Denied) -> None:
         self.add(request, Fate.NOT_RUN)
         if isinstance(refusal, Deferred):
             self.deferred.append(_shown(request, _MAX_DEFERRED_ARGUMENTS))
 
 
-def result_of(code: str, end: Ended, record: Record, output: str) -> JsonObject:
+def result_of(code: str, end: Ended, record: CallHistory, output: str) -> JsonObject:
     lines = []
     if end.failure:
         place = f" at line {end.line}" if end.line else ""
@@ -77,7 +77,7 @@ def result_of(code: str, end: Ended, record: Record, output: str) -> JsonObject:
     return text_result(text, is_error=bool(end.failure))
 
 
-def _totals(record: Record) -> list[str]:
+def _totals(record: CallHistory) -> list[str]:
     lines = []
     for fate in Fate:
         if counts := record.counts.get(fate):
@@ -91,11 +91,11 @@ def _some(items: list[str]) -> str:
     return ", ".join(items[:MAX_LISTED]) + (f", and {more} more" if more > 0 else "")
 
 
-def excerpt_of(request: Request) -> str:
+def excerpt_of(request: ProgramCall) -> str:
     return _clip(request.arguments, _MAX_ARGUMENTS)
 
 
-def _shown(request: Request, size: int) -> str:
+def _shown(request: ProgramCall, size: int) -> str:
     return f"{_clip(request.name, 200)} {_clip(request.arguments, size)}"
 
 

@@ -32,7 +32,7 @@ def rewritten(code: str) -> str:
             tree = ast.parse(plain)
         except SyntaxError:
             tree = ast.parse(plain := _F_STRING.sub(_with_other_quotes, plain))
-        rewriter = _Rewriter(code.encode(), plain.encode(), tree)
+        rewriter = _SourceRewriter(code.encode(), plain.encode(), tree)
         return rewriter.text_of(tree, 0, len(code.encode()))
     except (RecursionError, MemoryError):
         raise SyntaxError("it is nested too deeply") from None
@@ -44,7 +44,7 @@ def _with_other_quotes(f_string: re.Match[str]) -> str:
     return prefix + quote + rest[:-1].replace(quote, "'" if quote == '"' else '"') + quote
 
 
-class _Rewriter(ast.NodeVisitor):
+class _SourceRewriter(ast.NodeVisitor):
     def __init__(self, code: bytes, source: bytes, tree: ast.Module) -> None:
         self.edits: list[tuple[int, int, str]] = []  # Those at one place apply in this order.
         self._code = code

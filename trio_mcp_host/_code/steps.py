@@ -11,10 +11,10 @@ T = TypeVar("T")
 
 LARGE = 50_000  # Characters.
 
-Answer: TypeAlias = object  # A JSON value, or a built-in exception to raise in the program.
+AwaitResult: TypeAlias = object  # A JSON value, or a built-in exception to raise in the program.
 
 
-class Request(NamedTuple):
+class ProgramCall(NamedTuple):
     id: int
     name: str
     arguments: str  # JSON text.
@@ -34,7 +34,7 @@ class Sleep(NamedTuple):
 class Waiting(NamedTuple):
     """None of the program's tasks can go on without an answer."""
 
-    asked: Sequence[Request | Sleep]  # Since the last step.
+    asked: Sequence[ProgramCall | Sleep]  # Since the last step.
     awaited: Set[int]  # The ids for which it takes an answer now.
     is_blocked: bool = False  # In `time.sleep`. What it awaited before, it still does.
 

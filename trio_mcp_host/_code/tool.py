@@ -65,7 +65,7 @@ async def _run(
     door: Door, limits: CodeLimits, toolset: Toolset, call: Call, code: str
 ) -> JsonObject:
     # Imported late: they need the extra, and `check_code_mode` has loaded them.
-    from .program import Program
+    from .program import ProgramRunner
     from .report import result_of
     from .slots import slot_for
     from .worker import open_worker
@@ -75,7 +75,7 @@ async def _run(
         return text_result(problem, is_error=True)
     toolset.fleet.check_open()
     user = toolset.caller.user or guess_user(toolset.fleet, {})
-    program = Program(toolset, call, door, limits)
+    program = ProgramRunner(toolset, call, door, limits)
     async with slot_for(user.share), open_worker(limits, toolset.fleet.shared.guard) as worker:
         end = await program.run(worker, code)
     return result_of(code, end, program.record, "".join(worker.printed))

@@ -7,13 +7,13 @@ from decimal import Decimal
 from .._json import JsonObject
 from .._tools.arguments import read_exactly
 from .._tools.content import text_of
-from .steps import Request
+from .steps import ProgramCall
 
 MAX_DEPTH = 64  # As for a model's own calls.
 _DIGITS_OF_ANY_FLOAT = 15
 
 
-def arguments_in(request: Request, max_size: int) -> JsonObject:
+def arguments_in(request: ProgramCall, max_size: int) -> JsonObject:
     """Raises `ValueError`."""
     problem = f"{request.name[:200]} did not run: its arguments"
     if len(request.arguments) > max_size:

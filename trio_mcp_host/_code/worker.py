@@ -21,7 +21,7 @@ from .._transports.platform import REAP_TIMEOUT, Guard, kill
 from . import gaps, library, prelude
 from .limits import CodeLimits
 from .rewrite import rewritten
-from .steps import Answer, Ended, Request, Sleep, Waiting
+from .steps import AwaitResult, Ended, ProgramCall, Sleep, Waiting
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Worker:
         await self._watched.enter_async_context(self._guard.watching(self._pid))
         return await self._in_thread(partial(self._feed, code, search_name))
 
-    async def resume(self, answers: Mapping[int, Answer]) -> Waiting | Ended:
+    async def resume(self, answers: Mapping[int, AwaitResult]) -> Waiting | Ended:
         return await self._in_thread(partial(self._answer, answers))
 
     async def aclose(self) -> None:
@@ -140,13 +140,13 @@ class Worker:
             self._session.feed_start(code, print_callback=self._print, os=_library_file)
         )
 
-    def _answer(self, answers: Mapping[int, Answer]) -> Waiting | Ended:
+    def _answer(self, answers: Mapping[int, AwaitResult]) -> Waiting | Ended:
         self._held -= sum(self._unanswered.pop(id, 0) for id in answers)
         return self._run(self._paused.resume({id: _settled(a) for id, a in answers.items()}))
 
     def _run(self, state: monty.SyncSnapshot) -> Waiting | Ended:
         """Go on until the program ends, or can do nothing more without an answer."""
-        asked: list[Request | Sleep] = []
+        asked: list[ProgramCall | Sleep] = []
         while not isinstance(state, monty.MontyComplete):
             if isinstance(state, monty.FutureSnapshot):
                 self._paused, self._awaits_at = state, state.position
@@ -157,7 +157,7 @@ class Worker:
             id = state.call_id
             match state.function_name, state.is_os_function, state.args:
                 case prelude.REQUEST, False, (str(name), str(arguments)):
-                    if excess := self._admit(request := Request(id, name, arguments)):
+                    if excess := self._admit(request := ProgramCall(id, name, arguments)):
                         return Ended(excess)
                     asked.append(request)
                     state = state.resume({"future": ...})
@@ -175,9 +175,9 @@ class Worker:
                     state = state.resume_not_handled()
                 case name, _, _:
                     state = state.resume({"exception": NameError(f"name {name!r} is not defined")})
-        return self._finish(state, len([a for a in asked if isinstance(a, Request)]))
+        return self._finish(state, len([a for a in asked if isinstance(a, ProgramCall)]))
 
-    def _admit(self, request: Request) -> str | None:
+    def _admit(self, request: ProgramCall) -> str | None:
         """Count a call, and say if it passes a limit. Then none of its `gather` has begun."""
         self._calls += 1
         self._unanswered[request.id] = len(request.name) + len(request.arguments)
@@ -262,7 +262,7 @@ def _library_file(*, name: str, args: tuple[Any, ...], **_: object) -> object:
     return monty.NOT_HANDLED if source is None else source
 
 
-def _settled(answer: Answer) -> monty.ExternalSettledResult:
+def _settled(answer: AwaitResult) -> monty.ExternalSettledResult:
     if isinstance(answer, Exception):
         return {"exception": type(answer)(_as_utf8(str(answer)))}
     try:

@@ -13,7 +13,7 @@ import attrs
 from .._calls.toolset import Toolset
 from .._errors import UnknownNameError
 from .._json import JsonObject
-from .._policy.policy import Policy, ServersWishes
+from .._policy.policy import Policy, ServerMarks
 from .._protocol.envelope import APPS_EXTENSION
 from .._protocol.repair import dig
 from .._tools.info import ToolInfo
@@ -38,8 +38,8 @@ def to_declare(capabilities: JsonObject) -> Mapping[str, JsonObject | None]:
 
 def policy_for_apps(policy: Policy) -> Policy:
     """`policy`, less its hiding of the tools that are only for views."""
-    wishes = ServersWishes(hides_app_only=False)
-    return Policy(tuple(wishes if isinstance(c, ServersWishes) else c for c in policy.clauses))
+    wishes = ServerMarks(hides_app_only=False)
+    return Policy(tuple(wishes if isinstance(c, ServerMarks) else c for c in policy.clauses))
 
 
 def views_of(tool: ToolInfo) -> list[str]:

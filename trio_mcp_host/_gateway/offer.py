@@ -25,7 +25,7 @@ from .._host.supervisor import Supervisor
 from .._json import JsonObject
 from .._policy.meaning import LOCAL_TOOLS
 from .._policy.permissions import Allowances, Denials
-from .._policy.policy import Policy, ServersWishes, Verdict
+from .._policy.policy import Policy, ServerMarks, Verdict
 from .._protocol import methods, repair
 from .._protocol.envelope import Mirrors, find_mirrors
 from .._tools.content import text_block
@@ -66,7 +66,7 @@ def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence
     for option, rules in (("allowed_tools", allowed), ("disallowed_tools", disallowed)):
         if isinstance(rules, str) or not all(isinstance(rule, str) for rule in rules or ()):
             raise ConfigError(f"{option} must be a list of rules, such as ['db__*']")
-    policy = Policy((ServersWishes(),))
+    policy = Policy((ServerMarks(),))
     # A rule that takes a built-in tool away from the host's agents says nothing about clients.
     inherited = frozenset(r for r in fleet.denied_tools() if r not in LOCAL_TOOLS)
     if denied := inherited.union(_as_issued(one) for rule in disallowed for one in _apart(rule)):

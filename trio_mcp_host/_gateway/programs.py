@@ -30,7 +30,7 @@ class _ClientDoor(Door):
         return ISSUED + name.removeprefix(ISSUED)
 
     async def find(
-        self, toolset: Toolset, asked: steps.Request, arguments: JsonObject, id: str
+        self, toolset: Toolset, asked: steps.ProgramCall, arguments: JsonObject, id: str
     ) -> Call:
         name = asked.name
         if name in (FIND, READ):
@@ -38,7 +38,7 @@ class _ClientDoor(Door):
         return (await find_tool(toolset, name.removeprefix(ISSUED), arguments))._replace(id=id)
 
     async def announce(
-        self, within: str, id: str, asked: steps.Request, arguments: JsonObject
+        self, within: str, id: str, asked: steps.ProgramCall, arguments: JsonObject
     ) -> None:
         if self._on_progress:
             self._begun += 1

@@ -13,7 +13,7 @@ import attrs
 from .._errors import ConfigError
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to, legal, prefixes_of
-from .._tools.view import View
+from .._tools.view import ToolView
 from . import web
 from .meaning import Reading, explain, is_whole, local_tool_meant, readings, tools_meant
 from .patterns import RuleList, matches
@@ -131,10 +131,10 @@ class OnlyTools(Clause):
         return Allowances(self.rules, Verdict.HIDE)
 
 
-class Listed(NamedTuple):
+class KnownTools(NamedTuple):
     """What a denial is compared with."""
 
-    tools: View
+    tools: ToolView
     servers: frozenset[str]
     # The tools of each server that a config file took away. A rule that names one is still exact.
     taken_away: Mapping[str, frozenset[str]]
@@ -144,7 +144,7 @@ def has_denials(policy: Policy) -> bool:
     return any(isinstance(clause, Denials) and clause.rules for clause in policy.clauses)
 
 
-def interpreted(policy: Policy, listed: Listed) -> Policy:
+def interpreted(policy: Policy, listed: KnownTools) -> Policy:
     """`policy`, in which a denial that matches none of `listed` hides what it plainly means."""
 
     def interpret(denials: Denials) -> Denials:
@@ -159,7 +159,7 @@ def interpreted(policy: Policy, listed: Listed) -> Policy:
     return Policy(tuple(interpret(c) if isinstance(c, Denials) else c for c in policy.clauses))
 
 
-def doubts(policy: Policy, listed: Listed) -> Iterator[str]:
+def rule_warnings(policy: Policy, listed: KnownTools) -> Iterator[str]:
     """A warning for each rule in `policy` that does not do just what it says."""
     for clause in policy.clauses:
         if isinstance(clause, Allowances):
@@ -170,10 +170,12 @@ def doubts(policy: Policy, listed: Listed) -> Iterator[str]:
                 yield f"a subagent's tools: {problem}. Until then it gives nothing"
         elif isinstance(clause, Denials):
             for rule in sorted(clause.rules):
-                yield from (f"disallowed_tools: {doubt}" for doubt in _doubts_of(rule, listed))
+                yield from (
+                    f"disallowed_tools: {doubt}" for doubt in _warnings_for_denial(rule, listed)
+                )
 
 
-def _doubts_of(rule: str, listed: Listed) -> Iterator[str]:
+def _warnings_for_denial(rule: str, listed: KnownTools) -> Iterator[str]:
     if (local := local_tool_meant(rule)) and local != rule:
         yield f"{rule!r} is taken for the built-in tool {local!r}. Correct the rule, or remove it"
     taken_for = _taken_for(rule, listed)
@@ -187,7 +189,7 @@ def _doubts_of(rule: str, listed: Listed) -> Iterator[str]:
             yield f"{rule!r} matches no tool, so it denies nothing"
 
 
-def _taken_for(rule: str, listed: Listed) -> dict[str, tuple[str, ...] | None]:
+def _taken_for(rule: str, listed: KnownTools) -> dict[str, tuple[str, ...] | None]:
     """For each server where `rule` matches nothing: the tools that it means, or `None` for all."""
     found: dict[str, tuple[str, ...] | None] = {}
     if rule in listed.tools:

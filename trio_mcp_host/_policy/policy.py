@@ -97,7 +97,7 @@ class Policy:
 
 
 @attrs.frozen
-class ServersWishes(Clause):
+class ServerMarks(Clause):
     """Follows the marks with which a server keeps a tool from models, or wants calls confirmed."""
 
     hides_app_only: bool = True

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import attrs
 
 from .._tools.served import Prefixes, find_served, served_name, with_servers_name
-from .._tools.view import View
+from .._tools.view import ToolView
 from .._values import closest
-from .permissions import Allowances, Denials, Listed
+from .permissions import Allowances, Denials, KnownTools
 from .policy import Clause, Policy, Verdict
 
 _ISSUED = "mcp__"
@@ -17,7 +17,7 @@ def has_served_rules(policy: Policy) -> bool:
     return any(isinstance(c, Allowances | Denials) and c.as_served for c in policy.clauses)
 
 
-def respelt(policy: Policy, tools: View, prefixes: Prefixes) -> Policy:
+def respelt(policy: Policy, tools: ToolView, prefixes: Prefixes) -> Policy:
     """`policy`, with each such rule as the host spells it."""
 
     def rule(given: str) -> str:
@@ -34,7 +34,7 @@ def respelt(policy: Policy, tools: View, prefixes: Prefixes) -> Policy:
     return Policy(tuple(map(clause, policy.clauses)))
 
 
-def idle_allowances(policy: Policy, listed: Listed, prefixes: Prefixes) -> Iterator[str]:
+def unmatched_allowances(policy: Policy, listed: KnownTools, prefixes: Prefixes) -> Iterator[str]:
     """A warning for each rule of a respelt policy that is meant to serve a tool, and names none."""
     for clause in policy.clauses:
         if isinstance(clause, Allowances) and clause.as_served:
@@ -43,7 +43,7 @@ def idle_allowances(policy: Policy, listed: Listed, prefixes: Prefixes) -> Itera
                     yield f"allowed_tools: {rule.removeprefix(_ISSUED)!r} {problem}"
 
 
-def _problem(rule: str, listed: Listed, prefixes: Prefixes) -> str | None:
+def _problem(rule: str, listed: KnownTools, prefixes: Prefixes) -> str | None:
     alone, name = Allowances(frozenset({rule}), Verdict.HIDE), rule.removeprefix(_ISSUED)
     lists = listed.tools.by_server
     if rule in listed.tools:

@@ -10,7 +10,7 @@ from .._concurrency import map_with_checkpoints
 from .info import ToolInfo
 from .names import Names, contested, prefixes_of
 from .search import Index
-from .view import ToolList, View
+from .view import ToolList, ToolView
 
 Entry: TypeAlias = Mapping[str, Any]
 
@@ -21,7 +21,7 @@ _NO_TOOLS = ToolList()
 
 
 @attrs.frozen
-class _Listed:
+class _ServerTools:
     """A server's tools, and what they were made from."""
 
     tools: ToolList
@@ -31,10 +31,10 @@ class _Listed:
 
 @attrs.frozen
 class _Snapshot:
-    view: View
+    view: ToolView
     tools: Mapping[str, ToolInfo]
     # What a child's snapshot was made from, as nothing tells a child that these have changed.
-    inherited: View | None = None
+    inherited: ToolView | None = None
     hiding: frozenset[str] = frozenset()
 
 
@@ -50,7 +50,7 @@ class Catalogue:
         self.index: Index = Index(parent.index if parent else None, self.server_names)
         self._parent = parent
         self._names = Names()
-        self._listed: dict[str, _Listed] = {}
+        self._listed: dict[str, _ServerTools] = {}
         self._snapshot: _Snapshot | None = None
 
     @property
@@ -59,7 +59,7 @@ class Catalogue:
         return ((None if self._parent else self._snapshot) or self._current()).tools
 
     @property
-    def view(self) -> View:
+    def view(self) -> ToolView:
         """The same as `tools`, and by server too."""
         return self._current().view
 
@@ -108,7 +108,7 @@ class Catalogue:
         try:
             tools = ToolList(await map_with_checkpoints(describe, entries))
             await self.index.put(server, tools)
-            self._listed[server] = _Listed(tools, list(entries), always_load)
+            self._listed[server] = _ServerTools(tools, list(entries), always_load)
             self._snapshot = None
         finally:
             self._release_names(server)
@@ -153,9 +153,9 @@ class Catalogue:
     def _flat_snapshot(self) -> _Snapshot:
         lists = {server: self.of(server) for server in sorted(self._listed)}
         by_name = {tool.name: tool for tools in lists.values() for tool in tools}
-        return _Snapshot(View(lists, by_name.get), MappingProxyType(by_name))
+        return _Snapshot(ToolView(lists, by_name.get), MappingProxyType(by_name))
 
-    def _layered_snapshot(self, inherited: View, hiding: frozenset[str]) -> _Snapshot:
+    def _layered_snapshot(self, inherited: ToolView, hiding: frozenset[str]) -> _Snapshot:
         own = self._flat_snapshot()
         lists = {name: tools for name, tools in inherited.by_server.items() if name not in hiding}
         # The parent may since have issued a name that is taken here. Here, the first claim stands.
@@ -169,7 +169,7 @@ class Catalogue:
             tool = inherited.get(name)
             return tool if tool and tool.server not in hiding else None
 
-        view = View({server: lists[server] for server in sorted(lists)}, lookup)
+        view = ToolView({server: lists[server] for server in sorted(lists)}, lookup)
         return _Snapshot(view, MappingProxyType(view), inherited, hiding)
 
 

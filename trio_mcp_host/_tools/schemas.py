@@ -91,7 +91,7 @@ def _within_size(tool: ToolInfo) -> Schema:
     """Once found, a huge schema would stay in every request, so ever shorter forms are tried."""
     for repeat_references in (True, False):
         with contextlib.suppress(_TooLarge):
-            return _Rewriter(tool.input_schema, repeat_references).rewrite_root()
+            return _SchemaRewriter(tool.input_schema, repeat_references).rewrite_root()
     logger.warning(
         "%s has a schema of over %d bytes; the model gets an outline", tool.name, MAX_SIZE
     )
@@ -117,7 +117,7 @@ class _TooLarge(Exception):
 
 
 @attrs.define
-class _Rewriter:
+class _SchemaRewriter:
     """Rewrites one schema, with each `$ref` written out in place.
 
     A reference that is met again inside itself becomes a sentence that says where it was first

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from .info import ToolInfo
 from .names import MAX_LENGTH, joined, legal
-from .view import ToolList, View
+from .view import ToolList, ToolView
 
 MAX_SERVED_LENGTH = 50
 # What a longer name keeps on each side of its hash.
@@ -47,7 +47,7 @@ def could_serve(server: str, name: str, prefixes: Prefixes) -> bool:
     return name.startswith(f"{legal(prefixes.get(server, server))}__"[:_HEAD])
 
 
-def find_served(name: str, tools: View, prefixes: Prefixes) -> ToolInfo | None:
+def find_served(name: str, tools: ToolView, prefixes: Prefixes) -> ToolInfo | None:
     for server, its in tools.by_server.items():
         if could_serve(server, name, prefixes):
             if tool := its.derived(_by_served_name, prefixes.get(server)).get(name):

@@ -73,7 +73,7 @@ class ToolList(tuple[ToolInfo, ...]):
 
 
 @attrs.frozen(eq=False, repr=False)
-class View(Mapping[str, ToolInfo]):
+class ToolView(Mapping[str, ToolInfo]):
     """Tools by issued name, in the order of their servers' names."""
 
     by_server: Mapping[str, ToolList]
@@ -93,7 +93,7 @@ class View(Mapping[str, ToolInfo]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    async def without(self, unwanted: Callable[[ToolInfo], bool], key: Hashable) -> "View":
+    async def without(self, unwanted: Callable[[ToolInfo], bool], key: Hashable) -> "ToolView":
         """The other tools. Tests that have the same `key` must give the same answers."""
 
         def lookup(name: str) -> ToolInfo | None:
@@ -101,4 +101,4 @@ class View(Mapping[str, ToolInfo]):
             return None if tool is None or unwanted(tool) else tool
 
         lists = {server: await its.without(unwanted, key) for server, its in self.by_server.items()}
-        return View(lists, lookup)
+        return ToolView(lists, lookup)

@@ -12,7 +12,7 @@ from ..._concurrency import map_with_checkpoints
 from ..info import ToolInfo
 from . import _document, _lexicon, _query, _words
 from ._postings import Layers, Postings, Terms
-from ._scoring import Entry, refine, rough_scores
+from ._scoring import IndexedTool, refine, rough_scores
 
 _TERMS_PER_SLICE = 400
 _LEAST_COST = 50  # A tool with few distinct terms takes time too.
@@ -47,8 +47,8 @@ class Index:
         self._parent = parent
         self._hiding = hiding
         self._postings = Postings()
-        self._entries: dict[int, Entry] = {}
-        self._servers: dict[str, dict[int, Entry]] = {}
+        self._entries: dict[int, IndexedTool] = {}
+        self._servers: dict[str, dict[int, IndexedTool]] = {}
         # Hidden tools whose postings the next `put` takes out.
         self._retired: list[tuple[int, tuple[str, ...]]] = []
         # Trio runs every runnable task before it looks at I/O again. If 200 servers each ran a
@@ -61,7 +61,7 @@ class Index:
         wanted = set(map(id, tools))
         kept = {slot: entry for slot, entry in (before or {}).items() if id(entry.tool) in wanted}
         indexed = {id(entry.tool) for entry in kept.values()}
-        staged: dict[int, Entry] = {}
+        staged: dict[int, IndexedTool] = {}
         steps = self._stage(server, [tool for tool in tools if id(tool) not in indexed], staged)
         try:
             while True:
@@ -148,7 +148,7 @@ class Index:
         )
 
     def _stage(
-        self, server: str, tools: Sequence[ToolInfo], staged: dict[int, Entry]
+        self, server: str, tools: Sequence[ToolInfo], staged: dict[int, IndexedTool]
     ) -> Iterator[int]:
         """Add hidden postings for `tools`, yielding the cost of each step in terms."""
         yield from self._purge()
@@ -156,7 +156,7 @@ class Index:
             strengths = {sys.intern(t): value for t, value in _document.strengths(tool).items()}
             strengths |= {_EXACT + tool.name: 0, _EXACT + tool.tool: 0}
             slot = self._postings.add(strengths)
-            staged[slot] = Entry(server, tool, tuple(strengths), _document.name_terms(tool))
+            staged[slot] = IndexedTool(server, tool, tuple(strengths), _document.name_terms(tool))
             yield max(len(strengths), _LEAST_COST)
         # Again, for what other servers retired meanwhile: hidden postings slow every search.
         yield from self._purge()
@@ -167,7 +167,7 @@ class Index:
             self._postings.drop(slot, terms)
             yield max(len(terms), _LEAST_COST)
 
-    def _retire(self, entries: Mapping[int, Entry]) -> None:
+    def _retire(self, entries: Mapping[int, IndexedTool]) -> None:
         self._postings.toggle(entries)
         self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
 
@@ -178,7 +178,7 @@ class _Corpus:
 
     terms: Terms
     size: int
-    entry: Callable[[int], Entry]
+    entry: Callable[[int], IndexedTool]
     slots: Callable[[], Set[int]]
     slots_of: Callable[[str], Set[int]]
 
@@ -223,7 +223,7 @@ class _Search:
         rough = rough_scores(concepts, self._corpus.terms, self._corpus.size)
         if required is not None:
             rough = {slot: rough.get(slot, sys.float_info.min) for slot in required}
-        leaders: dict[int, Entry] = {}
+        leaders: dict[int, IndexedTool] = {}
         entry, visible = self._corpus.entry, self._visible
         wanted = max(limit, _LEADERS)
         # Ties go by name, never by slot, which depends on which server connected first.

@@ -20,7 +20,7 @@ _SERVER_BONUS = 0.5
 
 
 @attrs.frozen
-class Entry:
+class IndexedTool:
     """A tool in the index."""
 
     server: str
@@ -45,7 +45,7 @@ def rough_scores(concepts: Sequence[Concept], postings: Terms, size: int) -> dic
 
 
 def refine(
-    leaders: Mapping[int, Entry],
+    leaders: Mapping[int, IndexedTool],
     rough: Mapping[int, float],
     concepts: Sequence[Concept],
     slots_of: Callable[[str], Set[int]],
