@@ -510,6 +510,22 @@ async def test_a_resumed_client_that_is_read_with_no_prompt_decides_again(stream
     assert ([result.result for result in results], bank.ran) == (["Done.", "Again."], ["a"])
 
 
+async def test_the_end_of_an_empty_stream_does_not_decide_on_another_prompts_call(autojump_clock):
+    async def silent_for_a_while():
+        await trio.sleep(1)
+        return
+        yield
+
+    bank = Bank(None)
+    client = AgentClient(bank.options(Claude([pay("a"), "Fine."])))
+    await client.connect(silent_for_a_while())
+    first = await ask(client)
+    await trio.sleep(2)
+    second = await ask(client, "Never mind.")
+    await client.disconnect()
+    assert (first.terminal_reason, second.result, bank.ran) == ("tool_deferred", "Fine.", [])
+
+
 async def test_an_empty_stream_in_a_new_conversation_does_nothing():
     assert await Bank(PlainStore()).run(no_prompt()) == []
 

@@ -26,10 +26,14 @@ from trio_mcp_host import (
     query,
     sync,
 )
-from trio_mcp_host._agent.messages import ContentBlock
 from trio_mcp_host._records import snapshot
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
-from trio_mcp_host.types import PermissionRuleValue, PermissionUpdate, SystemPromptPreset
+from trio_mcp_host.types import (
+    ContentBlock,
+    PermissionRuleValue,
+    PermissionUpdate,
+    SystemPromptPreset,
+)
 
 READ = "mcp__db__read"
 

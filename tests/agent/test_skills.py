@@ -171,7 +171,7 @@ async def test_one_users_skills_are_not_anothers(autojump_clock):
 
 
 async def test_a_long_list_is_cut_to_its_limits(autojump_clock, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._agent.skills.telling.MAX_LISTED", 21)
+    monkeypatch.setattr("trio_mcp_host._agent.skills.notices.MAX_LISTED", 21)
     write("a")
     for number in range(21):
         write(f"s{number:02}", f"description: {'long ' * 1000}\n")

@@ -16,12 +16,12 @@ from .._marks import Holds
 from .._policy.permissions import PermissionMode, check_mode
 from .._records import snapshot
 from ..models import Model
-from . import programs
-from .conversation import Conversation, open_conversation
+from .conversation import Conversation
 from .delegation import Delegation
 from .handoff import Handoff
 from .messages import Message, ResultMessage
 from .model.compaction import context_usage
+from .opening import open_conversation
 from .options import AgentOptions
 from .prompts import Prompt, UserPrompt, read_prompt
 from .run import Run
@@ -61,12 +61,9 @@ class AgentClient:
 
     @contextlib.asynccontextmanager
     async def _connected(self, prompt: Prompt | None) -> AsyncIterator[None]:
-        async with (
-            open_conversation(snapshot(self.options), self._shared_host) as conversation,
-            hidden_nursery() as nursery,
-        ):
-            programs.equip(conversation)
-            session = self._open = _Session(conversation, Delegation(conversation))
+        opening = open_conversation(snapshot(self.options), self._shared_host)
+        async with opening as (conversation, delegation), hidden_nursery() as nursery:
+            session = self._open = _Session(conversation, delegation)
             try:
                 nursery.start_soon(session.work, name="AgentClient")
                 if isinstance(prompt, AsyncIterable):
@@ -182,12 +179,13 @@ class _Session:
     handoff: Handoff = attrs.field(factory=Handoff)
     runs: collections.deque[Run] = attrs.field(factory=collections.deque)
     _idle: trio.lowlevel.ParkingLot = attrs.field(factory=trio.lowlevel.ParkingLot)
-    _is_unused: bool = True  # No prompt has come, and no stream may bring one.
+    _has_had_prompt: bool = False
+    _expects_prompts: bool = False  # The stream that `connect` was given has not ended cleanly.
 
     def submit(self, prompt: UserPrompt | None, *, may_join: bool = False) -> None:
         if len(self.runs) >= MAX_QUEUED_PROMPTS:
             raise HostError(f"{MAX_QUEUED_PROMPTS} prompts are waiting; receive their responses")
-        run, self._is_unused = Run(self.conversation, prompt), False
+        run, self._has_had_prompt = Run(self.conversation, prompt), True
         if may_join and self.runs:
             self.runs[0].steer(run)
         self.runs.append(run)
@@ -195,7 +193,8 @@ class _Session:
 
     def take_up_waiting(self) -> None:
         """A resumed client that is read before it has a prompt decides on its waiting call."""
-        if self._is_unused and self.conversation.transcript.waiting:
+        is_unused = not (self._has_had_prompt or self._expects_prompts)
+        if is_unused and self.conversation.transcript.waiting:
             self.submit(None)
 
     async def feed(
@@ -203,17 +202,16 @@ class _Session:
         prompts: AsyncIterable[object],
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        self._is_unused, is_empty = False, True
+        self._expects_prompts = True
         task_status.started()
         try:
             async for prompt in prompts:
-                is_empty = False
                 self.submit(read_prompt(prompt))
         except Exception as error:
             self.handoff.post(error)
         else:
-            if is_empty and not self.runs and self.conversation.transcript.waiting:
-                self.submit(None)
+            self._expects_prompts = False
+            self.take_up_waiting()
 
     async def work(self) -> None:
         while True:

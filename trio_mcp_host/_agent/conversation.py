@@ -1,7 +1,7 @@
 """A conversation's parts: its host, its models and its transcript."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,26 +13,20 @@ from .._calls.hooks import Hooks
 from .._calls.restarts import Restarts
 from .._calls.saved import Outputs
 from .._calls.toolset import Toolset
-from .._code.tool import check_code_mode
-from .._concurrency import hidden_nursery, preload
-from .._config.settings import Settings, read_settings
+from .._config.settings import Settings
 from .._errors import ConfigError, HostError
-from .._facade.host import Host, read_servers
-from .._host.fleet import open_fleet
+from .._facade.host import Host
 from .._host.shared import layer_hooks
 from .._policy.permissions import Allowances, PermissionMode, Reserved
 from .._policy.policy import Clause, Policy, ReadOnly, ServerMarks, Verdict
 from ..models import Model
 from ..models._choose import choose_model
 from . import approval, builtins, web
-from . import options as agent_options
 from .cost import Ledger
-from .definitions import own_model
 from .handoff import Outbox
 from .messages import SystemMessage
 from .options import AgentOptions
-from .resuming import open_journal, with_store
-from .skills import telling
+from .skills import notices as skill_notices
 from .skills.library import Library
 from .stores.journal import Journal, Writer
 from .toolbox import Toolbox
@@ -43,63 +37,8 @@ if TYPE_CHECKING:
     from .structured import OutputFormat
 
 
-@contextlib.asynccontextmanager
-async def open_conversation(
-    options: AgentOptions, host: Host | None
-) -> AsyncIterator["Conversation"]:
-    """Everything that can be wrong with the options is found before any server starts."""
-    agent_options.check(options)
-    await check_code_mode(options.code_mode, options.code_limits)
-    opens_host = host is None
-    if host:
-        opens_host = agent_options.brings_servers(options, host._fleet)
-        options, settings = agent_options.on_shared_host(options, host._fleet)
-    else:
-        settings = read_settings(options)
-    options = with_store(agent_options.translated(options), settings.env)
-    async with contextlib.AsyncExitStack() as stack:
-        output_format = await _read_output_format(options)
-        if options.on_elicitation or options.on_sampling:
-            await preload("mcp_types")  # Their questions need it, within a call's deadline.
-        models = _Models(settings, stack, Ledger(options.prices, options.max_budget_usd))
-        model = await models.get(options.model)
-        web.check(options, model)
-        fallback = await models.get(options.fallback_model) if options.fallback_model else None
-        compact_model = await models.get(options.compact_model) if options.compact_model else None
-        for agent in (options.agents or {}).values():
-            its = await models.get(given) if (given := own_model(agent)) else model
-            await Ledger(options.prices, agent.maxBudgetUsd).admit(its, name_of_model(its))
-        loaded = await read_servers(options, settings) if opens_host else None
-        configs = loaded.servers if loaded else []
-        servers = {*(host.servers if host else ()), *(config.name for config in configs)}
-        Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
-        journal = await open_journal(options, settings.cwd, models.ledger)
-        if loaded:
-            opening = open_fleet(options, settings, loaded, host._fleet if host else None)
-            host = Host(await stack.enter_async_context(opening))
-        assert host
-        conversation = Conversation(
-            host, options, settings, models, model, fallback, compact_model, journal, output_format
-        )
-        stack.push_async_callback(conversation.outputs.aclose)
-        if options.ranker and conversation.toolbox.searching:
-            nursery = await stack.enter_async_context(hidden_nursery())
-            stack.callback(nursery.cancel_scope.cancel)
-            nursery.start_soon(host._fleet.embed_in_background, options.ranker)
-        yield conversation
-
-
-async def _read_output_format(options: AgentOptions) -> "OutputFormat | None":
-    if options.output_format is None:
-        return None
-    await preload(f"{__package__}.structured")
-    from .structured import OutputFormat
-
-    return OutputFormat(options.output_format)
-
-
 @attrs.define
-class _Models:
+class ModelClients:
     """Opens the clients that a conversation asks for by name. An object is its owner's to open."""
 
     _settings: Settings
@@ -130,7 +69,7 @@ class Conversation:
         host: Host,
         options: AgentOptions,
         settings: Settings,
-        models: _Models,
+        models: ModelClients,
         model: Model,
         fallback_model: Model | None,
         compact_model: Model | None,
@@ -266,7 +205,7 @@ class Conversation:
         if system_prompt is not None and system_prompt != (transcript.system_prompt or ""):
             transcript.add("revision", reason="system_prompt", system_prompt=system_prompt)
         await self.toolbox.add_news()
-        await telling.add_news(transcript, self.skills)
+        await skill_notices.add_news(transcript, self.skills)
         self._announce_output_format()
 
     def _announce_output_format(self) -> None:
@@ -290,7 +229,7 @@ class Conversation:
         """The fields of an entry that starts afresh, with the tools `found` among the open ones."""
         transcript = self.transcript
         fixed = transcript.fixed_tools or has_fixed_tools(self.model)
-        fields = await telling.with_skills(await self.toolbox.opening(found), self.skills)
+        fields = await skill_notices.with_skills(await self.toolbox.opening(found), self.skills)
         if self.output_format:
             fields["tools"] = [*fields["tools"], self.output_format.offer]
         return {

@@ -18,7 +18,7 @@ from .transcript.calls import ToolUse
 from .transcript.entries import Entry, Transcript
 
 
-def identified(call: Call, waiting: Entry | None) -> Call:
+def matched_to_waiting(call: Call, waiting: Entry | None) -> Call:
     """A call with what the application was shown of it, if it is the one that waits.
 
     If its tool has changed, it gets an id that no earlier approval names.
@@ -38,7 +38,7 @@ def _digest(call: Call) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-class Line:
+class DecisionOrder:
     """The open calls of one reply. None of them starts while one before it may yet be deferred.
 
     Calls that run together are decided together, so a call that is permitted may have to wait for

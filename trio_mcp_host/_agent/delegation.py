@@ -133,7 +133,7 @@ class Delegation:
         return None
 
     async def _run(self, subagent: Subagent, prompt: str, description: str) -> JsonObject:
-        task = _Task(subagent, description)
+        task = _TaskMessages(subagent, description)
         run = self._running[subagent.id] = SubagentRun(subagent, prompt)
         status, text = "stopped", "The prompt was interrupted."
         try:
@@ -200,7 +200,7 @@ def _shown(denial: Mapping[str, Any]) -> str:
     return f"- {denial['tool_name']} {clip(arguments, _MAX_INPUT_SHOWN)}"
 
 
-class _Task:
+class _TaskMessages:
     """A subagent as the application sees it in the conversation's messages."""
 
     def __init__(self, subagent: Subagent, description: str) -> None:

@@ -18,7 +18,7 @@ from .._tools import content
 from .._tools.content import text_block
 from . import builtins, reports
 from .conversation import Conversation
-from .deferral import Line, identified
+from .deferral import DecisionOrder, matched_to_waiting
 from .messages import Message
 from .transcript.calls import ToolUse
 
@@ -44,7 +44,9 @@ class Dispatch:
         self._conversation = conversation
         self._toolset = conversation.toolset
         self._interrupt = interrupt
-        self._line = Line((), None, may_defer=False)  # Of the reply whose calls are running.
+        self._order = DecisionOrder(
+            (), None, may_defer=False
+        )  # Of the reply whose calls are running.
 
     async def run(self, uses: Sequence[ToolUse]) -> None:
         """Give each a result, up to the first that is deferred.
@@ -54,7 +56,7 @@ class Dispatch:
         conversation, caller = self._conversation, self._toolset.caller
         has_guard = bool(caller.hooks.matching("PreToolUse")) or caller.has_someone_to_ask
         may_defer = conversation.can_wait and has_guard
-        self._line = Line(uses, conversation.transcript.waiting, may_defer=may_defer)
+        self._order = DecisionOrder(uses, conversation.transcript.waiting, may_defer=may_defer)
         tools = self._toolset.fleet.catalogue.tools
         called = {tool.server for use in uses if (tool := tools.get(use.name))}
         for (_, at_once), neighbours in itertools.groupby(
@@ -69,7 +71,7 @@ class Dispatch:
             else:
                 await self._work_through(group)
         if caller.hooks.stop_reason is None:  # Otherwise the calls that are left get that reason.
-            self._line.record(conversation.transcript)
+            self._order.record(conversation.transcript)
         # If a call changed its server's tools, the next turn should see that.
         with trio.move_on_after(REFRESH_WAIT):
             for server in filter(None, map(self._toolset.fleet.servers.get, called)):
@@ -82,15 +84,15 @@ class Dispatch:
             if conversation.writer.failure:  # Another process may have taken over.
                 return
             try:
-                await self._line.join(use)
-                if self._line.is_held(use):
+                await self._order.join(use)
+                if self._order.is_held(use):
                     return
                 fields, message = await self._result_of(use, partial(self._start, use))
             except Deferred as deferral:
-                self._line.defer(use, deferral)
+                self._order.defer(use, deferral)
                 return
             finally:
-                self._line.leave(use)
+                self._order.leave(use)
             self._end_any_wait()
             conversation.transcript.add("result", tool_use_id=use.id, **fields)
             await conversation.writer.try_flush()
@@ -99,11 +101,11 @@ class Dispatch:
             await conversation.root.emit.flush()  # A subagent's end.
 
     async def _start(self, use: ToolUse, call: Call) -> None:
-        now = identified(call, self._conversation.transcript.waiting)
+        now = matched_to_waiting(call, self._conversation.transcript.waiting)
         if now.shown_id != call.shown_id:
             raise now.deferred("its tool has changed since it was approved")
-        await self._line.wait_for_earlier(use, call)
-        self._line.leave(use)
+        await self._order.wait_for_earlier(use, call)
+        self._order.leave(use)
         self._end_any_wait()
 
     def _end_any_wait(self) -> None:
@@ -182,7 +184,7 @@ class Dispatch:
             return await self._find(use)
         try:
             await self._toolset.list_again(use.name)
-            return identified(await self._find(use), waiting)
+            return matched_to_waiting(await self._find(use), waiting)
         except Denied:
             raise
         except HostError as error:

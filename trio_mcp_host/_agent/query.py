@@ -13,11 +13,10 @@ from .._concurrency import closing_after_errors, hidden_nursery, require_trio
 from .._errors import ResultError
 from .._facade.host import Host
 from .._records import snapshot
-from . import programs
-from .conversation import Conversation, open_conversation
-from .delegation import Delegation
+from .conversation import Conversation
 from .handoff import Handoff
 from .messages import Message, ResultMessage
+from .opening import open_conversation
 from .options import AgentOptions
 from .prompts import Prompt, UserPrompt, read_prompt
 from .run import Run
@@ -50,29 +49,27 @@ class _Producer:
         self._prompt = prompt if isinstance(prompt, AsyncIterable) else read_prompt(prompt)
         self._options = options
         self._host = host
-        self._everything = trio.CancelScope()
-        self._talk = trio.CancelScope()
+        self._whole_scope = trio.CancelScope()
+        self._prompts_scope = trio.CancelScope()
         self._result: ResultMessage | None = None  # Set while no prompt is under way.
         self._has_begun = False  # Before that, no server has been given any work.
 
     def stop(self, *, hurry: bool = False) -> None:
         """Once there is a result, the servers may take their time."""
-        (self._talk if self._result and not hurry else self._everything).cancel()
+        (self._prompts_scope if self._result and not hurry else self._whole_scope).cancel()
 
     async def close(self) -> None:
         """End any prompt that is under way, and give the servers a normal close."""
-        (self._talk if self._has_begun else self._everything).cancel()
+        (self._prompts_scope if self._has_begun else self._whole_scope).cancel()
         await self.done.wait()
 
     @trio.lowlevel.disable_ki_protection
     async def run(self, *, scoped: bool) -> None:
         try:
-            with self._everything:
-                async with open_conversation(self._options, self._host) as conversation:
+            with self._whole_scope:
+                async with open_conversation(self._options, self._host) as (conversation, _):
                     self._has_begun = True
-                    programs.equip(conversation)
-                    Delegation(conversation)
-                    with self._talk:
+                    with self._prompts_scope:
                         await self._converse(conversation, scoped)
                 if self._result and not scoped and isinstance(self._prompt, UserPrompt):
                     # Nothing can make a program wait after a bare `break`, so the servers have

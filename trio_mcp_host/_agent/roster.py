@@ -9,6 +9,8 @@ from .._tools.names import joined, legal
 from .._tools.view import ToolView
 from .builtins import SEARCH
 
+NEWS = "[News from the MCP host. The user did not write it.]"  # The first line of a notice.
+
 MAX_NOTE = 12_000  # Characters, about, for the tool names; and again for the instructions.
 MAX_INSTRUCTIONS = 2048
 _SMALLEST_SHARE = 100

@@ -18,7 +18,6 @@ from . import builtins, roster
 from .transcript.entries import Offer, Transcript, name_of
 from .transcript.render import definition_text
 
-_NEWS = "[News from the MCP host. The user did not write it.]"
 # A resume may bring, change or take away these.
 _FROM_OPTIONS = (*WEB_TOOLS, builtins.AGENT, RUN_CODE)
 _HEADINGS = {
@@ -34,7 +33,10 @@ class Toolbox:
         self._transcript = transcript
         self._search = search
         self._definitions: dict[str, tuple[ToolInfo, Definition]] = {}
-        self._told: tuple[object, object] = None, None  # Spares a turn the search for news.
+        self._last_announced: tuple[object, object] = (
+            None,
+            None,
+        )  # Spares a turn the search for news.
 
     @property
     def searching(self) -> bool:
@@ -43,9 +45,9 @@ class Toolbox:
         wanted = entries[0]["search"] if entries else self._search
         return wanted and self._toolset.has_local(builtins.SEARCH)
 
-    async def _look(self) -> tuple[ToolView, list[ServerStatus]]:
+    async def _tools_and_statuses(self) -> tuple[ToolView, list[ServerStatus]]:
         visible = await self._toolset.visible()
-        if visible is not self._told[0]:
+        if visible is not self._last_announced[0]:
             self._toolset.warn_of_doubtful_rules()
         return visible, [server.status for server in self._toolset.servers().values()]
 
@@ -63,7 +65,7 @@ class Toolbox:
         offer = self._transcript.tools.get(tool.name)
         if offer is None:
             # One that belongs in the open is announced with the next news.
-            if not self._is_open(tool) and not self._toolset.policy.hides(tool):
+            if not self._needs_no_search(tool) and not self._toolset.policy.hides(tool):
                 self._transcript.add("called", tools=[self._offer(tool)])
         elif (offer["server"], offer["tool"]) != (tool.server, tool.tool):
             raise HostError(f"The call did not run: {tool.name} is now the name of another tool.")
@@ -96,22 +98,24 @@ class Toolbox:
         given = (name for name in self._toolset.local if name in self._transcript.tools)
         return [*filter(self._toolset.has_local, given), *await self._toolset.visible()]
 
-    def _is_open(self, tool: ToolInfo) -> bool:
+    def _needs_no_search(self, tool: ToolInfo) -> bool:
         return tool.always_load or not self.searching
 
-    def _open_tools(self, visible: ToolView) -> list[ToolInfo]:
+    def _tools_without_search(self, visible: ToolView) -> list[ToolInfo]:
         lists = visible.by_server.values()
         return [tool for its in lists for tool in (its.always_loaded if self.searching else its)]
 
     async def opening(self, found: Sequence[str]) -> dict[str, Any]:
         """The fields of the entry that starts a conversation."""
-        visible, statuses = await self._look()
+        visible, statuses = await self._tools_and_statuses()
         own = self._local_offers(self._builtins())
         note, servers = roster.note(statuses, visible, {}, searching=self.searching)
         kept = [visible[name] for name in found if name in visible]
-        tools = self._open_tools(visible) + [tool for tool in kept if not self._is_open(tool)]
+        tools = self._tools_without_search(visible) + [
+            tool for tool in kept if not self._needs_no_search(tool)
+        ]
         offers = await map_with_checkpoints(self._offer, tools)
-        self._told = visible, statuses
+        self._last_announced = visible, statuses
         return {
             "search": self.searching,
             "note": note,
@@ -121,23 +125,23 @@ class Toolbox:
 
     def check_for_news_again(self) -> None:
         """Have the next `add_news` compare the host with the transcript, changed or not."""
-        self._told = self._told[0], None
+        self._last_announced = self._last_announced[0], None
 
     def add_news_of_restarts(self, servers: Mapping[str, Supervisor]) -> None:
         restarts = self._toolset.caller.restarts
         if restarts and (lost := restarts.take_news(servers)):
-            self._transcript.add("notice", text=f"{_NEWS}\n\n{lost}")
+            self._transcript.add("notice", text=f"{roster.NEWS}\n\n{lost}")
 
     async def add_news(self) -> None:
         """Append a notice of what has happened to the host since the model was last told."""
-        visible, statuses = await self._look()
+        visible, statuses = await self._tools_and_statuses()
         self.add_news_of_restarts(self._toolset.fleet.servers)
-        if self._told[0] is visible and self._told[1] == statuses:
+        if self._last_announced[0] is visible and self._last_announced[1] == statuses:
             return
         transcript = self._transcript
         note, servers = roster.note(statuses, visible, transcript.servers, searching=self.searching)
         given = {name: offer for name, offer in transcript.tools.items() if "server" in offer}
-        wanted = {tool.name: tool for tool in self._open_tools(visible)}
+        wanted = {tool.name: tool for tool in self._tools_without_search(visible)}
         wanted |= {name: tool for name in given if (tool := visible.get(name))}
         offers = {name_of(o): o for o in await map_with_checkpoints(self._offer, wanted.values())}
         if resource_servers(self._toolset):  # A server that nobody foresaw may have brought them.
@@ -161,11 +165,11 @@ class Toolbox:
         parts = [note] if note else []
         parts += [f"{_HEADINGS[key]} {', '.join(its)}" for key, its in lists.items() if its]
         parts += [f"This tool has changed: {definition_text(o['definition'])}" for o in changed]
-        self._told = visible, statuses
+        self._last_announced = visible, statuses
         if parts:
             transcript.add(
                 "notice",
-                text="\n\n".join([_NEWS, *parts]),
+                text="\n\n".join([roster.NEWS, *parts]),
                 servers=servers or None,
                 tools=[offers[name] for name in lists["arrived"]] or None,
                 changed=changed or None,

@@ -78,7 +78,7 @@ _TO_FETCH = (
 )
 
 
-class Asker(Protocol):
+class RequestSender(Protocol):
     """Sends the requests of the prompt that is under way, and charges for them."""
 
     @property
@@ -122,7 +122,7 @@ def _lack_of(name: str, model: Model) -> str | None:
 class WebTools:
     """Those of the two that one conversation has."""
 
-    asker: Asker  # Each prompt brings its own.
+    asker: RequestSender  # Each prompt brings its own.
 
     def __init__(self, options: AgentOptions, session_id: str) -> None:
         self._session_id = session_id
@@ -205,7 +205,7 @@ class WebTools:
         return result
 
 
-async def _take_turn(asker: Asker, model: Model, request: ModelRequest) -> Findings:
+async def _take_turn(asker: RequestSender, model: Model, request: ModelRequest) -> Findings:
     began, first = trio.current_time(), request.messages[0]
     blocks: list[JsonObject] = []
     for _ in range(MAX_REQUESTS):

@@ -21,7 +21,7 @@ from ...models._protocol import OnEvent
 from ...models._tokens import BYTES_PER_TOKEN, estimate
 from ..conversation import Conversation, name_of_model
 from ..messages import Emit, SystemMessage
-from ..skills.telling import kept_skills
+from ..skills.notices import kept_skills
 from ..transcript.calls import CALL_TOOL
 from ..transcript.endings import START_AGAIN, Ending, answer_text, ending_of
 from ..transcript.entries import Entry, is_reminder, name_of, new_entry, new_id

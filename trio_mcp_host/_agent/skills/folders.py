@@ -21,7 +21,7 @@ _NOT_LISTED = ("node_modules", "__pycache__")
 _FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-class Listed(NamedTuple):
+class OfferedSkill(NamedTuple):
     """A skill that a model may be told of. It has either a `root`, or a `server` and a `uri`."""
 
     name: str
@@ -32,9 +32,9 @@ class Listed(NamedTuple):
     uri: str = ""
 
 
-def scan(folders: Iterable[SkillsFolder]) -> tuple[list[Listed], list[str]]:
+def scan(folders: Iterable[SkillsFolder]) -> tuple[list[OfferedSkill], list[str]]:
     """The skills, and a warning for each that is left out. The first to have a name keeps it."""
-    found: dict[str, tuple[Path, Listed | None]] = {}
+    found: dict[str, tuple[Path, OfferedSkill | None]] = {}
     warnings = []
     for folder in folders:
         try:
@@ -68,7 +68,7 @@ def _skills_in(folder: Path) -> list[Path]:
     return [p for p in paths if any(os.path.lexists(p / n) for n in (MAIN, "skill.md", "Skill.md"))]
 
 
-def _read_skill(name: str, root: Path, folder: SkillsFolder) -> Listed | None:
+def _read_skill(name: str, root: Path, folder: SkillsFolder) -> OfferedSkill | None:
     if not is_name(name) or name.startswith("mcp__"):
         raise ValueError("its name is too long, begins with mcp__, or has a bracket or a comma")
     if folder.within and not root.is_relative_to(os.path.realpath(folder.within)):
@@ -77,7 +77,7 @@ def _read_skill(name: str, root: Path, folder: SkillsFolder) -> Listed | None:
     first_line = instructions[: document.MAX_DESCRIPTION].partition("\n")[0]
     if not (summary := _summary(front_matter, first_line)):
         return None
-    return Listed(name, folder.prefix + summary[0] if summary[0] else name, summary[1], root)
+    return OfferedSkill(name, folder.prefix + summary[0] if summary[0] else name, summary[1], root)
 
 
 @functools.lru_cache(maxsize=512)

@@ -25,7 +25,7 @@ from ..._protocol import repair, skills
 from ..._protocol.skills import MAIN, Skill
 from ..._tools import content
 from . import document, folders
-from .folders import Listed
+from .folders import OfferedSkill
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -69,11 +69,11 @@ class Library:
         self._is_asked_for = wanted is not None
         self._only = None if wanted is None or wanted == "all" else frozenset(wanted)
         self._limits: list[frozenset[str]] = []  # A subagent's skill must be in each of these too.
-        self._on_disk: list[Listed] = []
-        self._served: dict[Supervisor, list[Listed]] = {}
+        self._on_disk: list[OfferedSkill] = []
+        self._served: dict[Supervisor, list[OfferedSkill]] = {}
         self._is_inherited = False
         # A server's files are checked against the entry that the skill was loaded from.
-        self._held: dict[tuple[Supervisor, str], Skill] = {}
+        self._loaded_from: dict[tuple[Supervisor, str], Skill] = {}
         self._warned: set[str] = set()
         toolset.local[SKILL] = local_tool(
             DEFINITION, self._run, server_of=self._server_of, has_long_results=True
@@ -82,7 +82,7 @@ class Library:
     # What there is
 
     @property
-    def listed(self) -> list[Listed]:
+    def listed(self) -> list[OfferedSkill]:
         """Those that the option and the rules leave, as they were last listed."""
         if not (self._on_disk or self._served):
             return []
@@ -180,7 +180,7 @@ class Library:
         listed = (self._of_entry(s, by_uri=counts[s.name] > 1) for s in found[:MAX_PER_SERVER])
         self._served[server] = list(filter(None, listed))
 
-    def _of_entry(self, skill: Skill, *, by_uri: bool) -> Listed | None:
+    def _of_entry(self, skill: Skill, *, by_uri: bool) -> OfferedSkill | None:
         prefix, key = f"mcp__{skill.server}:", skill.uri if by_uri else skill.name
         try:
             if not (folders.is_name(key) and self._server_in(prefix + key) == skill.server):
@@ -191,9 +191,11 @@ class Library:
             self._warn(f"skill {key[:200]!r} of server {skill.server!r} is left out: {error}")
             return None
         description = document.description(skill.frontmatter)
-        return Listed(prefix + key, prefix + skill.name, description, None, skill.server, skill.uri)
+        return OfferedSkill(
+            prefix + key, prefix + skill.name, description, None, skill.server, skill.uri
+        )
 
-    def _permits(self, skill: Listed) -> bool:
+    def _permits(self, skill: OfferedSkill) -> bool:
         names = skill.name, skill.alias
         if self._only is not None and self._only.isdisjoint(names):
             return False
@@ -212,7 +214,9 @@ class Library:
     def _server_of(self, arguments: JsonObject) -> str | None:
         name = arguments.get("skill")
         return (
-            self._server_in(_plain(name)) if self._is_asked_for and isinstance(name, str) else None
+            self._server_in(_bare_name(name))
+            if self._is_asked_for and isinstance(name, str)
+            else None
         )
 
     def _warn(self, *warnings: str) -> None:
@@ -227,7 +231,7 @@ class Library:
         self, toolset: Toolset, call: Call, skill: str, args: str = "", file: str = ""
     ) -> JsonObject:
         await self.update()
-        name, path = _plain(skill), path_meant(file)
+        name, path = _bare_name(skill), path_meant(file)
         if (self._server_of({"skill": name}) or "") != call.tool.server:
             # The rules and the hooks that have been consulted are not those of the other server.
             raise call.denied(f"{SKILL} did not run: its server cannot be changed.")
@@ -253,24 +257,24 @@ class Library:
         )
 
     async def _entry(
-        self, server: Supervisor, name: str, found: Listed | None, path: str
+        self, server: Supervisor, name: str, found: OfferedSkill | None, path: str
     ) -> Skill | None:
         """A server need not list every skill, so one may also be named by its URI."""
         uri = found.uri if found else name.removeprefix(f"mcp__{server.config.name}:")
         if not found and not (uri.endswith(f"/{MAIN}") and self._only is None):
             return None
-        if path == MAIN or not (entry := self._held.get((server, uri))):
+        if path == MAIN or not (entry := self._loaded_from.get((server, uri))):
             entry = await self._toolset.request(
                 server, "Getting a skill", skills.get_skill, server.config.name, uri
             )
         now = self._of_entry(entry, by_uri=not found or found.name != found.alias)
         if not (now and self._permits(now)):
             return None
-        self._held[server, uri] = entry
+        self._loaded_from[server, uri] = entry
         return entry
 
 
-def _plain(name: str) -> str:
+def _bare_name(name: str) -> str:
     return name.strip().removeprefix("/")
 
 

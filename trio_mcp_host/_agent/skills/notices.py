@@ -10,15 +10,15 @@ from typing import Any
 from ..._protocol.skills import MAIN
 from ..._tools.content import text_of
 from ...models._tokens import estimate
+from ..roster import NEWS
 from ..transcript.calls import calls_in
 from ..transcript.entries import Entry, Transcript, new_entry
-from .folders import Listed
+from .folders import OfferedSkill
 from .library import DEFINITION, SKILL, Library, path_meant
 
 MAX_LISTED = 500
 MAX_DESCRIPTIONS = 16_000  # Characters, between them.
 
-_NEWS = "[News from the MCP host. The user did not write it.]"
 _OFFER = {"definition": DEFINITION}
 
 
@@ -44,7 +44,7 @@ async def add_news(transcript: Transcript, library: Library) -> None:
     told: dict[str, int] = next(lists, {})
     if told == (now := _digests(listed)) and has_tool:
         return
-    parts = [_NEWS]
+    parts = [NEWS]
     if new := [skill for skill in listed[:MAX_LISTED] if told.get(skill.name) != now[skill.name]]:
         parts.append(_list(new))
     if gone := sorted(told.keys() - {skill.name for skill in listed}):
@@ -53,11 +53,11 @@ async def add_news(transcript: Transcript, library: Library) -> None:
     transcript.add("notice", text="\n\n".join(parts), skills=now, tools=tools)
 
 
-def _digests(listed: Sequence[Listed]) -> dict[str, int]:
+def _digests(listed: Sequence[OfferedSkill]) -> dict[str, int]:
     return {skill.name: zlib.crc32(skill.description.encode()) for skill in listed[:MAX_LISTED]}
 
 
-def _list(listed: Sequence[Listed]) -> str:
+def _list(listed: Sequence[OfferedSkill]) -> str:
     shown = listed[:MAX_LISTED]
     # Only the longest descriptions are cut, each to the same length.
     room, longest = MAX_DESCRIPTIONS, MAX_DESCRIPTIONS

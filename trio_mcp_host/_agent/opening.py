@@ -1,0 +1,80 @@
+"""Opens a conversation from an application's options, for `query` and for `AgentClient`."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from .._code.tool import check_code_mode
+from .._concurrency import hidden_nursery, preload
+from .._config.settings import read_settings
+from .._facade.host import Host, read_servers
+from .._host.fleet import open_fleet
+from .._policy.permissions import Allowances
+from .._policy.policy import Verdict
+from . import options as agent_options
+from . import programs, web
+from .conversation import Conversation, ModelClients, name_of_model
+from .cost import Ledger
+from .definitions import own_model
+from .delegation import Delegation
+from .options import AgentOptions
+from .resuming import open_journal, with_store
+
+if TYPE_CHECKING:
+    from .structured import OutputFormat
+
+
+@contextlib.asynccontextmanager
+async def open_conversation(
+    options: AgentOptions, host: Host | None
+) -> AsyncIterator[tuple[Conversation, Delegation]]:
+    """Everything that can be wrong with the options is found before any server starts."""
+    agent_options.check(options)
+    await check_code_mode(options.code_mode, options.code_limits)
+    opens_host = host is None
+    if host:
+        opens_host = agent_options.brings_servers(options, host._fleet)
+        options, settings = agent_options.on_shared_host(options, host._fleet)
+    else:
+        settings = read_settings(options)
+    options = with_store(agent_options.translated(options), settings.env)
+    async with contextlib.AsyncExitStack() as stack:
+        output_format = await _read_output_format(options)
+        if options.on_elicitation or options.on_sampling:
+            await preload("mcp_types")  # Their questions need it, within a call's deadline.
+        models = ModelClients(settings, stack, Ledger(options.prices, options.max_budget_usd))
+        model = await models.get(options.model)
+        web.check(options, model)
+        fallback = await models.get(options.fallback_model) if options.fallback_model else None
+        compact_model = await models.get(options.compact_model) if options.compact_model else None
+        for agent in (options.agents or {}).values():
+            its = await models.get(given) if (given := own_model(agent)) else model
+            await Ledger(options.prices, agent.maxBudgetUsd).admit(its, name_of_model(its))
+        loaded = await read_servers(options, settings) if opens_host else None
+        configs = loaded.servers if loaded else []
+        servers = {*(host.servers if host else ()), *(config.name for config in configs)}
+        Allowances(frozenset(options.allowed_tools), Verdict.ASK).check(servers)
+        journal = await open_journal(options, settings.cwd, models.ledger)
+        if loaded:
+            opening = open_fleet(options, settings, loaded, host._fleet if host else None)
+            host = Host(await stack.enter_async_context(opening))
+        assert host
+        conversation = Conversation(
+            host, options, settings, models, model, fallback, compact_model, journal, output_format
+        )
+        stack.push_async_callback(conversation.outputs.aclose)
+        if options.ranker and conversation.toolbox.searching:
+            nursery = await stack.enter_async_context(hidden_nursery())
+            stack.callback(nursery.cancel_scope.cancel)
+            nursery.start_soon(host._fleet.embed_in_background, options.ranker)
+        programs.equip(conversation)
+        yield conversation, Delegation(conversation)
+
+
+async def _read_output_format(options: AgentOptions) -> "OutputFormat | None":
+    if options.output_format is None:
+        return None
+    await preload(f"{__package__}.structured")
+    from .structured import OutputFormat
+
+    return OutputFormat(options.output_format)
