@@ -8,7 +8,7 @@ from trio_mcp_host import ConfigError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, Price
 from trio_mcp_host.models._anthropic import SHORT_NAMES
 from trio_mcp_host.models._price_list import look_up
-from trio_mcp_host.models._prices import CARRIED, context_window, find_listing
+from trio_mcp_host.models._prices import BUILT_IN_LISTINGS, context_window, find_listing
 from trio_mcp_host.models._tokens import Tokens
 
 USAGE = {
@@ -40,7 +40,7 @@ async def test_the_carried_figures_agree_with_the_list_where_it_has_them(fresh):
 
 
 def test_every_short_name_is_carried():
-    assert set(SHORT_NAMES.values()) == set(CARRIED)
+    assert set(SHORT_NAMES.values()) == set(BUILT_IN_LISTINGS)
 
 
 async def test_a_service_s_own_price_comes_before_the_maker_s():

@@ -11,8 +11,8 @@ import trio
 
 from .._errors import ConfigError
 from ..models import Model, ModelReply, ModelRequest, Price
-from ..models._client import Client
-from ..models._prices import carried_listing, cost_at, cost_of_searches, find_listing, is_amount
+from ..models._client import ModelClient
+from ..models._prices import built_in_listing, cost_at, cost_of_searches, find_listing, is_amount
 from ..models._tokens import Tokens, estimated_usage, searches_in
 
 _USAGE_KEYS = {
@@ -57,12 +57,12 @@ class Ledger:
         self._by_model: dict[str, ModelUsage] = {}  # Of the replies that had counts.
         self._uncounted: dict[str, float] = {}  # An estimate for the others, in US dollars.
         self._cannot_count = False
-        self._above: tuple[Ledger, ...] = (parent, *parent._above) if parent else ()
+        self._ancestors: tuple[Ledger, ...] = (parent, *parent._ancestors) if parent else ()
         self.is_limited: bool = bool(budget or (parent and parent.is_limited))
         # What tokens cost with each model that has been admitted. Subagents share this.
         self._rates: dict[str, Callable[[Tokens], float | None]] = parent._rates if parent else {}
-        self._under_way = collections.Counter[str]()  # Requests by model, a subagent's included.
-        self._dearest = 0.0  # The cost of the most expensive reply so far.
+        self._in_flight = collections.Counter[str]()  # Requests by model, a subagent's included.
+        self._highest_cost = 0.0  # The cost of the most expensive reply so far.
         self._largest: Tokens | None = None  # The counts of the largest.
         self._waiting = trio.lowlevel.ParkingLot()
 
@@ -125,10 +125,12 @@ class Ledger:
 
     def needs_price_list(self, model: Model, name: str) -> bool:
         """Whether `charge` will load it. An application's own model may never need a price."""
-        return isinstance(model, Client) and not (name in self._prices or carried_listing(name))
+        return isinstance(model, ModelClient) and not (
+            name in self._prices or built_in_listing(name)
+        )
 
     def check(self) -> None:
-        for ledger in (*self._above, self):
+        for ledger in (*self._ancestors, self):
             if ledger._budget is None:
                 continue
             if ledger._cannot_count:
@@ -149,32 +151,32 @@ class Ledger:
         Subagents ask at the same time, and would each overrun a budget by one reply. So a request
         waits while those under way may use up what is left. Raises `OverBudget`.
         """
-        budgeted = [ledger for ledger in (self, *self._above) if ledger._budget]
+        budgeted = [ledger for ledger in (self, *self._ancestors) if ledger._budget]
         self.check()
         while full := next(filter(Ledger._may_be_used_up, budgeted), None):
             await full._waiting.park()
             self.check()
         for ledger in budgeted:
-            ledger._under_way[name] += 1
+            ledger._in_flight[name] += 1
         try:
             yield
         finally:
             for ledger in budgeted:
-                ledger._under_way[name] -= 1
+                ledger._in_flight[name] -= 1
                 ledger._waiting.unpark_all()
 
     def _may_be_used_up(self) -> bool:
         assert self._budget
-        foreseen = sum(n * self._foreseen(name) for name, n in self._under_way.items() if n)
-        return self._charged() + foreseen >= self._budget
+        expected = sum(n * self._expected_cost(name) for name, n in self._in_flight.items() if n)
+        return self._charged() + expected >= self._budget
 
-    def _foreseen(self, name: str) -> float:
+    def _expected_cost(self, name: str) -> float:
         """What a reply may cost. Its model may be far dearer than any that has answered yet."""
         if not (rate := self._rates.get(name)):
-            return self._dearest
+            return self._highest_cost
         if self._largest is None:  # After a resume, subagents may be the first to ask.
             return math.inf
-        return max(self._dearest, rate(self._largest) or 0)
+        return max(self._highest_cost, rate(self._largest) or 0)
 
     async def charge(
         self, model: Model, name: str, request: ModelRequest, reply: ModelReply
@@ -186,7 +188,9 @@ class Ledger:
         is_free = self.is_limited and _is_free(model)
         price = self._prices.get(answered) or self._prices.get(name)
         # The price list is slow to load, and an application's own model may never need it.
-        if is_counted or (not is_free and (price or self.is_limited or isinstance(model, Client))):
+        if is_counted or (
+            not is_free and (price or self.is_limited or isinstance(model, ModelClient))
+        ):
             charged = tokens if is_counted else Tokens.of(estimated_usage(request, reply))
             if price:
                 cost = cost_at(price, charged)
@@ -197,7 +201,7 @@ class Ledger:
             cost += cost_of_searches(price, searches)
         elif is_free:
             cost = 0.0
-        for ledger in (self, *self._above):
+        for ledger in (self, *self._ancestors):
             ledger._record(answered, tokens, searches, cost, window, is_free=is_free)
 
     def _record(
@@ -210,7 +214,7 @@ class Ledger:
         *,
         is_free: bool,
     ) -> None:
-        self._dearest = max(self._dearest, cost or 0)
+        self._highest_cost = max(self._highest_cost, cost or 0)
         self._largest = max(tokens, self._largest or tokens, key=lambda t: t.prompt + t.output)
         share = self._by_model.setdefault(name, _empty_share())
         share["inputTokens"] += tokens.input

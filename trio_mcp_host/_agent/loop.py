@@ -15,7 +15,7 @@ from . import reports
 from .conversation import Conversation, name_of_model
 from .dispatch import Dispatch
 from .messages import Emit, StreamEvent, SystemMessage
-from .model.asking import Asker
+from .model.asking import ModelAsker
 from .model.compaction import Compactor
 from .transcript.calls import ToolUse, read_reply
 from .transcript.entries import Entry, call_ids, new_id
@@ -43,7 +43,7 @@ class Loop:
     """The steps of one prompt."""
 
     def __init__(self, conversation: Conversation, interrupt: Callable[[], None]) -> None:
-        self.asker = Asker(conversation)
+        self.asker = ModelAsker(conversation)
         self.dispatch = Dispatch(conversation, interrupt)
         self.compactor = Compactor(conversation, self.asker)
         self.turns = Turns()  # The transcript's, once the prompt is in it.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _telemetry as telemetry
 from ..models import Model, ModelReply, ModelRequest
-from ..models._client import Client, on_broken_reply
+from ..models._client import ModelClient, on_broken_reply
 from ..models._protocol import OnEvent
 from .conversation import Conversation, name_of_model
 from .messages import ResultMessage
@@ -47,7 +47,7 @@ async def traced_reply(
     if not telemetry.is_on():
         return await model.reply(request, on_event)
     attributes = _attributes("chat", conversation, model)
-    if isinstance(model, Client):
+    if isinstance(model, ModelClient):
         attributes |= {"gen_ai.request.stream": True, **telemetry.address_of(model._url)}
     used: collections.Counter[str] = collections.Counter()
     charge = on_broken_reply.get()
@@ -90,7 +90,7 @@ def _record_tokens(used: Mapping[str, int], attributes: telemetry.Attributes) ->
 
 def _attributes(operation: str, conversation: Conversation, model: Model) -> dict[str, Any]:
     # The API that is spoken counts, whichever service answers.
-    provider = model._PACKAGE if isinstance(model, Client) else "custom"
+    provider = model._PACKAGE if isinstance(model, ModelClient) else "custom"
     return {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": provider,

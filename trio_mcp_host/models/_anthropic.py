@@ -12,9 +12,9 @@ from .._values import SWITCHES
 from ._abilities import abilities_of
 from ._anthropic_request import betas_of, has_new_form, image_objection, messages_request
 from ._attachments import ATTACHMENT_REFUSALS, fit_attachments
-from ._client import Client, ClientOptions, environment
+from ._client import ClientOptions, ModelClient, environment
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
-from ._failures import Failure
+from ._failures import FailedAttempt
 from ._features import Features
 from ._json import Json
 from ._protocol import ModelRequest
@@ -61,7 +61,7 @@ def _resolve(given: str, env: Mapping[str, str]) -> str:
 
 
 @runs_on_trio
-class AnthropicModel(Client):
+class AnthropicModel(ModelClient):
     """A model behind the Messages API. In `async with`, it keeps its connections between replies.
 
     `name`, `api_key` and `base_url` default to `ANTHROPIC_MODEL`, `ANTHROPIC_API_KEY` (or
@@ -160,7 +160,7 @@ class AnthropicModel(Client):
         betas = dict.fromkeys([*given, *betas_of(request, native=self._native)])
         return read_headers({"anthropic-beta": ",".join(betas)}) if betas else {}
 
-    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+    def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
         # A gateway may not say what it refuses. Then the first use of a form is evidence enough.
         if self._native and request.deferred:
             if failure.mentions(_LATER_TOOLS) or has_new_form(request):

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import attrs
 
-from ._failures import Failure
+from ._failures import FailedAttempt
 from ._json import Json, parse_arguments
 from ._protocol import ModelReply, ModelRequest
 from ._tokens import Tokens, estimate
@@ -50,7 +50,7 @@ def usage_of(usage: Json) -> Json:
     }
 
 
-class Dialect:
+class StreamTranslator:
     """Turns one reply's stream into Messages API events. That API's own pass as they are."""
 
     usage: Json | None = None  # The latest counts, where the events have them only at the end.
@@ -63,7 +63,7 @@ class Dialect:
         """The stream has ended: with `[DONE]` if `announced`, else perhaps too early."""
         return []
 
-    def recover(self, failure: Failure) -> list[Json]:
+    def recover(self, failure: FailedAttempt) -> list[Json]:
         """Finish the reply from what the failure holds, or raise it."""
         raise failure
 
@@ -72,7 +72,7 @@ class Dialect:
         return reply
 
 
-class Events:
+class EventWriter:
     """Writes events, to be taken a few at a time."""
 
     def __init__(self) -> None:
@@ -204,8 +204,8 @@ class Assembly:
             stop_details=self._stop_details,
         )
 
-    def without_content(self, request: ModelRequest, usage: Json | None) -> ModelReply:
-        """What a stream that broke has cost. `usage` is the dialect's."""
+    def partial_usage(self, request: ModelRequest, usage: Json | None) -> ModelReply:
+        """What a stream that broke has cost. `usage` is the translator's."""
         usage = usage or self._usage
         reply = ModelReply(content=(), model=str(self._message.get("model") or ""), usage=usage)
         begun = [block for block in self._blocks.values() if block.get("type") in _SERVER_BLOCKS]

@@ -5,8 +5,8 @@ import secrets
 
 import attrs
 
-from ._assembly import Dialect, Events, expect, usage_of
-from ._failures import Failure, error_object
+from ._assembly import EventWriter, StreamTranslator, expect, usage_of
+from ._failures import FailedAttempt, error_object
 from ._history import OPENAI, REASONING_MARK
 from ._json import Json, parse_arguments, to_json
 
@@ -31,11 +31,11 @@ class _Call:
     extra: Json = attrs.Factory(dict)
 
 
-class ChatStream(Dialect):
+class ChatStream(StreamTranslator):
     """Text passes as it comes. Calls are held to the end, since their pieces may interleave."""
 
     def __init__(self) -> None:
-        self._out = Events()
+        self._out = EventWriter()
         self._open: tuple[int, str] | None = None
         self._calls: list[_Call] = []
         self._latest: dict[int | None, _Call] = {}
@@ -59,7 +59,7 @@ class ChatStream(Dialect):
 
     def finish(self, *, announced: bool) -> list[Json]:
         if self._finish_reason in _FAILED:
-            raise Failure("failed in the middle of the reply", "server_error")
+            raise FailedAttempt("failed in the middle of the reply", "server_error")
         if not (self._finish_reason or (announced and self._seems_whole())):
             return []
         if self._details:
@@ -105,7 +105,7 @@ class ChatStream(Dialect):
             self._usage_marks_end |= self._has_content and self.usage is None
             self.usage = usage_of(usage)
 
-    def recover(self, failure: Failure) -> list[Json]:
+    def recover(self, failure: FailedAttempt) -> list[Json]:
         """Groq answers a call that does not fit its tool with an error, which quotes the call.
 
         Taken as the reply, it gets a result that tells the model what was wrong.

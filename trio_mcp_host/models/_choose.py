@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from ._anthropic import AnthropicModel
-from ._client import Client
+from ._client import ModelClient
 
 
-def choose_model(name: str | None, env: Mapping[str, str]) -> Client:
+def choose_model(name: str | None, env: Mapping[str, str]) -> ModelClient:
     api, colon, rest = (name or "").partition(":")
     if not (colon and api in ("openai", "openai-responses")):
         return AnthropicModel(name, env=env)

@@ -16,9 +16,9 @@ from .._concurrency import preload, require_trio
 from .._errors import ConfigError, ModelError
 from .._json import to_utf8
 from ._abilities import abilities_of
-from ._assembly import Assembly, Dialect
+from ._assembly import Assembly, StreamTranslator
 from ._endpoint import ApiEndpoint, read_headers
-from ._failures import Failure, stream_failure, well_formed
+from ._failures import FailedAttempt, stream_failure, well_formed
 from ._features import Features, Refusals
 from ._json import DONE, Json, to_json
 from ._protocol import ModelReply, ModelRequest, OnEvent
@@ -46,7 +46,7 @@ on_broken_reply: ContextVar[Callable[[ModelReply], Awaitable[None]] | None] = Co
 
 
 class ClientOptions(TypedDict, total=False):
-    """The keywords that every client passes on to `Client`."""
+    """The keywords that every client passes on to `ModelClient`."""
 
     api_key: str | None
     base_url: str | None
@@ -58,10 +58,10 @@ class ClientOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
 
 
-class Client(abc.ABC):
+class ModelClient(abc.ABC):
     _PACKAGE: ClassVar[str]  # Of the API's official client.
     _PATH: ClassVar[str]
-    _DIALECT: ClassVar[type[Dialect]] = Dialect
+    _TRANSLATOR: ClassVar[type[StreamTranslator]] = StreamTranslator
     _REFUSAL_PATTERNS: ClassVar[Mapping[str, str]]  # See `Refusals`.
 
     name: str
@@ -150,7 +150,7 @@ class Client(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+    def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
         """Give an invalid request's failure a more exact kind, or advice, if there is any."""
 
     def _encode(self, request: ModelRequest, features: Features) -> bytes:
@@ -183,22 +183,22 @@ class Client(abc.ABC):
         attempts = 1
         async with self:
             while True:
-                dialect, assembly = self._DIALECT(), Assembly()
+                translator, assembly = self._TRANSLATOR(), Assembly()
                 try:
-                    reply = await self._attempt(content, headers, on_event, dialect, assembly)
+                    reply = await self._attempt(content, headers, on_event, translator, assembly)
                     if request.server_tools:
                         with well_formed():
-                            reply = dialect.with_server_blocks(reply)
+                            reply = translator.with_server_blocks(reply)
                     self._refusals.learn(request, first, features)
-                    if dialect.has_recovered and not dialect.usage:  # An error has no counts.
+                    if translator.has_recovered and not translator.usage:  # An error has no counts.
                         return attrs.evolve(reply, usage=estimated_usage(request, reply))
                     return reply
                 except trio.Cancelled:
                     # What the API has counted so far is billed. There is no attempt to prevent.
                     with trio.move_on_after(_REPORT_GRACE, shield=True), suppress(Exception):
-                        await _report_broken(assembly.without_content(request, dialect.usage))
+                        await _report_broken(assembly.partial_usage(request, translator.usage))
                     raise
-                except Failure as failure:
+                except FailedAttempt as failure:
                     # No form of the request is tried twice, so this ends.
                     if fewer := self._refusals.next_attempt(request, features, failure):
                         logger.info("trying another form: %s", self._error(failure, 1))
@@ -209,7 +209,7 @@ class Client(abc.ABC):
                     error = self._error(failure, attempts)
                     delay = failure.delay(attempts)
                 # Out here, so that the failure and its unmasked text are not the error's context.
-                await _report_broken(assembly.without_content(request, dialect.usage))
+                await _report_broken(assembly.partial_usage(request, translator.usage))
                 if delay is None or attempts > self._max_retries:
                     raise error
                 logger.info("trying again in %.1f s: %s", delay, error)
@@ -221,7 +221,7 @@ class Client(abc.ABC):
         content: bytes,
         headers: Mapping[str, str],
         on_event: OnEvent | None,
-        dialect: Dialect,
+        translator: StreamTranslator,
         assembly: Assembly,
     ) -> ModelReply:
         if self._pool is None:  # httpx2 is slow to load, and a query does not need it for `init`.
@@ -244,18 +244,18 @@ class Client(abc.ABC):
                 data: Json | None = {}
                 while not (data is None or data is DONE or assembly.stopped):
                     data = await anext(stream, None)
-                    await take(_translate(data, dialect))
-        except Failure as failure:
-            rest = dialect.recover(failure)
+                    await take(_translate(data, translator))
+        except FailedAttempt as failure:
+            rest = translator.recover(failure)
         else:
             rest = []
         await take(rest)
         if not assembly.stop_reason:
-            raise Failure("ended the stream before the reply was complete", "connection")
+            raise FailedAttempt("ended the stream before the reply was complete", "connection")
         with well_formed():
             return assembly.reply()
 
-    def _error(self, failure: Failure, attempts: int) -> ModelError:
+    def _error(self, failure: FailedAttempt, attempts: int) -> ModelError:
         # Masked before it is cut, or the start of a key could remain.
         reason = " ".join(self._endpoint.mask(str(failure)).split())[:_MAX_REASON]
         reason = "".join(c if c.isprintable() else "\ufffd" for c in reason)
@@ -275,13 +275,13 @@ async def _report_broken(reply: ModelReply) -> None:
         await report(reply)
 
 
-def _translate(data: Json | None, dialect: Dialect) -> list[Json]:
+def _translate(data: Json | None, translator: StreamTranslator) -> list[Json]:
     with well_formed():
         if data is None or data is DONE:
-            return dialect.finish(announced=data is DONE)
+            return translator.finish(announced=data is DONE)
         if data.get("error"):
             raise stream_failure(to_json(data))
-        return dialect.translate(data)
+        return translator.translate(data)
 
 
 def environment(given: Mapping[str, str] | None) -> Mapping[str, str]:

@@ -32,7 +32,7 @@ _STATUS_OF_TYPE = {
 }
 # No two servers agree on a status or a code for these, but their words are few. They are read
 # here, so that callers can go by the kind.
-_KIND_OF_WORDS: dict[ModelErrorKind, str] = {
+_KIND_OF_MESSAGE: dict[ModelErrorKind, str] = {
     "too_long": r"(prompt|input) is too long|request_too_large|context_length_exceeded"
     r"|maximum (context|prompt) length|exceeds the maximum number of tokens"
     r"|exceed\w*[ _](the )?(available |model's |max )?context"
@@ -67,7 +67,7 @@ _ADVICE: dict[ModelErrorKind, str] = {
 _TRANSIENT = ("connection", "rate_limit", "server_error")
 
 
-class Failure(Exception):
+class FailedAttempt(Exception):
     """One attempt's failure, worded to follow "the model API at ...". It may quote a secret."""
 
     def __init__(
@@ -108,49 +108,53 @@ class well_formed:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, (ValueError, LookupError, TypeError, AttributeError, RecursionError)):
-            raise Failure(f"sent a malformed reply ({type(error).__name__}: {error})") from None
+            raise FailedAttempt(
+                f"sent a malformed reply ({type(error).__name__}: {error})"
+            ) from None
 
 
-def response_failure(response: "httpx2.Response", body: str) -> Failure:
+def response_failure(response: "httpx2.Response", body: str) -> FailedAttempt:
     """The failure in a response that is not an event stream."""
     status = response.status_code
     if 300 <= status < 400:
         target = response.headers.get("location", "").partition("?")[0]
-        return Failure(
+        return FailedAttempt(
             f"redirects to {target} (HTTP {status}), and a key never follows a redirect; "
             "if you trust that address, make it the base URL",
             status=status,
         )
     if status < 300:
-        return Failure(f"did not answer with an event stream; check the base URL: {_words(body)}")
-    failure = _answered(status, body)
+        return FailedAttempt(
+            f"did not answer with an event stream; check the base URL: {_message_in(body)}"
+        )
+    failure = _error_reply(status, body)
     if response.headers.get("x-should-retry") == "false":
         failure.transient = False
     failure.retry_after = _retry_after(response.headers)
     return failure
 
 
-def stream_failure(data: str) -> Failure:
+def stream_failure(data: str) -> FailedAttempt:
     """The failure in an error event."""
     error = error_object(data)
     code = error.get("status_code") or error.get("code")
     if isinstance(code, int) and 400 <= code < 600:
-        return _answered(code, data)
-    return _answered(
+        return _error_reply(code, data)
+    return _error_reply(
         _STATUS_OF_TYPE.get(str(code), _STATUS_OF_TYPE.get(str(error.get("type")))), data
     )
 
 
-def _answered(status: int | None, body: str) -> Failure:
+def _error_reply(status: int | None, body: str) -> FailedAttempt:
     kind = _kind(status, body)
     advice = "refused access" if status == 403 and kind == "authentication" else _ADVICE.get(kind)
     where = f" (HTTP {status})" if status else ""
-    reason = f"{advice or 'answered with an error'}{where}: {_words(body)}"
-    return Failure(reason, kind, status=status, body=body)
+    reason = f"{advice or 'answered with an error'}{where}: {_message_in(body)}"
+    return FailedAttempt(reason, kind, status=status, body=body)
 
 
 def _kind(status: int | None, body: str) -> ModelErrorKind:
-    for kind, words in _KIND_OF_WORDS.items():
+    for kind, words in _KIND_OF_MESSAGE.items():
         if re.search(words, body, re.IGNORECASE):
             return kind
     if status is None:
@@ -170,7 +174,7 @@ def error_object(body: str) -> dict[str, Any]:
     return error if isinstance(error, dict) else {"message": error}
 
 
-def _words(body: str) -> str:
+def _message_in(body: str) -> str:
     error = error_object(body)
     words = str(error.get("message") or body or "no reason given")
     # OpenRouter's own message is only "Provider returned error".

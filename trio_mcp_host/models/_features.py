@@ -17,7 +17,7 @@ file is new unless the conversation's last successful request carried it.
 
 from collections.abc import Iterable, Mapping
 
-from ._failures import Failure
+from ._failures import FailedAttempt
 from ._json import to_json
 from ._protocol import ModelRequest
 
@@ -68,7 +68,7 @@ class Refusals:
         return self._by_conversation.get(request.prefix_id) or Features()
 
     def next_attempt(
-        self, request: ModelRequest, features: Features, failure: Failure
+        self, request: ModelRequest, features: Features, failure: FailedAttempt
     ) -> Features | None:
         """The same features without those that `failure` names, if it names any."""
         # A smaller `max_tokens` is the only form that can help a request that is too long.

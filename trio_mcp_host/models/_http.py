@@ -13,7 +13,7 @@ import trio
 from .._jsonrpc.framing import Event, EventParser, Overflow
 from .._net.pool import diagnose
 from ._endpoint import ApiEndpoint
-from ._failures import Failure, response_failure, stream_failure, well_formed
+from ._failures import FailedAttempt, response_failure, stream_failure, well_formed
 from ._json import DONE, Json
 
 CONNECT_TIMEOUT = 15.0
@@ -38,9 +38,9 @@ async def open_events(
     content: bytes,
     headers: Mapping[str, str],
 ) -> AsyncIterator[EventStream]:
-    """POST `content`. What goes wrong, here or while iterating, is a `Failure`."""
+    """POST `content`. What goes wrong, here or while iterating, is a `FailedAttempt`."""
     response = await _post(transport, endpoint, content, headers)
-    response.stream = body = _Body(response)
+    response.stream = body = _TimedBody(response)
     try:
         media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not response.is_success or media_type != EVENT_STREAM:
@@ -48,9 +48,9 @@ async def open_events(
         is_encoded = "content-encoding" in response.headers
         chunks = response.aiter_bytes() if is_encoded else body
         try:
-            yield _Parsed(chunks)
+            yield _JsonEvents(chunks)
             # Only a response that was read to its end gives its connection back to the pool.
-            await _finish(chunks, DRAIN_TIMEOUT)
+            await _drain(chunks, DRAIN_TIMEOUT)
         finally:
             if is_encoded:
                 await _unwind(chunks)
@@ -78,10 +78,10 @@ async def _post(
             )
             response = await transport.handle_async_request(request)
         except (httpx2.InvalidURL, UnicodeError):
-            raise Failure("has a host name that is not valid", "invalid_request") from None
+            raise FailedAttempt("has a host name that is not valid", "invalid_request") from None
         except httpx2.ConnectTimeout:
             reason = f"could not be reached within {CONNECT_TIMEOUT:g} s"
-            raise Failure(reason, "connection") from None
+            raise FailedAttempt(reason, "connection") from None
         except httpx2.HTTPError as error:
             raise network_failure(error, "could not be reached") from None
         response.request = request
@@ -89,20 +89,20 @@ async def _post(
     raise _stalled()
 
 
-def network_failure(error: httpx2.HTTPError, what: str) -> Failure:
+def network_failure(error: httpx2.HTTPError, what: str) -> FailedAttempt:
     reason = str(diagnose(error))
-    failure = Failure(f"{what}: {reason}", "connection")
+    failure = FailedAttempt(f"{what}: {reason}", "connection")
     failure.transient = not (
         isinstance(error, httpx2.LocalProtocolError) or "certificate" in reason
     )
     return failure
 
 
-def _stalled() -> Failure:
-    return Failure(f"sent nothing for {STALL_TIMEOUT:g} s", "connection")
+def _stalled() -> FailedAttempt:
+    return FailedAttempt(f"sent nothing for {STALL_TIMEOUT:g} s", "connection")
 
 
-class _Parsed:
+class _JsonEvents:
     """The JSON in each server-sent event."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
@@ -131,14 +131,14 @@ class _Parsed:
         try:
             chunk = await anext(self._chunks)
         except httpx2.DecodingError as error:
-            raise Failure(f"sent a reply that cannot be decoded: {error}") from None
+            raise FailedAttempt(f"sent a reply that cannot be decoded: {error}") from None
         self._size += len(chunk)
         if self._size > MAX_REPLY_BYTES:
-            raise Failure(f"sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes")
+            raise FailedAttempt(f"sent a reply over the limit of {MAX_REPLY_BYTES:,} bytes")
         return chunk
 
 
-class _Body(httpx2.AsyncByteStream):
+class _TimedBody(httpx2.AsyncByteStream):
     """The deadline is beneath httpx's generators, so that a failure passes through them all."""
 
     def __init__(self, response: httpx2.Response) -> None:
@@ -169,9 +169,9 @@ class _Body(httpx2.AsyncByteStream):
             await self._stream.aclose()
 
 
-async def _read_error(body: _Body) -> str:
+async def _read_error(body: _TimedBody) -> str:
     data = bytearray()
-    with trio.move_on_after(ERROR_TIMEOUT), suppress(Failure):  # The status alone will do.
+    with trio.move_on_after(ERROR_TIMEOUT), suppress(FailedAttempt):  # The status alone will do.
         async for chunk in body:
             data += chunk
             if len(data) > MAX_ERROR_BYTES:
@@ -179,8 +179,8 @@ async def _read_error(body: _Body) -> str:
     return data.decode(errors="replace")
 
 
-async def _finish(iterator: AsyncIterator[object], seconds: float) -> None:
-    with trio.move_on_after(seconds), suppress(Failure, httpx2.HTTPError):
+async def _drain(iterator: AsyncIterator[object], seconds: float) -> None:
+    with trio.move_on_after(seconds), suppress(FailedAttempt, httpx2.HTTPError):
         async for _ in iterator:
             pass
 
@@ -191,6 +191,9 @@ async def _unwind(iterator: AsyncIterator[object]) -> None:
     `aclose()` ends only the outermost, and leaves the rest to the garbage collector. A read that
     is cancelled at the bottom ends every one on its way up.
     """
-    with trio.CancelScope(deadline=-math.inf, shield=True), suppress(Failure, httpx2.HTTPError):
+    with (
+        trio.CancelScope(deadline=-math.inf, shield=True),
+        suppress(FailedAttempt, httpx2.HTTPError),
+    ):
         async for _ in iterator:
             pass

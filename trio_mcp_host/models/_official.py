@@ -20,7 +20,7 @@ from .._concurrency import on_callers_loop
 from .._errors import ConfigError
 from .._json import to_utf8
 from ._endpoint import ApiEndpoint
-from ._failures import Failure, response_failure, stream_failure
+from ._failures import FailedAttempt, response_failure, stream_failure
 from ._http import DRAIN_TIMEOUT, EVENT_STREAM, network_failure
 from ._json import to_json
 
@@ -62,19 +62,19 @@ def official_endpoint(
 
     async def post(content: bytes, extra: Mapping[str, str]) -> httpx2.Response:
         try:
-            body = _Relay(await send(content, extra))
-        except Failure as failure:
+            body = _OfficialClientBody(await send(content, extra))
+        except FailedAttempt as failure:
             if failure.status != 401:
                 raise
             # A client that renews its token has just dropped the one that was refused.
-            body = _Relay(await send(content, extra))
+            body = _OfficialClientBody(await send(content, extra))
         request = httpx2.Request("POST", endpoint.url.geturl())
         return httpx2.Response(200, headers=body.headers, stream=body, request=request)
 
     return attrs.evolve(endpoint, post=post)
 
 
-class _Relay(httpx2.AsyncByteStream):
+class _OfficialClientBody(httpx2.AsyncByteStream):
     """The body of a client's stream, as server-sent events."""
 
     def __init__(self, stream: Any) -> None:
@@ -118,4 +118,6 @@ def _as_failure(broken: str) -> Iterator[None]:
             if isinstance(cause, httpx2.TransportError):
                 raise network_failure(cause, broken) from None
         # Such as a cloud's own library that finds no credentials.
-        raise Failure(f"could not be used by the client: {type(error).__name__}: {error}") from None
+        raise FailedAttempt(
+            f"could not be used by the client: {type(error).__name__}: {error}"
+        ) from None

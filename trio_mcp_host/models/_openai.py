@@ -15,9 +15,9 @@ from ._chat_request import (
     most_needed_tools,
 )
 from ._chat_stream import ChatStream
-from ._client import Client, ClientOptions, check_count, logger
+from ._client import ClientOptions, ModelClient, check_count, logger
 from ._endpoint import ApiEndpoint, has_credentials, read_headers, read_key, read_url
-from ._failures import Failure
+from ._failures import FailedAttempt
 from ._features import Features
 from ._json import Json
 from ._protocol import ModelRequest
@@ -34,10 +34,10 @@ _OPENAI_NAME = re.compile(r"(^|[/.:])(gpt-\d|o\d)")
 def is_openai(env: Mapping[str, str]) -> bool:
     """Whether `env` leads to OpenAI's own service, or to one of its regions."""
     url = env.get("OPENAI_BASE_URL")
-    return not url or _is_own(read_url(url, "OPENAI_BASE_URL").hostname or "")
+    return not url or _is_openai_host(read_url(url, "OPENAI_BASE_URL").hostname or "")
 
 
-def _is_own(host: str) -> bool:
+def _is_openai_host(host: str) -> bool:
     return f".{host}".endswith(f".{_HOST}")
 
 
@@ -46,7 +46,7 @@ def _field_patterns(*fields: str) -> dict[str, str]:
     return {name: rf"""["'`]{name}\b|\b{name}:|argument supplied: {name}""" for name in fields}
 
 
-class _OpenAIClient(Client):
+class _OpenAIClient(ModelClient):
     _PACKAGE = "openai"
 
     def _output_limit(self, request: ModelRequest) -> int | None:
@@ -65,7 +65,7 @@ class _OpenAIClient(Client):
         )
         custom = read_headers(headers, env, "OPENAI_CUSTOM_HEADERS")
         key = read_key(api_key, "api_key") or read_key(env.get("OPENAI_API_KEY"), "OPENAI_API_KEY")
-        if key is None and _is_own(base.hostname or "") and not has_credentials(custom):
+        if key is None and _is_openai_host(base.hostname or "") and not has_credentials(custom):
             raise ConfigError(
                 "no key for the model: set OPENAI_API_KEY, "
                 "or OPENAI_BASE_URL for a server that needs none"
@@ -85,7 +85,7 @@ class OpenAIModel(_OpenAIClient):
     """
 
     _PATH = "/chat/completions"
-    _DIALECT = ChatStream
+    _TRANSLATOR = ChatStream
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("stream_options"),
         **ATTACHMENT_REFUSALS,
@@ -126,7 +126,7 @@ class OpenAIModel(_OpenAIClient):
                     len(request.tools),
                 )
         # OpenAI's reasoning models refuse the old name, and some other servers know no other.
-        may_be_old = self._max_tokens and not _is_own(self._endpoint.host)
+        may_be_old = self._max_tokens and not _is_openai_host(self._endpoint.host)
         old_name = may_be_old and features.use("max_tokens")
         return {
             "model": self.name,
@@ -138,7 +138,7 @@ class OpenAIModel(_OpenAIClient):
             "messages": chat_messages(request, self._abilities, features),
         }
 
-    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+    def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
         if failure.mentions("/v1/responses"):
             failure.advice = f"name the model 'openai-responses:{self.name}' to use that API"
 
@@ -152,7 +152,7 @@ class OpenAIResponsesModel(_OpenAIClient):
     """
 
     _PATH = "/responses"
-    _DIALECT = ResponsesStream
+    _TRANSLATOR = ResponsesStream
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("include", "prompt_cache_key"),
         **ATTACHMENT_REFUSALS,
@@ -168,7 +168,7 @@ class OpenAIResponsesModel(_OpenAIClient):
         **options: Unpack[ClientOptions],
     ) -> None:
         super().__init__(name, max_tokens=max_tokens, **options)
-        is_openai_model = _is_own(self._endpoint.host) or bool(_OPENAI_NAME.search(name))
+        is_openai_model = _is_openai_host(self._endpoint.host) or bool(_OPENAI_NAME.search(name))
         if native_tool_search is None:
             native_tool_search = is_openai_model
         self.fixed_tools = not native_tool_search
@@ -193,7 +193,7 @@ class OpenAIResponsesModel(_OpenAIClient):
             **(search_fields(*request.server_tools) if request.server_tools else {}),
         }
 
-    def _explain(self, failure: Failure, request: ModelRequest) -> None:
+    def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
         # Not every server names the type of item that it does not know.
         if request.deferred and failure.mentions("additional_tools|type of 'item'|item type"):
             failure.kind = "unsupported_form"

@@ -13,7 +13,7 @@ genai_prices.calc_price(genai_prices.Usage(), "gpt-4o")  # The first use reads t
 
 
 @attrs.frozen
-class _Listed:
+class _GenaiListing:
     _model: ModelInfo
     _provider: Provider
 
@@ -34,12 +34,12 @@ class _Listed:
 
 
 @functools.lru_cache(maxsize=256)  # It is asked after every reply.
-def look_up(name: str, url: str | None) -> _Listed | None:
+def look_up(name: str, url: str | None) -> _GenaiListing | None:
     places = [(name, url)] if url else []
     for model_ref, api_url in (*places, (name, None), (name.rpartition("/")[2], None)):
         with contextlib.suppress(LookupError):
             found = genai_prices.calc_price(
                 genai_prices.Usage(), model_ref, provider_api_url=api_url
             )
-            return _Listed(found.model, found.provider)
+            return _GenaiListing(found.model, found.provider)
     return None

@@ -52,7 +52,7 @@ def cost_of_searches(price: Price | None, count: int) -> float:
     return (price.web_search if price else WEB_SEARCH_PRICE) * count / 1000
 
 
-class Listing(Protocol):
+class PriceListing(Protocol):
     """A model's published figures."""
 
     @property
@@ -62,7 +62,7 @@ class Listing(Protocol):
 
 
 @attrs.frozen
-class _Carried:
+class _BuiltInListing:
     price: Price
     long_prompt: float = math.inf  # Past this many tokens, the whole request costs more.
     long_prompt_factor: float = 1
@@ -74,17 +74,17 @@ class _Carried:
 
 
 # Anthropic's list prices in December 2026.
-CARRIED = {
-    "claude-sonnet-5-6": _Carried(
+BUILT_IN_LISTINGS = {
+    "claude-sonnet-5-6": _BuiltInListing(
         Price(input=2, output=10, cache_read=0.1, cache_write=2.5, cache_write_1h=4)
     ),
-    "claude-opus-5-6": _Carried(
+    "claude-opus-5-6": _BuiltInListing(
         Price(input=4, output=20, cache_read=0.2, cache_write=5, cache_write_1h=8)
     ),
-    "claude-fable-5-2": _Carried(
+    "claude-fable-5-2": _BuiltInListing(
         Price(input=8, output=40, cache_read=0.2, cache_write=10, cache_write_1h=16)
     ),
-    "claude-haiku-5-5": _Carried(
+    "claude-haiku-5-5": _BuiltInListing(
         Price(input=0.1, output=0.5, cache_read=0.01, cache_write=0.125, cache_write_1h=0.2),
         long_prompt=100_000,
         long_prompt_factor=5,
@@ -92,22 +92,22 @@ CARRIED = {
 }
 
 
-def carried_listing(name: str) -> Listing | None:
+def built_in_listing(name: str) -> PriceListing | None:
     """A reply may name the dated version of the model that was asked for."""
-    return CARRIED.get(re.sub(r"-\d{8}$", "", name))
+    return BUILT_IN_LISTINGS.get(re.sub(r"-\d{8}$", "", name))
 
 
-async def find_listing(model: object, name: str) -> Listing | None:
+async def find_listing(model: object, name: str) -> PriceListing | None:
     """The figures for `name` at the service that `model` calls, or else at its maker's."""
-    if listing := carried_listing(name):
+    if listing := built_in_listing(name):
         return listing
     await preload(f"{__package__}._price_list")
     from ._price_list import look_up
 
     # A cloud or a gateway writes, say, "us.anthropic.claude-opus-5-6" or "x/claude-opus-5.6".
     within = re.search(r"claude-[a-z]+-\d+[-.]\d\b", name)
-    carried = CARRIED.get(within[0].replace(".", "-")) if within else None
-    return look_up(name, getattr(model, "_url", None)) or carried
+    built_in = BUILT_IN_LISTINGS.get(within[0].replace(".", "-")) if within else None
+    return look_up(name, getattr(model, "_url", None)) or built_in
 
 
 async def context_window(model: object) -> int | None:

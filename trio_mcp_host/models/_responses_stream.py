@@ -8,7 +8,7 @@ import secrets
 
 import attrs
 
-from ._assembly import Dialect, Events, expect, usage_of
+from ._assembly import EventWriter, StreamTranslator, expect, usage_of
 from ._failures import stream_failure
 from ._history import OPENAI, REASONING_MARK
 from ._json import Json, to_json
@@ -34,9 +34,9 @@ class _Item:
     done: bool = False
 
 
-class ResponsesStream(Dialect):
+class ResponsesStream(StreamTranslator):
     def __init__(self) -> None:
-        self._out = Events()
+        self._out = EventWriter()
         self._items: list[_Item] = []
         self._by_position: dict[int, _Item] = {}
         self._by_id: dict[str, _Item] = {}

@@ -30,7 +30,7 @@ _UNAVAILABLE = ("server_error", "rate_limit", "not_found", "connection")
 REFUSED = ("invalid_request", "too_long", "refusal")
 
 
-class Asker:
+class ModelAsker:
     """The requests of one prompt."""
 
     def __init__(self, conversation: Conversation) -> None:
@@ -38,11 +38,11 @@ class Asker:
         self.usage = collections.Counter({"input_tokens": 0, "output_tokens": 0})
         self._conversation = conversation
         self._transcript = conversation.transcript
-        self._stand_in: Model | None = None
+        self._fallback: Model | None = None
 
     @property
     def model(self) -> Model:
-        return self._stand_in or self._conversation.model
+        return self._fallback or self._conversation.model
 
     @property
     def has_budget(self) -> bool:
@@ -153,10 +153,10 @@ class Asker:
     def fall_back(self, error: ModelError) -> bool:
         """Whether `fallback_model` takes over now."""
         fallback = self._conversation.fallback_model
-        if error.kind not in _UNAVAILABLE or not fallback or self._stand_in:
+        if error.kind not in _UNAVAILABLE or not fallback or self._fallback:
             return False
         logger.warning("going on with %s, since %s", name_of_model(fallback), error)
-        self._stand_in = fallback
+        self._fallback = fallback
         return True
 
     async def note_failure(self, kind: str, message: str) -> str | None:

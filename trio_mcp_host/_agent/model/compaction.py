@@ -26,7 +26,7 @@ from ..transcript.calls import CALL_TOOL
 from ..transcript.endings import START_AGAIN, Ending, answer_text, ending_of
 from ..transcript.entries import Entry, is_reminder, name_of, new_entry, new_id
 from ..transcript.render import is_withdrawn, render, revised
-from .asking import Asker
+from .asking import ModelAsker
 from .keeping import clip, short_text, shortened, unseen
 
 logger = logging.getLogger("trio_mcp_host")
@@ -78,10 +78,10 @@ def tokens_in_context(entries: Sequence[Entry]) -> int:
 
 def threshold(window: int | None, wanted: int | None) -> int | None:
     """The tokens at which to compact. `wanted` is the option, which can only lower that."""
-    return min(filter(None, (window and _room_in(window), wanted)), default=None)
+    return min(filter(None, (window and _usable_part_of(window), wanted)), default=None)
 
 
-def _room_in(window: int) -> int:
+def _usable_part_of(window: int) -> int:
     return window - min(window // 5, MAX_RESERVE)
 
 
@@ -119,30 +119,30 @@ async def context_usage(conversation: Conversation) -> dict[str, Any]:
 class Compactor:
     """The compactions of one prompt. One that fails raises `ModelError`, and changes nothing."""
 
-    def __init__(self, conversation: Conversation, asker: Asker) -> None:
+    def __init__(self, conversation: Conversation, asker: ModelAsker) -> None:
         self.prompt: Entry | None = None
         self._conversation = conversation
         self._asker = asker
-        self._ahead_of_need = conversation.options.auto_compact
+        self._compacts_early = conversation.options.auto_compact
 
     async def if_nearly_full(self, emit: Emit) -> None:
         """It waits while an answer is being continued, since that would have to start again."""
         turn = self._conversation.transcript.turns.last
         if turn and (turn.can_be_continued or (turn.ending is Ending.PAUSED and not turn.calls)):
             return
-        if self._ahead_of_need and await self._is_nearly_full():
+        if self._compacts_early and await self._is_nearly_full():
             try:
                 await self.if_too_long(emit)
             except ModelError as error:
                 logger.warning("%s", error)
-                self._ahead_of_need = False  # The request may still fit.
+                self._compacts_early = False  # The request may still fit.
 
     async def _is_nearly_full(self) -> bool:
         entries, model = self._conversation.transcript.entries, self._asker.model
         tokens = tokens_in_context(entries)
         wanted = self._conversation.options.compact_threshold
         if not (wanted or getattr(model, "context_window", None)):
-            if tokens < _room_in(_SMALLEST_WINDOW):
+            if tokens < _usable_part_of(_SMALLEST_WINDOW):
                 return False
         limit = threshold(await context_window(model), wanted)
         if limit is None or tokens < limit:

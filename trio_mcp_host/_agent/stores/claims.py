@@ -12,7 +12,7 @@ from ..transcript.entries import new_id
 from .sessions import Project, SessionKey, follow_parents, overtaken
 
 
-class Claims:
+class WriterClaims:
     def __init__(self, session_id: str) -> None:
         self._session_id = session_id
         self._ours = new_id()

@@ -14,7 +14,7 @@ from ..._concurrency import hidden_nursery
 from ..._errors import SessionStoreError
 from ..._json import as_json
 from ..transcript.entries import Entry, Transcript, live_part, without_dropped_images
-from .claims import Claims
+from .claims import WriterClaims
 from .sessions import Project, SessionKey, follow_parents, overtaken, subagent_path
 
 # How long a store may take over a prompt's last entries, after an interrupt and a cancellation.
@@ -45,7 +45,7 @@ class Journal:
         self._outputs: dict[str, str] = {}
         self.transcript = Transcript(live_part(history), self._entries.append if project else None)
         self._last_stored = self.transcript.last_uuid
-        self._claims = Claims(session_id)
+        self._claims = WriterClaims(session_id)
         self._deletions = deletions
         self._has_sent_opening = False
 
@@ -165,7 +165,7 @@ class Writer:
         self._lock = trio.Lock()
         self._begun = 0  # Flushes, which are numbered from 1.
         self._last_done = {False: 0, True: 0}  # Of any kind, and with `verify`.
-        self._patience = math.inf
+        self._finish_timeout = math.inf
         self._finishing = trio.CancelScope()
 
     async def try_flush(self, *, verify: bool = False) -> None:
@@ -190,12 +190,12 @@ class Writer:
 
     def hurry(self) -> None:
         """Limit `finish`, whether or not it has begun."""
-        self._patience = INTERRUPT_GRACE
+        self._finish_timeout = INTERRUPT_GRACE
         deadline = trio.current_time() + INTERRUPT_GRACE
         self._finishing.deadline = min(self._finishing.deadline, deadline)
 
     async def finish(self) -> None:
-        with trio.move_on_after(self._patience) as self._finishing:
+        with trio.move_on_after(self._finish_timeout) as self._finishing:
             await self.try_flush(verify=True)
 
     async def finish_in_haste(self) -> None:

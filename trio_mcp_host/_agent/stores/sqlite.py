@@ -15,7 +15,7 @@ from ..._marks import runs_on_trio
 from ..transcript.entries import ImageFilter
 from . import sqlite_deletion
 from .sessions import SessionKey, SessionStoreEntry, SessionStoreListEntry, overtaken
-from .sqlite_file import Connection, SqliteFile, file_at
+from .sqlite_file import Database, SqliteFile, file_at
 
 STORE_VARIABLE = "TRIO_MCP_HOST_STORE"
 _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
@@ -136,7 +136,7 @@ def _commit_together(file: SqliteFile, appends: list[_Append]) -> None:
         append.is_settled, append.error = True, outcome
 
 
-def _insert(database: Connection, key: SessionKey, entries: list[SessionStoreEntry]) -> int:
+def _insert(database: Database, key: SessionKey, entries: list[SessionStoreEntry]) -> int:
     """Return the size of the largest entry."""
     columns, largest = _columns(key), 0
     if "deletions" in key:
@@ -167,7 +167,7 @@ def _insert(database: Connection, key: SessionKey, entries: list[SessionStoreEnt
     return largest
 
 
-def _require_entry(database: Connection, project_key: str, session_id: str, uuid: str) -> None:
+def _require_entry(database: Database, project_key: str, session_id: str, uuid: str) -> None:
     query = f"SELECT 1 FROM entries WHERE {_KEY} AND uuid = ?"
     if not database.execute(query, (project_key, session_id, "", uuid)).fetchone():
         raise overtaken(session_id)

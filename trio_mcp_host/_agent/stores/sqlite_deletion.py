@@ -16,7 +16,7 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 
-from .sqlite_file import Connection, DiskFull, SqliteFile
+from .sqlite_file import Database, DiskFull, SqliteFile
 
 _ALL = 2**63 - 1  # SQLite's largest integer.
 _ROWS_ON_A_FULL_DISK = 1024
@@ -85,7 +85,7 @@ def _blank(file: SqliteFile, columns: tuple[str, str, str], cwd: str | None, lim
         return blanked
 
 
-def _owner(database: Connection, columns: tuple[str, str, str]) -> str | None:
+def _owner(database: Database, columns: tuple[str, str, str]) -> str | None:
     """The folder that the first entry names. A damaged entry names none."""
     [first] = database.execute(
         "SELECT entry FROM entries WHERE project_key = ? AND session_id = ? AND subpath = '' "

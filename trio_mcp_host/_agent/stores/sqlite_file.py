@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import sqlite3
 
 T = TypeVar("T")
-Connection: TypeAlias = "sqlite3.Connection"
+Database: TypeAlias = "sqlite3.Connection"
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = 0x544D4853
@@ -122,7 +122,7 @@ class SqliteFile:
                 yield cursor
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def writing(self) -> Iterator[Database]:
         """A transaction that holds the write lock. It is rolled back if the block raises."""
         create_private_file(self.path)
         with self._connect(*_WRITE_SETTINGS) as database:
@@ -154,7 +154,7 @@ class SqliteFile:
         self._reserve.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _connect(self, *settings: str) -> Iterator[Connection]:
+    def _connect(self, *settings: str) -> Iterator[Database]:
         import sqlite3
 
         connect = partial(sqlite3.connect, self.path, timeout=_LOCK_TURN, isolation_level=None)
@@ -163,7 +163,7 @@ class SqliteFile:
                 database.execute(setting)
             yield database
 
-    def _has_schema(self, database: Connection) -> bool:
+    def _has_schema(self, database: Database) -> bool:
         [owner], [version] = (
             database.execute(f"PRAGMA {name}").fetchone()
             for name in ("application_id", "user_version")

@@ -26,7 +26,7 @@ def render(entries: Sequence[Entry]) -> ModelRequest:
     for entry in entries:
         if entry["type"] == "revision":
             settings |= entry
-    request = _Request(entries[0]["tools"], settings.get("call_tool"))
+    request = _RequestBuilder(entries[0]["tools"], settings.get("call_tool"))
     for entry in revised(entries[1:]):
         request.add(entry)
     return ModelRequest(
@@ -99,7 +99,7 @@ def _as_sent(reply: Entry) -> Entry:
     return reply if len(kept) == len(reply["content"]) else reply | {"content": kept[::-1]}
 
 
-class _Request:
+class _RequestBuilder:
     def __init__(self, opening: Iterable[Offer], call_tool: Mapping[str, Any] | None) -> None:
         self.messages: list[dict[str, Any]] = []
         self.tools = {name_of(offer): offer["definition"] for offer in opening}

@@ -85,7 +85,7 @@ class Turns:
         if entry["type"] == "reply":
             self._take_reply(entry)
         elif turn := self.last:
-            self._take_sequel(turn, entry)
+            self._take_later_entry(turn, entry)
 
     def _take_reply(self, reply: Mapping[str, Any]) -> None:
         if self.last and self.last.calls and not self.last.was_objected_to:
@@ -101,7 +101,7 @@ class Turns:
         self.count += 1
         self.fruitless = 0 if any(c.input is not None for c in turn.calls) else self.fruitless + 1
 
-    def _take_sequel(self, turn: Turn, entry: Mapping[str, Any]) -> None:
+    def _take_later_entry(self, turn: Turn, entry: Mapping[str, Any]) -> None:
         if "fault" in entry:
             self.faults.append(entry["fault"])
         match entry["type"]:
