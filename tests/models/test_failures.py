@@ -17,7 +17,7 @@ from tests.support.model_fakes import (
     respond,
     text,
 )
-from trio_mcp_host._errors import ModelError
+from trio_mcp_host import ModelError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel
 
 STREAMS = {

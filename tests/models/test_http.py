@@ -10,7 +10,7 @@ import trio
 
 from tests.support.model_api import KEY, Error, Turn, call, mock_api
 from tests.support.model_fakes import assistant, png, request, result, text, tool, user
-from trio_mcp_host._errors import ModelError
+from trio_mcp_host import ModelError
 from trio_mcp_host.models._choose import choose_model
 
 THINKING = {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"}

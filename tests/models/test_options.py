@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.model_fakes import FakeNetwork, request, respond
-from trio_mcp_host._errors import ConfigError, ModelError
+from trio_mcp_host import ConfigError, ModelError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel
 from trio_mcp_host.models._choose import choose_model
 
