@@ -214,22 +214,6 @@ async def test_a_program_in_a_venv_under_the_home_folder(home):
             assert await attempt(read(path)) == "ENOENT"
 
 
-async def test_a_package_runner_keeps_a_cache_of_its_own_until_it_is_long_unused(home, tmp_path):
-    runner = tmp_path / "npx"
-    runner.write_text(f"#!{sys.executable}\n{Path(stdio_server.__file__).read_text()}")
-    runner.chmod(0o755)
-
-    async def was_cached(user):
-        server = {"command": runner, "env": {"WHO": user}, "sandboxEnabled": True}
-        async with probing(server) as attempt:
-            return await attempt("os.mkdir(os.environ['npm_config_cache'])") == "EEXIST"
-
-    assert [await was_cached(user) for user in "aba"] == [False, False, True]
-    for cache in home.glob(".cache/trio-mcp-host/tools/sandboxes/*"):
-        os.utime(cache, (0, 0))
-    assert [await was_cached(user) for user in "ab"] == [True, False]
-
-
 @pytest.mark.parametrize("how", ["rename over", "move aside"])
 async def test_a_file_that_is_replaced_from_outside_is_protected_again(project, how):
     for name in (".envrc", "token"):

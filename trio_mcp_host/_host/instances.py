@@ -40,6 +40,7 @@ class InstanceFleet(Fleet):
         # The parent's hooks and output folder are inherited, and must not be applied again.
         options = attrs.evolve(above.options, hooks=None, output_dir=None, cache_dir=None)
         super().__init__(Shared(options, above.settings, above), nursery, parent)
+        self.shared.package_caches = above.package_caches
         self.owner = owner
         self.instances: dict[str, Instance] = {}
 
@@ -89,6 +90,8 @@ class Instance(Supervisor):
         shared.catalogue, shared.sole_client = fleet.catalogue, fleet.owner
         shared.status_changes = fleet.shared.status_changes
         shared.tool_changes = fleet.shared.tool_changes
+        # The original may serve all users, but the packages must be those of the client's user.
+        shared.package_caches = fleet.shared.package_caches
         super().__init__(original.config, shared)
         self.original = original
         self._fleet = fleet

@@ -1,5 +1,6 @@
 """What all the servers of one host have in common, and what a child takes from its parent."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,6 +65,7 @@ class Shared:
             self.token_dir = self.token_dir or default_token_dir()
         elif self.token_dir and parent._uses_token_dir(os.path.realpath(self.token_dir)):
             self.token_dir = None
+        self.package_caches = self.package_caches_of(self.token_dir) if self.token_dir else None
         self.credentials = Credentials(self.token_dir, settings, options.ssl_context, self.guard)
         self.how_to_sign_in: str | None = None  # For the host of a gateway's user.
         self.env_files: set[Path] = set()  # Those of every entry that it has had.
@@ -88,8 +90,17 @@ class Shared:
             secret_files=(*above.secret_files, *files),
             secret_folders=(*above.secret_folders, *(absolute(p, cwd, env) for p in folders)),
             copied_files=(*above.copied_files, *self.gateway_files),
-            cache=self.cache_folder.path,
+            cache=self.package_caches,
         )
+
+    def package_caches_of(self, token_dir: Path) -> Path:
+        """The folder for the sandboxes' package caches of the user whose tokens are in `token_dir`.
+
+        A token folder is the only thing by which a host knows whose servers it runs. A child host
+        without one may be anybody's, so its sandboxes keep no packages between starts.
+        """
+        user = hashlib.sha256(os.fsencode(token_dir)).hexdigest()
+        return self.cache_folder.path / "sandboxes" / user
 
     def _uses_token_dir(self, path: str) -> bool:
         """Whether the tokens at `path` are this host's, an ancestor's or the command line's."""

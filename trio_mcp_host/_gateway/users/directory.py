@@ -90,7 +90,7 @@ class Directory:
             raise ConfigError("a user who is in a file is removed with UsersFile.remove")
         self._removals += 1
         await self._roster.remove(name)
-        await self._roster.delete_sign_ins(name)
+        await self._roster.delete_files(name)
 
     async def start(self, variables: Sequence[str], nursery: trio.Nursery) -> None:
         if not is_list(variables):
@@ -150,7 +150,7 @@ class Directory:
                 for member in closed if ended else ():
                     await member.gone.wait()  # Or a refresh could store a token again.
             for key in ended:
-                await roster.delete_sign_ins(key)
+                await roster.delete_files(key)
 
     async def _follow(self, file: UsersFile, task_status: trio.TaskStatus[None]) -> None:
         from watchfiles import awatch

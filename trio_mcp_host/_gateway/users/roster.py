@@ -4,8 +4,8 @@ import contextlib
 import contextvars
 import logging
 import shutil
+import sys
 from collections.abc import Mapping
-from functools import partial
 
 import trio
 
@@ -119,11 +119,22 @@ class Roster:
         if member:
             await member.gone.wait()
 
-    async def delete_sign_ins(self, key: str) -> None:
-        if store := self.fleet.shared.token_dir:
-            with trio.move_on_after(DELETE_PATIENCE):
-                delete = partial(shutil.rmtree, token_folder(store, key), ignore_errors=True)
-                await off_loop(delete, abandon_on_cancel=True)
+    async def delete_files(self, key: str) -> None:
+        """Delete the stored sign-ins and the package caches of a user who has been removed."""
+        shared = self.fleet.shared
+        if not shared.token_dir:
+            return
+        tokens = token_folder(shared.token_dir, key)
+
+        def delete() -> None:
+            shutil.rmtree(tokens, ignore_errors=True)
+            if sys.platform == "linux":  # No other system has sandboxes.
+                from ..._transports.sandbox import packages
+
+                packages.delete_all(shared.package_caches_of(tokens))
+
+        with trio.move_on_after(DELETE_PATIENCE):
+            await off_loop(delete, abandon_on_cancel=True)
 
     async def _run(self, member: Member) -> None:
         identity, policy = member.identity, self._policy

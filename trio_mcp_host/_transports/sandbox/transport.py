@@ -114,8 +114,9 @@ class SandboxedTransport(StdioTransport):
         plan = make_plan(config, settings, host_files, Path(file))
         view = plan.view
         cache = packages.cache_for(config, host_files.cache)
-        if cache and packages.hold(cache, self._held):
-            view = attrs.evolve(view, moved={packages.INSIDE: cache})
+        if cache and (files := packages.hold(cache, self._held)):
+            view = attrs.evolve(view, moved={packages.INSIDE: files})
+        if packages.is_runner(config):
             env = packages.VARIABLES | env
         for folder in plan.folders:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
