@@ -18,7 +18,7 @@ from tests.support.played_server import LEGACY, META, MODERN, PlayedServer, text
 from trio_mcp_host import GatewayUser, HookMatcher
 from trio_mcp_host._config.servers import ServerConfig, StandIn
 from trio_mcp_host._gateway import capacity
-from trio_mcp_host._gateway.records import Records
+from trio_mcp_host._gateway.records import RecordStore
 from trio_mcp_host._host import instances
 from trio_mcp_host._transports.in_process import LocalServer
 from trio_mcp_host.testing import sweep_cancellation
@@ -615,7 +615,7 @@ async def test_a_call_is_recorded_though_the_one_before_it_was_cancelled(autojum
     async with over_http({"db": db}) as http:
         session = await open_session(http)
         with pytest.MonkeyPatch.context() as patch, trio.move_on_after(1):
-            patch.setattr(Records, "attempt", lambda *_: trio.Event().wait())
+            patch.setattr(RecordStore, "attempt", lambda *_: trio.Event().wait())
             await said(http, session, "db__use", arguments={"name": "scratch"})
         await said(http, session, "db__use", arguments={"name": "scratch"})
     async with over_http({"db": db}) as http:

@@ -20,7 +20,7 @@ from .._protocol.repair import as_list, dig
 from .account import Account
 from .changes import Subscription
 from .messages import RequestId, Send, id_of, notification
-from .records import Record
+from .records import SessionRecord
 
 WITHDRAWAL_PATIENCE = 0.05
 
@@ -30,7 +30,7 @@ def revision_in(message: JsonObject) -> object:
     return dig(message, "params", "_meta", f"{PREFIX}protocolVersion")
 
 
-class Connection(NamedTuple):
+class RemoteEndpoint(NamedTuple):
     address: object
     port: object
 
@@ -38,7 +38,7 @@ class Connection(NamedTuple):
 class Client:
     """The process on stdio, a legacy HTTP session, or the sender of one modern HTTP request."""
 
-    def __init__(self, account: Account, *, passing_on: Connection | None = None) -> None:
+    def __init__(self, account: Account, *, passing_on: RemoteEndpoint | None = None) -> None:
         self.account = account
         self.passing_on = passing_on  # For a client that stands for one request.
         self.addressed = ""  # That request's `Host` header.
@@ -51,7 +51,7 @@ class Client:
         self.subscription = Subscription()
         self.restarts = Restarts()
         self.log_level: str | None = None  # From `logging/setLevel`.
-        self.record: Record | None = None  # Of an HTTP session.
+        self.record: SessionRecord | None = None  # Of an HTTP session.
         self.called: set[str] = set()  # The servers whose state a new process would have lost.
         self.is_closed = False
         self.on_close: Callable[[], None] | None = None

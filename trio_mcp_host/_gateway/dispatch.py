@@ -24,7 +24,7 @@ from . import apps, instructions, messages
 from .addresses import VIEW_SCHEME
 from .calls import Calls, Handler
 from .changes import LISTS, Subscription
-from .clients import Client, Connection, Request, revision_in
+from .clients import Client, RemoteEndpoint, Request, revision_in
 from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
 from .offer import Offer
 from .programs import Programs
@@ -100,7 +100,7 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    def new_client(self, *, passing_on: Connection | None = None) -> Client:
+    def new_client(self, *, passing_on: RemoteEndpoint | None = None) -> Client:
         return Client(self.account, passing_on=passing_on)
 
     def check_open(self) -> None:

@@ -13,7 +13,7 @@ PAGES = "sign-in"  # Below the MCP endpoint.
 
 
 @attrs.define(eq=False)
-class Link:
+class SignInLink:
     identity: Identity
     fleet: Fleet  # The user's own.
     server: str
@@ -27,26 +27,26 @@ class Link:
         return not (is_over or self.fleet.is_closed) and self.server in self.fleet.own
 
 
-class Links:
+class SignInLinks:
     """A user has at most one for each server."""
 
     def __init__(self) -> None:
         self.public_url: str | None = None  # Of the MCP endpoint. It never comes from a request.
-        self._by_id: dict[str, Link] = {}
-        self._by_server: dict[tuple[Fleet, str], Link] = {}
+        self._by_id: dict[str, SignInLink] = {}
+        self._by_server: dict[tuple[Fleet, str], SignInLink] = {}
 
-    def make(self, identity: Identity, fleet: Fleet, server: str) -> Link:
+    def make(self, identity: Identity, fleet: Fleet, server: str) -> SignInLink:
         link = self._by_server.get((fleet, server))
         if link and link.is_open:
             link.deadline = trio.current_time() + LIFETIME
             return link
         if link:
             del self._by_id[link.id]
-        link = self._by_server[fleet, server] = Link(identity, fleet, server)
+        link = self._by_server[fleet, server] = SignInLink(identity, fleet, server)
         self._by_id[link.id] = link
         return link
 
-    def find(self, id: str) -> Link | None:
+    def find(self, id: str) -> SignInLink | None:
         return link if (link := self._by_id.get(id)) and link.is_open else None
 
     def url(self, page: str) -> str:

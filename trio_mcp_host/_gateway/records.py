@@ -31,16 +31,16 @@ MAX_FILES = 50_000
 PRUNE_INTERVAL = 60 * 60
 
 
-class Records:
+class RecordStore:
     def __init__(self) -> None:
         self.folder = platformdirs.user_data_path("trio-mcp-host") / "gateway-sessions"
         self._threads = trio.CapacityLimiter(MAX_THREADS)
         self._pruned_at = -math.inf
         self._has_warned = False
 
-    def of(self, *key: str | None) -> "Record":
+    def of(self, *key: str | None) -> "SessionRecord":
         name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
-        return Record(self, str(self.folder / f"{name}.json"))
+        return SessionRecord(self, str(self.folder / f"{name}.json"))
 
     async def attempt(self, work: Callable[[], object]) -> None:
         """A slow or full disk stops no request."""
@@ -66,8 +66,8 @@ class Records:
                     path.unlink(missing_ok=True)
 
 
-class Record:
-    def __init__(self, records: Records, path: str) -> None:
+class SessionRecord:
+    def __init__(self, records: RecordStore, path: str) -> None:
         self.saved: JsonObject = {}
         self._records = records
         self._path = path

@@ -17,7 +17,7 @@ from .changes import Changes
 from .dispatch import Dispatcher
 from .offer import Offer
 from .programs import Programs
-from .records import Records
+from .records import RecordStore
 from .search import Search
 from .sessions import KeptSessions
 from .state import States
@@ -35,7 +35,7 @@ class Service:
     code_limits: CodeLimits | None
     share: bool
     capacity: Capacity
-    records: Records = attrs.field(factory=Records, init=False)
+    records: RecordStore = attrs.field(factory=RecordStore, init=False)
     dispatchers: set[Dispatcher] = attrs.field(factory=set, init=False)  # One for each account.
 
     @contextlib.asynccontextmanager

@@ -15,7 +15,7 @@ from .changes import LISTS
 from .clients import Client, Request
 from .messages import ProtocolError
 from .questions import answerable
-from .records import Record, Records
+from .records import RecordStore, SessionRecord
 from .state import ClientState, States
 
 MAX_ENDED = 256
@@ -25,13 +25,13 @@ _EARLIER_HANDSHAKE = "earlier"  # It is the id of none that this process makes.
 class KeptSessions:
     """Those of one account."""
 
-    def __init__(self, account: Account, states: States, records: Records) -> None:
+    def __init__(self, account: Account, states: States, records: RecordStore) -> None:
         self._account = account
         self._states = states
         self._records = records
         self._ended: dict[str, None] = {}  # The latest, whose files may be being read just now.
 
-    def record_of(self, id: str) -> Record:
+    def record_of(self, id: str) -> SessionRecord:
         return self._records.of(self._account.key, self._account.group, id)
 
     def end(self, id: str, client: Client) -> trio.Event:
@@ -51,7 +51,7 @@ class KeptSessions:
         self._account.nursery.start_soon(delete)
         return deleted
 
-    async def find(self, id: str) -> Record | None:
+    async def find(self, id: str) -> SessionRecord | None:
         """The record of a session that an earlier process began, and that has not ended."""
         record = self.record_of(id)
         saved = await _load(record)
@@ -71,7 +71,7 @@ class KeptSessions:
             state.recorded = recorded
             state.note_lost(dict.fromkeys(recorded.called, _EARLIER_HANDSHAKE))
 
-    def restore(self, client: Client, record: Record) -> None:
+    def restore(self, client: Client, record: SessionRecord) -> None:
         saved, account = record.saved, self._account
         client.record, client.revision = record, saved["revision"]
         if isinstance(saved["capabilities"], dict):
@@ -98,7 +98,7 @@ class KeptSessions:
             account.nursery.start_soon(subscribe_again, uris)
 
 
-async def _load(record: Record) -> JsonObject | None:
+async def _load(record: SessionRecord) -> JsonObject | None:
     try:
         return await record.load()
     except trio.TooSlowError:

@@ -15,7 +15,7 @@ from .._host.supervisor import Supervisor
 from .._json import JsonObject
 from .account import Account
 from .clients import Request
-from .links import LIFETIME, Links
+from .links import LIFETIME, SignInLinks
 from .messages import field
 from .search import entry_for
 from .user import Identity
@@ -31,7 +31,7 @@ _DESCRIPTIONS = {
 
 
 class SignInTools:
-    def __init__(self, account: Account, identity: Identity, links: Links) -> None:
+    def __init__(self, account: Account, identity: Identity, links: SignInLinks) -> None:
         self._account = account
         self._identity = identity
         self._links = links

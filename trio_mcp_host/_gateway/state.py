@@ -41,11 +41,11 @@ LOG_PATIENCE = 1.0  # How long a result waits for the logs that came before it.
 MAX_CLIENTS_WITHOUT_SESSION = 4096  # For each account.
 MAX_CONNECTIONS_REMEMBERED = 64  # For each of those clients.
 
-_UNREACHABLE = "The client cannot be asked now"
+_CANNOT_ASK = "The client cannot be asked now"
 _KINDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
 
 
-class _Unreachable(Exception):
+class _NoWayToAsk(Exception):
     """The client has no stream open, and no request that a question could go with."""
 
 
@@ -257,22 +257,22 @@ class ClientState:
                         return await able[-1].ask(method, params)
                     finally:
                         able[-1].questions.remove(until_it_ends)
-        raise _Unreachable
+        raise _NoWayToAsk
 
     async def _ask_or_refuse(self, method: str, params: JsonObject) -> object:
         try:
             return await self._ask(method, params)
-        except _Unreachable:
-            raise HostError(_UNREACHABLE) from None
+        except _NoWayToAsk:
+            raise HostError(_CANNOT_ASK) from None
 
     async def _ask_for_roots(self, server: str) -> object:
         try:
             self._last_roots = await self._ask(LIST_ROOTS, {}, server)
-        except _Unreachable:
+        except _NoWayToAsk:
             if self._last_roots is None or self._session:
                 self._owes_roots = True
             if self._last_roots is None:
-                raise HostError(_UNREACHABLE) from None
+                raise HostError(_CANNOT_ASK) from None
         return self._last_roots
 
     async def follow_roots(self, request: Request, roots: Roots, call: Call) -> None:

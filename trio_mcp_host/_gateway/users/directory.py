@@ -15,7 +15,7 @@ from ..._errors import AuthError, ConfigError
 from ..._values import is_list
 from ..offer import policy_for
 from ..user import GatewayUser, Identify, Identity, variable_name
-from .file import Listed, UsersFile
+from .file import UserList, UsersFile
 from .roster import Roster, is_same
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Directory:
             raise ConfigError("users must be a UsersFile, or a function that takes the headers")
         self.file = source if isinstance(source, UsersFile) else None
         self.callback = None if isinstance(source, UsersFile) else source
-        self.listed = Listed()
+        self.listed = UserList()
         self.provider: Provider | None = None
         self._roster = roster
         self._removals = 0

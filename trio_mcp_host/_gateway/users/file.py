@@ -46,7 +46,7 @@ class ProviderSettings:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Listed:
+class UserList:
     """What a file says."""
 
     by_name: Mapping[str, Identity] = attrs.field(factory=dict)  # Without those who are disabled.
@@ -132,7 +132,7 @@ class UsersFile:
         The variables that they set stay each user's own.
         """
         with self._edit(required=True) as document:
-            keys = _listed(document, self.path).keys
+            keys = _parse(document, self.path).keys
             if (entry := document["users"].pop(name, None)) is None:
                 meant = closest(name, document["users"])
                 hint = f"; did you mean {meant!r}?" if meant else ""
@@ -145,11 +145,11 @@ class UsersFile:
         if name in keys:
             shutil.rmtree(token_folder(default_token_dir(), keys[name]), ignore_errors=True)
 
-    def _read(self) -> Listed:
+    def _read(self) -> UserList:
         text = read_text(self.path, required=True)
         if not text.strip():  # As half way through a save.
             raise ConfigError(f"{self.path} is empty. For no users, write {{}}.")
-        return _listed(_wrapped(parse_document(text, str(self.path))), self.path)
+        return _parse(_wrapped(parse_document(text, str(self.path))), self.path)
 
     @contextlib.contextmanager
     def _edit(self, *, required: bool) -> Iterator[dict[str, Any]]:
@@ -158,7 +158,7 @@ class UsersFile:
             with _only_editor(path):
                 text = read_text(path, required=required)
                 document = _wrapped(parse_document(text, str(self.path)))
-                _listed(document, self.path)
+                _parse(document, self.path)
                 if re.search(r"//|/\*", re.sub(r'"(?:\\.|[^"\\])*+"', "", text)):
                     raise ConfigError(
                         f"{self.path} has comments, which would be lost. Edit it by hand, or "
@@ -166,7 +166,7 @@ class UsersFile:
                     )
                 document["users"] = document.get("users") or {}
                 yield document
-                _listed(document, self.path)
+                _parse(document, self.path)
                 document = {"version": FORMAT_VERSION} | _as_written(document)
                 _replace(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
         except OSError as error:
@@ -189,7 +189,7 @@ def _as_written(value: Any) -> Any:
     return str(value) if isinstance(value, float) else value  # Or 1.10 would become 1.1.
 
 
-def _listed(document: Mapping[str, Any], path: Path) -> Listed:
+def _parse(document: Mapping[str, Any], path: Path) -> UserList:
     fields = Fields(str(path), None)
     with _located(str(path)):
         if (version := document.get("version", FORMAT_VERSION)) not in (1, "1"):
@@ -221,7 +221,7 @@ def _listed(document: Mapping[str, Any], path: Path) -> Listed:
             keys[name] = json.dumps([name, digest, subject, issuer])
             if not fields.switch("disabled", entry.get("disabled", False)):
                 by_name[name] = Identity(user, keys[name], subject)
-    return Listed(
+    return UserList(
         by_name=by_name,
         by_hash=by_hash,
         by_subject=by_subject,

@@ -36,11 +36,11 @@ MAX_KEYS_TRIED = 4
 MAX_SUBJECT = 255
 
 
-class Unreachable(HostError):
+class ProviderUnavailable(HostError):
     """The provider cannot say whether a token is good."""
 
 
-class Claims(NamedTuple):
+class VerifiedToken(NamedTuple):
     subject: str
     expires: float
 
@@ -56,8 +56,8 @@ class Provider:
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = trio.Lock()
 
-    async def verify(self, token: str, audiences: Sequence[str], nonce: str = "") -> Claims:
-        """Raises `AuthError` for a token that is not good, and `Unreachable`."""
+    async def verify(self, token: str, audiences: Sequence[str], nonce: str = "") -> VerifiedToken:
+        """Raises `AuthError` for a token that is not good, and `ProviderUnavailable`."""
         try:
             header = jwt.get_unverified_header(token)
         except (jwt.PyJWTError, RecursionError):
@@ -86,7 +86,7 @@ class Provider:
                 return self._claims(claims, nonce)
         raise AuthError(problem)
 
-    def _claims(self, claims: JsonObject, nonce: str) -> Claims:
+    def _claims(self, claims: JsonObject, nonce: str) -> VerifiedToken:
         subject = claims.get(name := self.settings.claim)
         if not (
             isinstance(subject, str) and subject.isprintable() and 0 < len(subject) <= MAX_SUBJECT
@@ -96,7 +96,7 @@ class Provider:
             raise AuthError("its email is not verified")
         if nonce and claims.get("nonce") != nonce:
             raise AuthError("it belongs to another sign-in")
-        return Claims(subject, int(claims["exp"]) + LEEWAY)
+        return VerifiedToken(subject, int(claims["exp"]) + LEEWAY)
 
     async def _keys_for(self, header: JsonObject) -> list[JsonObject]:
         def matching() -> list[JsonObject]:
@@ -116,15 +116,15 @@ class Provider:
             if trio.current_time() >= self._tried_at + FETCH_INTERVAL:
                 await self._fetch_keys()
         if not (keys := matching()) and self._fetched_at < self._tried_at:
-            raise Unreachable("the identity provider's keys cannot be fetched")
+            raise ProviderUnavailable("the identity provider's keys cannot be fetched")
         return keys
 
     async def _fetch_keys(self) -> None:
         try:
             url = self.settings.jwks_uri or await self._endpoint("jwks_uri")
             if not isinstance(keys := (await self._fetch("GET", url)).get("keys"), list):
-                raise Unreachable(f"{url} lists no keys")
-        except Unreachable as error:
+                raise ProviderUnavailable(f"{url} lists no keys")
+        except ProviderUnavailable as error:
             logger.error("the identity provider's keys cannot be fetched: %s", error)
             self._tried_at = trio.current_time()
         else:
@@ -150,7 +150,7 @@ class Provider:
         }
         return f"{endpoint}{'&' if '?' in endpoint else '?'}{urlencode(params)}"
 
-    async def who_logged_in(self, redirect_uri: str, code: str, verifier: str) -> Claims:
+    async def who_logged_in(self, redirect_uri: str, code: str, verifier: str) -> VerifiedToken:
         client, secret = self.settings.client_id or "", self.settings.client_secret
         form = {
             "grant_type": "authorization_code",
@@ -171,13 +171,15 @@ class Provider:
         parts = urlsplit(issuer.rstrip("/"))
         try:
             found = await self._fetch("GET", f"{parts.geturl()}/.well-known/openid-configuration")
-        except Unreachable:
+        except ProviderUnavailable:
             path = f"/.well-known/oauth-authorization-server{parts.path}"
             found = await self._fetch("GET", parts._replace(path=path).geturl())
         if found.get("issuer") != issuer:
-            raise Unreachable(f"it calls itself {str(found.get('issuer'))[:200]!r}, not {issuer!r}")
+            raise ProviderUnavailable(
+                f"it calls itself {str(found.get('issuer'))[:200]!r}, not {issuer!r}"
+            )
         if not is_safe_url(url := str(found.get(name))):
-            raise Unreachable(f"its metadata has no {name} that starts with https://")
+            raise ProviderUnavailable(f"its metadata has no {name} that starts with https://")
         return url
 
     async def _fetch(self, method: str, url: str, **more: Any) -> JsonObject:
@@ -190,17 +192,17 @@ class Provider:
                 ):
                     async for chunk in response.aiter_raw():
                         if len(body := body + chunk) > MAX_DOCUMENT:
-                            raise Unreachable(f"{url} sent more than {MAX_DOCUMENT} bytes")
+                            raise ProviderUnavailable(f"{url} sent more than {MAX_DOCUMENT} bytes")
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, trio.TooSlowError) as error:
-            raise Unreachable(f"{url} cannot be read: {diagnose(error).cause}") from None
+            raise ProviderUnavailable(f"{url} cannot be read: {diagnose(error).cause}") from None
         if not response.is_success:
-            raise Unreachable(f"{url} answered HTTP {response.status_code}")
+            raise ProviderUnavailable(f"{url} answered HTTP {response.status_code}")
         try:
             document = json.loads(body)
         except (ValueError, RecursionError):
             document = None
         if not isinstance(document, dict):
-            raise Unreachable(f"{url} did not answer with a JSON object")
+            raise ProviderUnavailable(f"{url} did not answer with a JSON object")
         return document
 
 

@@ -15,7 +15,7 @@ from ..._host.fleet import Fleet
 from ..._jsonrpc.codes import INTERNAL_ERROR
 from ..._policy.policy import Policy
 from ..dispatch import Dispatcher
-from ..links import Links
+from ..links import SignInLinks
 from ..messages import ProtocolError
 from ..offer import policy_for
 from ..service import Service
@@ -71,7 +71,7 @@ class Roster:
     ) -> None:
         self.fleet = operator.account.fleet
         self.groups = groups
-        self.links = Links()
+        self.links = SignInLinks()
         self.members: dict[str, Member] = {}  # The least recently seen first.
         self.operator = Member(None, operator.account.unread)
         self.operator.dispatchers[None] = operator

@@ -25,7 +25,7 @@ from ..._jsonrpc.codes import (
 from ..._protocol.envelope import LEGACY, modern_headers
 from ..._protocol.repair import dig
 from .. import messages
-from ..clients import Client, Connection, Request, revision_in
+from ..clients import Client, RemoteEndpoint, Request, revision_in
 from ..control import METRICS_TYPE, Control, control_page
 from ..dispatch import Dispatcher
 from ..messages import ProtocolError
@@ -78,7 +78,7 @@ def _host_in(text: str) -> str:
     return ""
 
 
-def _is_from_here(connection: Connection, headers: Mapping[str, str]) -> bool:
+def _is_from_here(connection: RemoteEndpoint, headers: Mapping[str, str]) -> bool:
     """Whether a request began on this machine, and not just at a proxy on it."""
     return (
         (connection.address is None or is_loopback(connection.address))
@@ -137,7 +137,7 @@ class App:
                 await self._operate(dispatcher, page, scope["method"], headers, receive, response)
             elif scope["method"] == "POST":
                 message = messages.decode(await _read_body(headers, receive))
-                connection = Connection(*scope.get("client") or (None, object()))
+                connection = RemoteEndpoint(*scope.get("client") or (None, object()))
                 post = self._post(dispatcher, message, headers, connection, response)
                 is_stream = message.get("method") == "subscriptions/listen"
                 await (_while_valid(admitted, post, response) if is_stream else post)
@@ -207,7 +207,7 @@ class App:
         dispatcher: Dispatcher,
         message: JsonObject,
         headers: Mapping[str, str],
-        connection: Connection,
+        connection: RemoteEndpoint,
         response: "_Response",
     ) -> None:
         opens_session = message.get("method") == "initialize"

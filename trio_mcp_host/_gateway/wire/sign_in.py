@@ -22,7 +22,7 @@ import trio
 from ..._errors import HostError
 from ..._facade.host import Host
 from ..._facade.login import begin_web_login
-from ..links import Link, Links
+from ..links import SignInLink, SignInLinks
 from ..user import Identity
 from ..users.directory import Directory
 
@@ -56,10 +56,10 @@ class _Step(NamedTuple):
 
 
 class SignInPages:
-    def __init__(self, links: Links, directory: Directory) -> None:
+    def __init__(self, links: SignInLinks, directory: Directory) -> None:
         self._links = links
         self._directory = directory
-        self._steps: dict[Link, _Step] = {}
+        self._steps: dict[SignInLink, _Step] = {}
 
     @property
     def _cookie(self) -> tuple[str, str]:
@@ -87,7 +87,7 @@ class SignInPages:
         except trio.TooSlowError:
             return _page(504, "The sign-in timed out", "Open the link again.")
 
-    def _ask_who(self, link: Link, browser: str) -> Page:
+    def _ask_who(self, link: SignInLink, browser: str) -> Page:
         text = f"This lets the gateway use {html.escape(link.server)} in your name."
         form = f'<form method="post"><input type="hidden" name="browser" value="{browser}">'
         if self._uses_provider(link):
@@ -109,12 +109,12 @@ class SignInPages:
         cookie = {"set-cookie": f"{name}={browser}; {attributes}"}
         return page._replace(headers={**page.headers, **cookie})
 
-    def _uses_provider(self, link: Link) -> bool:
+    def _uses_provider(self, link: SignInLink) -> bool:
         provider = self._directory.provider
         return bool(link.identity.subject and provider and provider.settings.client_id)
 
     async def _prove(
-        self, link: Link, browser: str, headers: Mapping[str, str], form: Mapping[str, str]
+        self, link: SignInLink, browser: str, headers: Mapping[str, str], form: Mapping[str, str]
     ) -> Page:
         # Or another site could have a victim's browser send this form, with its own user's token.
         ours = urlsplit(self._links.url(""))
@@ -132,7 +132,7 @@ class SignInPages:
             logger.info("a browser was not identified: %s", error)
         return await self._to_server(link, browser, identity)
 
-    async def _to_provider(self, link: Link, browser: str) -> Page:
+    async def _to_provider(self, link: SignInLink, browser: str) -> Page:
         provider, back = self._directory.provider, self._links.url(_FROM_PROVIDER)
         assert provider
         verifier = secrets.token_urlsafe(32)
@@ -147,7 +147,7 @@ class SignInPages:
         url = await provider.login_url(back, secrets.token_urlsafe(24), verifier)
         return self._send_away(link, browser, url, _FROM_PROVIDER, take)
 
-    async def _to_server(self, link: Link, browser: str, identity: Identity | None) -> Page:
+    async def _to_server(self, link: SignInLink, browser: str, identity: Identity | None) -> Page:
         if not (identity and identity.key == link.identity.key):
             text = f"It is another user's, or that was not your token. {_START_AGAIN}"
             return _page(403, "This link is not yours", text)
@@ -165,7 +165,12 @@ class SignInPages:
         return self._send_away(link, browser, url, f"from/{link.server}", take)
 
     def _send_away(
-        self, link: Link, browser: str, url: str, page: str, take: Callable[[str], Awaitable[Page]]
+        self,
+        link: SignInLink,
+        browser: str,
+        url: str,
+        page: str,
+        take: Callable[[str], Awaitable[Page]],
     ) -> Page:
         self._steps = {other: step for other, step in self._steps.items() if other.is_open}
         self._steps[link] = _Step(_fields(urlsplit(url).query)["state"], browser, page, take)
