@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gateway.clients import ERAS, connect, serving
+from tests.gateway.team import OPERATOR, team
 from tests.support.played_server import LEGACY, META, MODERN, PlayedServer, text
 from trio_mcp_host import HookMatcher
 
@@ -106,6 +107,29 @@ async def test_a_view_is_not_offered_the_tools_of_a_plain_server(autojump_clock)
         async with connect(gateway, LEGACY, APPS) as client:
             assert (await ui_by_name(client))["db__t"] == {"visibility": ["model"]}
             assert "Unknown tool" in await error(client, "tools/call", name="t")
+
+
+async def test_no_view_reaches_the_app_only_tool_of_a_server_without_views(autojump_clock):
+    plain = charts(private="reset")
+    del plain.tools[0]
+    async with serving({"s": charts(), "db": plain}) as gateway:
+        async with connect(gateway, LEGACY, APPS) as client:
+            assert "db__reset" not in await client.tool_names()
+            for name in ("reset", "db__reset"):
+                assert "Unknown tool" in await error(client, "tools/call", name=name)
+    assert not plain.seen("tools/call")
+
+
+async def test_a_group_keeps_one_servers_views_from_anothers_tools(caplog):
+    servers = {"a": charts(), "b": charts(private="poll")}
+    async with team(None, {}, servers, groups={"a": ["a"]}) as t:
+        both, only_a = t.client(OPERATOR), t.client(OPERATOR, "a")
+        both.capabilities = only_a.capabilities = APPS
+        assert "refresh" in await only_a.tools() and "separate groups" not in caplog.text
+        for name in ("poll", "b__poll"):
+            assert "Unknown tool" in await only_a.text(name)
+        assert await both.tools() == await both.tools()
+        assert caplog.text.count("separate groups") == 1
 
 
 @pytest.mark.parametrize("denied", [[], ["a__refresh"]])

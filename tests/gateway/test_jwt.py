@@ -31,12 +31,13 @@ async def with_provider(**settings):
         return 200, {"keys": [as_jwk(KEYS[k].public_key(), True) | {"kid": k} for k in state.keys]}
 
     def token(key="old", kid=None, algorithm="ES256", **changes):
-        claims = {"iss": issuer, "aud": PUBLIC, "sub": "u1", "exp": time.time() + 600} | changes
+        claims = {"iss": issuer, "aud": PUBLIC, "sub": "u1", "exp": time.time() + 600}
+        claims |= {"scope": "mcp"} | changes
         claims = {name: value for name, value in claims.items() if value is not None}
         return jwt.encode(claims, KEYS.get(key, key), algorithm, {"kid": kid or str(key)})
 
     async with web_server(answer) as issuer:
-        settings |= {"issuer": issuer, "scopes": ["mcp"]}
+        settings = {"issuer": issuer, "scopes": ["mcp"]} | settings
         users = write_users({"ann": {"subject": "u1"}}, identityProvider=settings)
         async with team(users, public_url=PUBLIC, groups={"g": []}) as t:
             t.issuer, t.provider, t.token = issuer, state, token
@@ -65,6 +66,24 @@ async def test_only_a_good_token_is_taken():
             response = await t.client(bad).post("tools/list")
             assert response.status_code == 401, bad
             assert 'error="invalid_token"' in response.headers["www-authenticate"]
+
+
+async def test_a_token_needs_every_scope_that_the_file_lists():
+    async with with_provider(scopes=["mcp", "api://app/use", "email"]) as t:
+        for claims in (
+            {"scope": "other api://app/use mcp"},
+            {"scope": None, "scp": ["mcp", "api://app/use"]},
+            {"scope": None, "scp": "mcp use"},
+        ):
+            assert await t.client(t.token(**claims)).status() == 200
+        for scope in (None, "mcp", "mcp use", "mcp2 api://app/use", 7, {"mcp": 1}):
+            response = await t.client(t.token(scope=scope)).post("tools/list")
+            assert response.status_code == 403
+            assert response.headers["www-authenticate"] == (
+                'Bearer error="insufficient_scope", '
+                f'resource_metadata="https://mcp.example.com{METADATA}", '
+                'scope="mcp api://app/use email"'
+            )
 
 
 async def test_others_come_in_by_a_verified_email():

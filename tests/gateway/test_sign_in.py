@@ -8,8 +8,8 @@ import trio
 
 from tests.gateway.team import OPERATOR, link_for, new_http, submit, team, write_users
 from tests.support.oauth_server import oauth_server
-from trio_mcp_host import GatewayUser, login
-from trio_mcp_host._gateway.users.file import token_folder
+from trio_mcp_host import GatewayUser, UsersFile, login
+from trio_mcp_host._gateway.users.stored import token_folder
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,24 @@ async def test_a_later_user_of_the_same_name_is_not_signed_in():
         assert await t.client(token).tools() == ["sign_in"]
         assert (await t.anns.get(link)).status_code == 404
         assert not [*await trio.Path("tokens/users").iterdir()]
+
+
+async def test_a_start_deletes_the_sign_ins_of_a_user_who_was_removed_by_hand():
+    async def folders_after_a_start_with(users):
+        async with team(users, host_options={"token_dir": "tokens"}):
+            return sorted(await trio.Path("tokens/users").iterdir())
+
+    async with protected() as t:
+        await submit(t.anns, await link_for(t.ann, "s"), "a")
+        [anns] = await trio.Path("tokens/users").iterdir()
+        await submit(t.bobs, await link_for(t.bob, "s"), "b")
+    another_gateways = UsersFile("other.json")
+    another_gateways.add("cy")
+    both = await folders_after_a_start_with(another_gateways)
+    assert len(both) == 2 and await folders_after_a_start_with(t.users) == both
+    write_users({"ann": {"token": "a"}, "bob": {"token": "of-a-later-bob"}})
+    assert await folders_after_a_start_with(t.users) == [anns]
+    assert await folders_after_a_start_with(write_users({})) == []
 
 
 async def test_nothing_that_is_forwarded_binds_a_victim_to_its_sender():

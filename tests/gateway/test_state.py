@@ -463,6 +463,37 @@ async def test_a_2026_client_hears_what_was_lost_with_the_gateway(autojump_clock
         assert await call("a", "db__wipe", host="localhost:8001") == "production"
 
 
+@each_client
+@pytest.mark.parametrize("kind", ["resource", "prompt"])
+async def test_a_read_says_once_that_the_state_was_lost(era, kind, autojump_clock):
+    async def read():
+        if kind == "prompt":
+            messages = (await client.result("prompts/get", name="db__p"))["messages"]
+            return [message["content"]["text"] for message in messages]
+        parts = (await client.result("resources/read", uri="mcp://db/db:"))["contents"]
+        return [part["text"] for part in parts]
+
+    db = Database()
+    async with serving({"db": db}) as gateway, connect(gateway, era) as client:
+        await client.call("db__use", name="scratch")
+        assert await read() == ["scratch"]
+        await trio.sleep(instances.IDLE_STOP + 1)
+        content, notice = await read()
+        assert content == "production" and "'db' has restarted or was stopped" in notice
+        assert await read() == ["production"]
+        assert LOST in await client.text("db__wipe")
+    assert db.wiped == []
+
+
+async def test_a_read_says_what_was_lost_with_the_gateway(autojump_clock):
+    async with over_http({"db": Database()}) as http:
+        session = await open_session(http)
+        await said(http, session, "db__use", arguments={"name": "scratch"})
+    async with over_http({"db": Database()}) as http:
+        read = await send(http, session, "resources/read", uri="mcp://db/db:")
+        assert read.json()["result"]["contents"][1]["uri"] == "notice://lost-state"
+
+
 async def test_a_session_of_format_1_is_restored(autojump_clock):
     folder = platformdirs.user_data_path("trio-mcp-host") / "gateway-sessions"
     shutil.copytree(Path(__file__).parents[1] / "stored" / "gateway-session-v1", folder)
@@ -525,6 +556,24 @@ async def test_a_kept_session_is_of_no_use_to_another_user(autojump_clock):
         assert (await http.delete("/mcp", headers=as_bob)).status_code == 404
         assert (await send(http, as_bob, "ping")).status_code == 404
         assert (await send(http, ann, "ping")).status_code == 200
+
+
+async def test_a_flood_of_client_names_pushes_out_only_that_users_records(
+    monkeypatch, autojump_clock
+):
+    for name, value in ("MAX_FILES_OF_OPERATOR", 3), ("MAX_FILES_OF_USER", 3):
+        monkeypatch.setattr(f"trio_mcp_host._gateway.records.{name}", value)
+    monkeypatch.setattr("trio_mcp_host._gateway.records.PRUNE_INTERVAL", 0)
+    headers = {"mcp-protocol-version": MODERN, "mcp-method": "tools/call", "mcp-name": "db__wipe"}
+    async with over_http({"db": Database()}, users=by_token) as http:
+        bob = await open_session(http, user="bob")
+        for number in range(10):
+            meta = envelope() | {f"{META}clientInfo": {"name": str(number)}}
+            await said(http, headers | {"authorization": "Bearer ann"}, "db__wipe", _meta=meta)
+    folder = platformdirs.user_data_path("trio-mcp-host") / "gateway-sessions"
+    assert len([*folder.rglob("*.json")]) == 1 + 3 + 1  # The last is written after the pruning.
+    async with over_http({"db": Database()}, users=by_token) as http:
+        assert (await send(http, bob, "ping")).status_code == 200
 
 
 async def test_a_user_cannot_name_the_folders_of_a_program_on_the_gateways_machine(autojump_clock):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from trio_mcp_host import ConfigError, GatewayUser, HostOptions, open_gateway, o
 from trio_mcp_host._gateway import unread
 from trio_mcp_host._gateway.wire import admission, asgi
 from trio_mcp_host.testing import FakeServer
+
+FOLLOWER = "trio_mcp_host._gateway.users.follower"
 
 
 def played(*tools):
@@ -227,6 +230,33 @@ async def test_a_user_who_is_removed_while_being_identified_stays_out():
     async with team(identify) as t, trio.open_nursery() as nursery:
         nursery.start_soon(remove)
         assert await t.client("a").status() == 401
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+async def test_the_first_request_after_an_edit_is_judged_by_it(monkeypatch, is_local):
+    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: is_local)
+    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 60)
+    users = write_users({"bob": {"token": "b"}})
+    async with team(users) as t:
+        for _ in range(5):
+            ann = t.client(users.add("ann"))
+            assert await ann.status() == 200
+            users.remove("ann")
+            assert await ann.status() == 401
+        users.path.write_text("{}")
+        assert await t.client("b").status() == 401
+
+
+async def test_requests_go_on_while_the_disk_of_the_users_file_hangs(monkeypatch):
+    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: False)
+    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 0.01)
+    is_back = threading.Event()
+    async with team(write_users({"ann": {"token": "a"}})) as t:
+        monkeypatch.setattr(f"{FOLLOWER}._version_of", lambda path: is_back.wait(60))
+        try:
+            assert [await t.client(token).status() for token in "aab"] == [200, 200, 401]
+        finally:
+            is_back.set()
 
 
 async def test_a_broken_edit_changes_nothing_and_new_rights_apply():

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.outside import ROOT
 from trio_mcp_host import ConfigError, GatewayUser, UsersFile
-from trio_mcp_host._gateway.users.file import token_folder
+from trio_mcp_host._gateway.users.stored import token_folder
 from trio_mcp_host._host.shared import default_token_dir
 
 STORED = ROOT / "tests" / "stored" / "users-v1" / "users.json"

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 
 SCHEME = "mcp://"
 VIEW_SCHEME = "ui://"
+NOTICE_URI = "notice://lost-state"  # Of the part that the gateway itself adds to a read.
 
 
 def served_uri(server: str, uri: str) -> str:

@@ -82,12 +82,15 @@ class Apps:
         lists = (await toolset.visible()).by_server.items()
         return cls(toolset, {s: views for s, its in lists if (views := its.derived(_views_in))})
 
+    def serves(self, tool: ToolInfo) -> bool:
+        """False for an app-only tool of a server with no view. Any caller would be foreign."""
+        return tool.server in self.views or not tool.app_only
+
     def entry(self, tool: ToolInfo | None, entry: JsonObject) -> JsonObject:
         """The entry of a server's tool, or of one of the gateway's own, for such a client."""
         if not (tool and tool.server in self.views):
             # The client lets a view call whatever is not marked so, taking it for its own server's.
-            is_for_models = not (tool and tool.app_only)
-            return _with_ui(entry, visibility=["model"]) if self.views and is_for_models else entry
+            return _with_ui(entry, visibility=["model"]) if self.views else entry
         if not (own := views_of(tool)):
             return entry
         served = {uri: served_uri(tool.server, uri) for uri in own}

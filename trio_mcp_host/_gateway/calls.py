@@ -12,7 +12,7 @@ from .._calls.hooks import Hooks
 from .._calls.restarts import Restarts
 from .._calls.toolset import DETAIL, LocalTool, Toolset
 from .._code.tool import RUN_CODE
-from .._errors import CallError, HostError
+from .._errors import CallError, HostError, UnknownNameError
 from .._json import JsonObject
 from .._jsonrpc.codes import URL_REQUIRED
 from .._jsonrpc.peer import OnProgress
@@ -22,7 +22,7 @@ from .._protocol.origin import Answerer
 from .._tools.content import text_block, text_of
 from . import apps
 from .activity import Recorder
-from .addresses import read_uri
+from .addresses import NOTICE_URI, VIEW_SCHEME, read_uri
 from .clients import Request
 from .messages import CONNECTION_ERRORS, field
 from .offer import Offer, find_tool, listed_tool, served_result
@@ -155,7 +155,10 @@ class Calls:
                 name = self._offer.name_of(tool)
                 restarts = self._states.of(request).restarts_for_view()
                 toolset.caller = attrs.evolve(toolset.caller, restarts=restarts)
-        return await find_tool(toolset, name, arguments)
+        call = await find_tool(toolset, name, arguments)
+        if call.tool.app_only and not (await apps.Apps.of(for_apps)).serves(call.tool):
+            raise UnknownNameError(f"Unknown tool: {name[:200]}")
+        return call
 
     async def read_resource(self, request: Request, toolset: Toolset) -> JsonObject:
         asked = field(request.params, "uri", str)
@@ -169,7 +172,11 @@ class Calls:
         else:
             found = self._offer.find_resource(asked, has_apps=request.has_apps)
         read = await _read(toolset, reads.READ_RESOURCE, server=found[0], uri=found[1])
-        return await served_result(read, "contents", found[0], request.revision)
+        read = await served_result(read, "contents", found[0], request.revision)
+        is_view = found[1].startswith(VIEW_SCHEME)  # A client expects its HTML and nothing else.
+        if not is_view and (notice := self._states.of(request).notice_for_read(found[0])):
+            read["contents"].append({"uri": NOTICE_URI, "mimeType": "text/plain", "text": notice})
+        return read
 
     async def _is_view_of_a_tool(self, server: str, uri: str) -> bool:
         await self._offer.is_ready.wait()
@@ -179,7 +186,10 @@ class Calls:
         server, name = self._offer.find_prompt(field(request.params, "name", str))
         given = field(request.params, "arguments", dict, {})
         prompt = await _read(toolset, reads.GET_PROMPT, server=server, name=name, arguments=given)
-        return await served_result(prompt, "messages", server, request.revision)
+        prompt = await served_result(prompt, "messages", server, request.revision)
+        if notice := self._states.of(request).notice_for_read(server):
+            prompt["messages"].append({"role": "user", "content": text_block(notice)})
+        return prompt
 
     async def complete(self, request: Request, toolset: Toolset) -> JsonObject:
         ref, argument = field(request.params, "ref", dict), field(request.params, "argument", dict)

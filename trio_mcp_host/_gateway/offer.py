@@ -116,6 +116,7 @@ class Offer:
         self.for_apps = Toolset(fleet, for_apps)
         self.is_ready = trio.Event()  # The servers have had their time to list their tools.
         self._context = contextvars.copy_context()
+        self._warned: set[str] = set()
         self._last_lists: MutableMapping[tuple[str, str], list[JsonObject]] = {}
 
     def over(self, fleet: Fleet) -> "Offer":
@@ -155,9 +156,12 @@ class Offer:
         for name, server in self.toolset.fleet.servers.items():
             if (prefix := server.config.prefix) and name not in self.toolset.fleet.prefixes:
                 doubt = f"server {name!r} keeps its name, as the prefix {prefix!r} is another's too"
-                if doubt not in self.toolset.warned:
-                    self.toolset.warned.add(doubt)
-                    logger.warning("%s", doubt)
+                self._warn_once(doubt)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            logger.warning("%s", warning)
 
     # Tools
 
@@ -178,6 +182,12 @@ class Offer:
     ) -> list[JsonObject]:
         """The list for a client that does. `own` has the gateway's own tools."""
         apps, fleet = await Apps.of(self.for_apps), self.toolset.fleet
+        if len(apps.views) > 1:
+            self._warn_once(
+                f"servers {' and '.join(map(repr, sorted(apps.views)))} have MCP Apps at one "
+                "address, so a view of one can call the tools of another. To prevent that, serve "
+                "them in separate groups"
+            )
         own_names = {each["name"] for each in own}
 
         def entries(tool: ToolInfo) -> list[JsonObject]:
@@ -190,7 +200,7 @@ class Offer:
 
         lists = (await self.for_apps.visible()).by_server
         tools = (t for s, its in lists.items() if s in apps.views or not only_apps for t in its)
-        listed = await map_with_checkpoints(entries, tools)
+        listed = await map_with_checkpoints(entries, filter(apps.serves, tools))
         return [*(apps.entry(None, each) for each in own), *itertools.chain(*listed)]
 
     def mirrors(self, name: object) -> Mirrors:

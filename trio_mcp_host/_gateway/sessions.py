@@ -32,7 +32,13 @@ class KeptSessions:
         self._ended: dict[str, None] = {}  # The latest, whose files may be being read just now.
 
     def record_of(self, id: str) -> SessionRecord:
-        return self._records.of(self._account.key, self._account.group, id)
+        return self._record(id)
+
+    def _record(self, *key: str) -> SessionRecord:
+        account = self._account
+        return self._records.record(
+            account.key, account.group, *key, is_operator=account.is_operator
+        )
 
     def end(self, id: str, client: Client) -> trio.Event:
         """The event is set once the session's record is gone too."""
@@ -60,11 +66,10 @@ class KeptSessions:
 
     async def recall(self, request: Request, state: ClientState) -> None:
         """A 2026 client has no session, but it too must hear of what an earlier process lost."""
-        account, recorded = self._account, Client(self._account)
+        recorded = Client(self._account)
         if f"{PREFIX}clientInfo" in request.meta:
             # Other gateways keep their records in this folder, and may have the same client.
-            key = account.key, account.group, request.client.addressed, repr(request.owner)
-            recorded.record = self._records.of(*key)
+            recorded.record = self._record(request.client.addressed, repr(request.owner))
             saved = await _load(recorded.record) or {}
             recorded.called.update(map(str, as_list(saved.get("called"))))
         if not state.recorded:  # Another request may have been quicker.

@@ -74,6 +74,8 @@ class ClientState:
         self._restarts = client.restarts if client else Restarts()
         # A model does not see what its views are told, so each must be told by itself.
         self._restarts_of_views = Restarts(dict(self._restarts.used))
+        # A read may have been made for a person, so its notice does not count as the model's.
+        self._restarts_of_reads = Restarts(self._restarts.used)
         self._used_on_connections: dict[Hashable, dict[str, str]] = {}
         self._fleet: InstanceFleet | None = None
         self._toolset = states.account.offer.toolset  # Over `_fleet`, once there is one.
@@ -190,6 +192,15 @@ class ClientState:
 
     def restarts_for_view(self) -> Restarts:
         return self._restarts_of_views.for_request({})
+
+    def notice_for_read(self, server: str) -> str:
+        """Return a notice for the first read of a resource or prompt after `server` lost its state.
+
+        Otherwise return "". The client's next call that could change something is still refused.
+        """
+        restarts = self._restarts_of_reads
+        restarts.called = self._own_server(server) or self._account.fleet.servers.get(server)
+        return restarts.mention()
 
     def note_lost(self, handshakes: Mapping[str, str]) -> None:
         self._restarts.used.update(handshakes)

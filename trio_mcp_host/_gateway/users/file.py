@@ -22,6 +22,7 @@ from ..._errors import ConfigError
 from ..._host.shared import default_token_dir
 from ..._values import closest, env_name
 from ..user import GatewayUser, Identity, variable_name
+from .stored import token_folder
 
 FORMAT_VERSION = 1
 HASHED = "sha256:"
@@ -68,13 +69,21 @@ class UserList:
         user = attrs.evolve(self.others, name=f"{self.provider.claim}:{subject}")
         return Identity(user, json.dumps([self.provider.issuer, user.name]), subject)
 
+    def find(self, name: str, subject: str | None) -> Identity | None:
+        """Look up a user of an earlier version of the file, by their subject if they had one."""
+        return self.with_subject(subject) if subject else self.by_name.get(name)
+
+    def keys_ended_since(self, before: "UserList") -> set[str]:
+        """Return the `Identity.key` of each user of `before` who is no user here."""
+        # A person who came in as one of the `others`, and who is now listed or disabled by name,
+        # has a new key too.
+        earlier = [*before.by_name.values(), *map(before.with_subject, self.by_subject)]
+        current = {identity.key for identity in self.by_name.values()}
+        return {identity.key for identity in earlier if identity} - current
+
 
 def hash_of(token: str) -> str:
     return HASHED + hashlib.sha256(token.encode()).hexdigest()
-
-
-def token_folder(store: Path, key: str) -> Path:
-    return store / "users" / hashlib.sha256(key.encode()).hexdigest()
 
 
 def is_safe_url(url: str) -> bool:

@@ -34,6 +34,8 @@ KEYS_USABLE_FOR = 3600.0  # While the provider cannot be reached.
 MAX_DOCUMENT = 256 * 1024
 MAX_KEYS_TRIED = 4
 MAX_SUBJECT = 255
+# These ask for claims or a refresh token. They grant no access, and access tokens often omit them.
+_OPENID_SCOPES = ("openid", "profile", "email", "address", "phone", "offline_access")
 
 
 class ProviderUnavailable(HostError):
@@ -43,6 +45,7 @@ class ProviderUnavailable(HostError):
 class VerifiedToken(NamedTuple):
     subject: str
     expires: float
+    missing_scopes: list[str]  # Those that the users file requires and the token lacks.
 
 
 class Provider:
@@ -96,7 +99,9 @@ class Provider:
             raise AuthError("its email is not verified")
         if nonce and claims.get("nonce") != nonce:
             raise AuthError("it belongs to another sign-in")
-        return VerifiedToken(subject, int(claims["exp"]) + LEEWAY)
+        return VerifiedToken(
+            subject, int(claims["exp"]) + LEEWAY, _missing_scopes(self.settings.scopes, claims)
+        )
 
     async def _keys_for(self, header: JsonObject) -> list[JsonObject]:
         def matching() -> list[JsonObject]:
@@ -204,6 +209,19 @@ class Provider:
         if not isinstance(document, dict):
             raise ProviderUnavailable(f"{url} did not answer with a JSON object")
         return document
+
+
+def _missing_scopes(required: Sequence[str], claims: JsonObject) -> list[str]:
+    """RFC 9068 puts the granted scopes in `scope`. Okta and Microsoft Entra put them in `scp`."""
+    given = claims.get("scope", claims.get("scp"))
+    granted = given.split() if isinstance(given, str) else given if isinstance(given, list) else []
+
+    def is_granted(scope: str) -> bool:
+        # Entra is asked for `<the API's URI>/NAME`, and writes only NAME in `scp`.
+        is_entras = "scope" not in claims and "://" in scope
+        return scope in granted or (is_entras and scope.rpartition("/")[2] in granted)
+
+    return [scope for scope in required if not (scope in _OPENID_SCOPES or is_granted(scope))]
 
 
 def _digest(text: str) -> str:

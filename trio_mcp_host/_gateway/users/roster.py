@@ -3,13 +3,11 @@
 import contextlib
 import contextvars
 import logging
-import shutil
-import sys
 from collections.abc import Mapping
 
 import trio
 
-from ..._concurrency import hidden_nursery, off_loop
+from ..._concurrency import hidden_nursery
 from ..._errors import HostError
 from ..._host.fleet import Fleet
 from ..._jsonrpc.codes import INTERNAL_ERROR
@@ -22,13 +20,11 @@ from ..service import Service
 from ..sign_in import SignInTools
 from ..unread import Unread
 from ..user import OPERATOR, Identity
-from .file import token_folder
 from .servers import open_own_servers
 
 logger = logging.getLogger("trio_mcp_host")
 
 MAX_USERS = 1000
-DELETE_PATIENCE = 5.0
 
 
 class Member:
@@ -118,23 +114,6 @@ class Roster:
                 nursery.start_soon(record.delete)
         if member:
             await member.gone.wait()
-
-    async def delete_files(self, key: str) -> None:
-        """Delete the stored sign-ins and the package caches of a user who has been removed."""
-        shared = self.fleet.shared
-        if not shared.token_dir:
-            return
-        tokens = token_folder(shared.token_dir, key)
-
-        def delete() -> None:
-            shutil.rmtree(tokens, ignore_errors=True)
-            if sys.platform == "linux":  # No other system has sandboxes.
-                from ..._transports.sandbox import packages
-
-                packages.delete_all(shared.package_caches_of(tokens))
-
-        with trio.move_on_after(DELETE_PATIENCE):
-            await off_loop(delete, abandon_on_cancel=True)
 
     async def _run(self, member: Member) -> None:
         identity, policy = member.identity, self._policy

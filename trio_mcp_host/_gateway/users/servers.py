@@ -14,7 +14,7 @@ from ..._config.sources import Loaded
 from ..._host.fleet import Fleet, open_fleet
 from ..._host.instances import IDLE_STOP
 from ..user import Identity
-from .file import token_folder
+from .stored import token_folder
 
 
 @contextlib.asynccontextmanager

@@ -19,7 +19,7 @@ from ..dispatch import Dispatcher
 from ..links import PAGES
 from ..messages import ProtocolError
 from ..token import Token
-from ..users.directory import Directory, NotListed, bearer_token
+from ..users.directory import Directory, InsufficientScope, NotListed, bearer_token
 from ..users.file import is_safe_url
 from ..users.roster import Member, Roster
 from .sign_in import Page, SignInPages
@@ -33,8 +33,8 @@ _SIGN_IN = f"/mcp/{PAGES}/"
 
 
 class Unauthorized(ProtocolError):
-    def __init__(self, problem: str, challenge: str) -> None:
-        super().__init__(INVALID_REQUEST, problem, status=401)
+    def __init__(self, problem: str, challenge: str, status: int = 401) -> None:
+        super().__init__(INVALID_REQUEST, problem, status=status)
         self.challenge = challenge
 
 
@@ -126,8 +126,10 @@ class Admission:
             identity = await self.directory.identify(headers, audiences)
         except NotListed as error:
             raise ProtocolError(INVALID_REQUEST, str(error), status=403) from None
+        except InsufficientScope as error:
+            self._refuse(str(error), group, "insufficient_scope")
         except AuthError as error:
-            self._refuse(f"The token is not valid: {error}", group, was_given=True)
+            self._refuse(f"The token is not valid: {error}", group, "invalid_token")
         except Exception as error:
             # The text of the application's own error may quote the request.
             cause = error if isinstance(error, HostError) else type(error).__name__
@@ -137,7 +139,7 @@ class Admission:
             raise ProtocolError(INTERNAL_ERROR, problem, status=503) from None
         if not identity:
             problem = "Send your token as `Authorization: Bearer TOKEN`"
-            self._refuse(problem, group, was_given=bool(given))
+            self._refuse(problem, group, "invalid_token" if given else None)
         return self.roster.member(identity), identity.expires
 
     # Signing in to the gateway
@@ -153,15 +155,16 @@ class Admission:
         provider = self.directory and self.directory.listed.provider
         return (provider.issuer, provider.scopes) if provider else (self._issuer, ())
 
-    def _refuse(self, problem: str, group: str | None, *, was_given: bool) -> NoReturn:
+    def _refuse(self, problem: str, group: str | None, error: str | None) -> NoReturn:
         (issuer, scopes), url = self._authorization_server(), urlsplit(self._resource(group))
         params = {
-            "error": was_given and "invalid_token",
+            "error": error,
             "resource_metadata": issuer and url._replace(path=METADATA + url.path).geturl(),
             "scope": " ".join(scopes),
         }
         challenge = ", ".join(f'{key}="{value}"' for key, value in params.items() if value)
-        raise Unauthorized(problem, f"Bearer {challenge}".strip())
+        status = 403 if error == "insufficient_scope" else 401
+        raise Unauthorized(problem, f"Bearer {challenge}".strip(), status)
 
     # Pages that need no token
 

@@ -155,6 +155,7 @@ class SignInPages:
         url, finish = await begin_web_login(Host(link.fleet), link.server, back, browser)
 
         async def take(query: str) -> Page:
+            await self._directory.record_owner(identity)
             status = await finish(f"{back}?{query}")
             if status.status != "connected":
                 return _page(502, f"{link.server} does not answer", html.escape(status.error or ""))
