@@ -39,12 +39,12 @@ from ._agent.cost import ModelUsage as ModelUsage
 from ._agent.definitions import EffortLevel as EffortLevel
 from ._agent.messages import ContentBlock as ContentBlock
 from ._agent.messages import TaskUsage as TaskUsage
+from ._agent.stores.protocol import SessionKey as SessionKey
+from ._agent.stores.protocol import SessionStore as SessionStore
+from ._agent.stores.protocol import SessionStoreEntry as SessionStoreEntry
+from ._agent.stores.protocol import SessionStoreListEntry as SessionStoreListEntry
 from ._agent.stores.sessions import SDKSessionInfo as SDKSessionInfo
-from ._agent.stores.sessions import SessionKey as SessionKey
 from ._agent.stores.sessions import SessionMessage as SessionMessage
-from ._agent.stores.sessions import SessionStore as SessionStore
-from ._agent.stores.sessions import SessionStoreEntry as SessionStoreEntry
-from ._agent.stores.sessions import SessionStoreListEntry as SessionStoreListEntry
 from ._api import AuthError as AuthError
 from ._api import CallError as CallError
 from ._api import CallTimeoutError as CallTimeoutError

@@ -31,7 +31,7 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host._agent.stores.sessions import Project
+from trio_mcp_host._agent.stores.project import Project
 from trio_mcp_host.models import (
     AnthropicModel,
     ModelReply,

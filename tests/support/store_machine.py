@@ -28,7 +28,7 @@ from tests.support.outside import ROOT
 from tests.support.store_writer import SharedPlainStore, Writer
 from trio_mcp_host import SqliteSessionStore, get_session_messages_from_store
 from trio_mcp_host._agent.stores.journal import Journal
-from trio_mcp_host._agent.stores.sessions import Project
+from trio_mcp_host._agent.stores.project import Project
 
 WRITERS = 3
 STEPS = {"start": 2, "resume": 8, "fork": 3, "compact": 1, "delete": 1}

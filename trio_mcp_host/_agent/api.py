@@ -26,9 +26,9 @@ from .messages import ToolUseBlock as ToolUseBlock
 from .messages import UserMessage as UserMessage
 from .options import AgentOptions as AgentOptions
 from .query import query as query
+from .stores.protocol import SessionStore as SessionStore
 from .stores.sessions import SDKSessionInfo as SDKSessionInfo
 from .stores.sessions import SessionMessage as SessionMessage
-from .stores.sessions import SessionStore as SessionStore
 from .stores.sessions import delete_session_via_store as delete_session_via_store
 from .stores.sessions import get_session_info_from_store as get_session_info_from_store
 from .stores.sessions import get_session_messages_from_store as get_session_messages_from_store

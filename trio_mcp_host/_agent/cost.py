@@ -1,4 +1,14 @@
-"""What a conversation has cost, and the budget that it must keep to."""
+"""This module adds up what a conversation has cost, and enforces `max_budget_usd`.
+
+The budget is checked after each reply, so the reply that reaches it is paid in full. Subagents send
+requests at the same time, and could each overrun the budget by one reply. `Ledger.request` limits
+that by making a request wait while those in flight might use up the rest.
+
+A reply without token counts makes the reported cost unknown, but the budget is still charged an
+estimate from the size of the request and the reply. That also applies to a call that Groq reports
+as an error. A stream that breaks or is cancelled is charged for the tokens that it had reported. If
+a web search or fetch had begun in it, the search's fee and an estimate of the result are added.
+"""
 
 import collections
 import contextlib
@@ -24,7 +34,20 @@ _USAGE_KEYS = {
 
 
 class ModelUsage(TypedDict):
-    """One model's share, under the keys that claude_agent_sdk has. `None` is "not known"."""
+    """What one model has used in a conversation: a value in `ResultMessage.model_usage`.
+
+    The keys are those of `claude_agent_sdk`.
+
+    Attributes:
+        inputTokens: Prompt tokens that were neither read from the cache nor written to it.
+        outputTokens: Reply tokens, including thinking.
+        cacheReadInputTokens: Prompt tokens that were read from the cache.
+        cacheCreationInputTokens: Prompt tokens that were written to the cache.
+        webSearchRequests: How many web searches were charged for.
+        costUSD: The estimated cost in US dollars. It is `None` if the model has no known price, or
+            if any of its replies had no token counts.
+        contextWindow: The most tokens that the model can read, or `None` if that is not known.
+    """
 
     inputTokens: int
     outputTokens: int
@@ -36,11 +59,15 @@ class ModelUsage(TypedDict):
 
 
 class OverBudget(Exception):
-    """No more may be spent. Its text is the result's error."""
+    """The budget allows no further request. The message becomes the result's error."""
 
 
 class Ledger:
-    """A subagent's ledger has a `parent`, which is charged too and whose budget holds too."""
+    """The cost of one conversation or subagent, by model, and its budget.
+
+    A subagent's ledger has a `parent`. Every charge also goes to the ledgers above, and their
+    budgets apply too.
+    """
 
     def __init__(
         self, prices: Mapping[str, Price], budget: float | None, parent: "Ledger | None" = None
@@ -54,16 +81,18 @@ class Ledger:
             raise ConfigError(f"{self._option} is {budget!r}; it must be a number above 0")
         self._prices = prices
         self._budget = budget
-        self._by_model: dict[str, ModelUsage] = {}  # Of the replies that had counts.
-        self._uncounted: dict[str, float] = {}  # An estimate for the others, in US dollars.
+        # The cost here is only that of the replies that had token counts.
+        self._by_model: dict[str, ModelUsage] = {}
+        self._uncounted: dict[str, float] = {}  # The estimated US dollars for the other replies.
         self._cannot_count = False
         self._ancestors: tuple[Ledger, ...] = (parent, *parent._ancestors) if parent else ()
         self.is_limited: bool = bool(budget or (parent and parent.is_limited))
-        # What tokens cost with each model that has been admitted. Subagents share this.
+        # The price function of each model that `admit` has accepted. Subagents share this dict.
         self._rates: dict[str, Callable[[Tokens], float | None]] = parent._rates if parent else {}
-        self._in_flight = collections.Counter[str]()  # Requests by model, a subagent's included.
+        # Requests in flight by model name, including those of subagents.
+        self._in_flight = collections.Counter[str]()
         self._highest_cost = 0.0  # The cost of the most expensive reply so far.
-        self._largest: Tokens | None = None  # The counts of the largest.
+        self._largest: Tokens | None = None  # The token counts of the largest reply so far.
         self._waiting = trio.lowlevel.ParkingLot()
 
     @property
@@ -75,7 +104,7 @@ class Ledger:
 
     @property
     def spent(self) -> dict[str, Any]:
-        """What is stored for `restore`."""
+        """The totals as JSON, which the transcript stores and `restore` reads."""
         spent = {name: dict(share) for name, share in self._by_model.items()}
         for name, dollars in self._uncounted.items():
             spent[name]["uncountedUSD"] = dollars
@@ -83,7 +112,7 @@ class Ledger:
 
     @property
     def total(self) -> float | None:
-        """In US dollars, or `None` unless every model's share is known."""
+        """The cost in US dollars, or `None` if the cost of any model is unknown."""
         costs = [share["costUSD"] for share in self.model_usage.values()]
         return None if None in costs else sum(filter(None, costs), 0.0)
 
@@ -93,7 +122,7 @@ class Ledger:
         return sum(share[key] for share in shares for key in _USAGE_KEYS)
 
     def restore(self, spent: Mapping[str, Any]) -> None:
-        """Go on from a stored `spent`. `prices` may now give a cost that was not known."""
+        """Continue from stored totals. A cost that was unknown is filled in from `prices`."""
         for name, stored in spent.items():
             stored = {"webSearchRequests": 0, **stored}
             share = self._by_model[name] = cast(ModelUsage, {k: stored[k] for k in _empty_share()})
@@ -113,7 +142,7 @@ class Ledger:
                 raise _needs_price(name)
 
     async def admit(self, model: Model, name: str) -> None:
-        """A budget cannot be kept with a model whose price is not known."""
+        """Look up a model's price if there is a budget. Raise `ConfigError` if it is unknown."""
         if not self.is_limited:
             return
         if price := self._prices.get(name):
@@ -124,12 +153,16 @@ class Ledger:
             self._rates[name] = listing.cost
 
     def needs_price_list(self, model: Model, name: str) -> bool:
-        """Whether `charge` will load it. An application's own model may never need a price."""
+        """Whether `charge` is sure to load `genai-prices`, so that it is worth loading early.
+
+        An application's own model may report no tokens, and then needs no price.
+        """
         return isinstance(model, ModelClient) and not (
             name in self._prices or built_in_listing(name)
         )
 
     def check(self) -> None:
+        """Raise `OverBudget` if this budget or one above it is used up or cannot be enforced."""
         for ledger in (*self._ancestors, self):
             if ledger._budget is None:
                 continue
@@ -146,10 +179,12 @@ class Ledger:
 
     @contextlib.asynccontextmanager
     async def request(self, name: str) -> AsyncIterator[None]:
-        """Held from before a request to the model `name` until it is charged.
+        """Count a request to the model `name` as in flight. Charge its reply inside the block.
 
-        Subagents ask at the same time, and would each overrun a budget by one reply. So a request
-        waits while those under way may use up what is left. Raises `OverBudget`.
+        Entering waits while the requests already in flight might use up a budget.
+
+        Raises:
+            OverBudget: A budget is used up, before or after the wait.
         """
         budgeted = [ledger for ledger in (self, *self._ancestors) if ledger._budget]
         self.check()
@@ -171,7 +206,11 @@ class Ledger:
         return self._charged() + expected >= self._budget
 
     def _expected_cost(self, name: str) -> float:
-        """What a reply may cost. Its model may be far dearer than any that has answered yet."""
+        """Estimate the cost of a reply from the model `name` that has not arrived yet.
+
+        That model may be far more expensive than any that has answered. So the estimate is the
+        higher of the costliest reply so far, and the largest reply at this model's price.
+        """
         if not (rate := self._rates.get(name)):
             return self._highest_cost
         if self._largest is None:  # After a resume, subagents may be the first to ask.
@@ -181,13 +220,17 @@ class Ledger:
     async def charge(
         self, model: Model, name: str, request: ModelRequest, reply: ModelReply
     ) -> None:
-        """`name` is what was asked for. The reply may name a dated version, or a stand-in."""
+        """Add the cost of a reply to this ledger and to those above it.
+
+        `name` is the model that was asked for. The reply may name a dated version of it, or another
+        model that the API used instead. The cost is recorded under the reply's name.
+        """
         answered, tokens = reply.model or name, Tokens.of(reply.usage)
         cost, window = None, getattr(model, "context_window", None)
         is_counted = bool(tokens.prompt or tokens.output)
         is_free = self.is_limited and _is_free(model)
         price = self._prices.get(answered) or self._prices.get(name)
-        # The price list is slow to load, and an application's own model may never need it.
+        # Look for a price only if it is needed, since the price list is slow to load.
         if is_counted or (
             not is_free and (price or self.is_limited or isinstance(model, ModelClient))
         ):
@@ -227,7 +270,8 @@ class Ledger:
             self._uncounted[name] = self._uncounted.get(name, 0.0) + (cost or 0)
         elif cost is not None:
             share["costUSD"] = (share["costUSD"] or 0) + cost
-        # An estimate makes up for counts that were lost, but not for an API that never has any.
+        # A budget can rely on an estimate for the odd reply without counts, but not for a model
+        # that has never reported any.
         has_counts = any(share.get(key) for key in _USAGE_KEYS)
         self._cannot_count |= cost is None or not (has_counts or is_free)
 

@@ -21,7 +21,8 @@ from .approval import CanUseTool
 from .definitions import AgentDefinition, EffortLevel, check_agents
 from .sdk_options import SdkOptions
 from .skills.library import check as check_skills
-from .stores.sessions import DEFAULT_TIMEOUT_MS, SessionStore
+from .stores.project import DEFAULT_TIMEOUT_MS
+from .stores.protocol import SessionStore
 
 # Programs for claude_agent_sdk name these in `tools`. Here other options decide on them.
 _OFFERED_UNLISTED = "Agent Task Skill ToolSearch ListMcpResourcesTool ReadMcpResourceTool".split()

@@ -10,7 +10,7 @@ from .._values import expand_home
 from .cost import Ledger
 from .options import AgentOptions
 from .stores.journal import Journal, fork
-from .stores.sessions import Project, check_id, follow_parents
+from .stores.project import Project, check_id, follow_parents
 from .stores.sqlite import STORE_VARIABLE, SqliteSessionStore
 from .transcript.entries import Entry, new_id
 from .transcript.render import render

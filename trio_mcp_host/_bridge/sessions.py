@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from .._agent.stores import sessions
-from .._agent.stores.sessions import Directory, Project, SDKSessionInfo, SessionMessage
+from .._agent.stores.project import Directory, Project
+from .._agent.stores.sessions import SDKSessionInfo, SessionMessage
 from .._agent.stores.sqlite import STORE_VARIABLE, SqliteSessionStore
 from .._errors import ConfigError
 from .crossing import BlockingCrossing, block

@@ -1,4 +1,9 @@
-"""The models that an agent can talk to, and the protocol for bringing your own."""
+"""This package has the clients for model APIs, and the protocol for a model of your own.
+
+`AnthropicModel`, `OpenAIResponsesModel` and `OpenAIModel` each speak one API. All three take a
+`ModelRequest` and return a `ModelReply`, whose contents have the shapes of Anthropic's Messages
+API. Any object that follows `Model` can take their place.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

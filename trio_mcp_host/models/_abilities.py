@@ -1,7 +1,8 @@
-"""What each model takes, from its maker's documentation.
+"""This module lists the settings and inputs that each known model accepts.
 
-A model that is not in the table is sent what the application asked for and nothing more. If it
-refuses that, the client tries a plainer form (see `_features.py`).
+The table comes from the makers' documentation. A model that is not in it is sent what the
+application asked for and nothing more. If it refuses that, the client tries a plainer request (see
+`_features.py`).
 """
 
 import re
@@ -13,19 +14,30 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 @attrs.frozen(kw_only=True)
 class Abilities:
-    """`None` means that it is not known."""
+    """What a model accepts. `None` means that it is not known.
 
-    thinking: tuple[str, ...] | None = None  # The Messages API's values of `thinking.type`.
+    Attributes:
+        thinking: The values of the Messages API's `thinking.type` that it accepts.
+        efforts: The effort levels that it accepts, lowest first. It is empty if there are none.
+        top_effort_without_thinking: The highest effort that it accepts with thinking turned off.
+        max_output: The highest `max_tokens` that it accepts.
+        has_small_window: Whether its window is under a million tokens, so that `[1m]` is an error.
+        images, pdfs: Whether it can read these.
+        needs_signed_calls: Whether it refuses an earlier call that has no `thought_signature`.
+    """
+
+    thinking: tuple[str, ...] | None = None
     efforts: tuple[str, ...] | None = None
     top_effort_without_thinking: str = "max"
     max_output: int | None = None
-    has_small_window: bool = False  # Under a million tokens, so `[1m]` cannot be honoured.
+    has_small_window: bool = False
     images: bool | None = None
     pdfs: bool | None = None
     needs_signed_calls: bool = False
 
 
 def _efforts(least: str, most: str) -> tuple[str, ...]:
+    """Return the levels from `least` to `most`. Only a range that starts at `minimal` has it."""
     levels = EFFORTS[EFFORTS.index(least) : EFFORTS.index(most) + 1]
     return tuple(level for level in levels if level != "minimal" or least == "minimal")
 
@@ -73,6 +85,7 @@ _PLATFORM_NAME = r"(.*[-/:])?({})([-@]\d{{8}}|-\d{{4}}-\d\d-\d\d)?(-v\d+)?([:@].
 
 
 def abilities_of(name: str) -> Abilities:
+    """Look up a model by its name on any platform."""
     name = name.lower().replace(".", "-")
     rows = _TABLE.items()
     found = (row for names, row in rows if re.fullmatch(_PLATFORM_NAME.format(names), name))

@@ -1,4 +1,4 @@
-"""The client for Anthropic's Messages API."""
+"""This module has the client for Anthropic's Messages API."""
 
 import re
 from collections.abc import Mapping
@@ -39,6 +39,7 @@ _SYNONYMS = {"default": "sonnet", "best": "fable"}
 _LONG_WINDOW = re.compile(r"\[1m\]$", re.IGNORECASE)
 _HOST = "api.anthropic.com"
 _CLAUDE = re.compile("claude|sonnet|opus|haiku|fable|mythos", re.IGNORECASE)
+# Words in a refusal that show that it is about the API's form for tools that come later.
 _LATER_TOOLS = "defer_loading|tool_reference|tool_addition|mid-conversation"
 
 
@@ -62,15 +63,49 @@ def _resolve(given: str, env: Mapping[str, str]) -> str:
 
 @runs_on_trio
 class AnthropicModel(ModelClient):
-    """A model behind the Messages API. In `async with`, it keeps its connections between replies.
+    """A client for a model behind Anthropic's Messages API.
 
-    `name`, `api_key` and `base_url` default to `ANTHROPIC_MODEL`, `ANTHROPIC_API_KEY` (or
-    `ANTHROPIC_AUTH_TOKEN`) and `ANTHROPIC_BASE_URL` in `env`. `client`, an async client of the
-    `anthropic` package, takes the place of the key and the URL. `headers` and `extra_body` are
-    added to every request.
+    Any number of queries can share a client. Inside `async with`, it keeps its connections open
+    between replies. Outside, it closes them whenever no reply is in progress.
 
-    `native_tool_search`, the API's own forms for tools that come later, is on by default for a
-    Claude model at any URL. So are cache breakpoints.
+    A Claude model, recognized by its name at any URL, is sent up to three cache breakpoints. That
+    leaves the API's fourth for a `cache_control` in `extra_body`, whose `ttl` the three then share.
+
+    Args:
+        name: The model, by default `ANTHROPIC_MODEL` or else `sonnet`. `sonnet`, `opus`, `haiku`
+            and `fable` stand for the current models, or for the value of
+            `ANTHROPIC_DEFAULT_SONNET_MODEL` and its equivalents. `default` is `sonnet`, and `best`
+            is `fable`. A `[1m]` after the name is dropped, since current models have that window
+            anyway.
+        max_tokens: The longest reply, including thinking. The default is 32,000, or 64,000 at
+            effort `xhigh` and `max`. It is lowered to a Claude model's limit, and to the room that
+            is left in a `context_window` that you give.
+        native_tool_search: Whether to use the API's own form for tools that come later. It is on by
+            default at Anthropic's URL, and for a Claude model at any URL.
+        **options: Any of the following keywords.
+        api_key: The default is `ANTHROPIC_AUTH_TOKEN`, or else `ANTHROPIC_API_KEY`.
+        base_url: The default is `ANTHROPIC_BASE_URL`, or else Anthropic's own URL.
+        client: An async client of the `anthropic` package, in place of `api_key` and `base_url`.
+            You close it. Its `timeout` applies as well as ours, and its `max_retries` is not used.
+            After a 401 the request is sent once more, so that the client can renew its token.
+        headers: Added to every request, overriding the `Name: value` lines of
+            `ANTHROPIC_CUSTOM_HEADERS`. An `authorization`, `x-api-key` or `api-key` header counts
+            as a key.
+        max_retries: How many times to retry a failure that may be temporary. The default is 4.
+        context_window: The most tokens that the model can read, by default its published figure.
+        extra_body: Fields that are added to every request. A value of `None` removes a field.
+        env: Where the variables are read, by default `os.environ`. A client that you make does not
+            see `AgentOptions.env`.
+
+    Raises:
+        ConfigError: There is no key, or a setting is invalid. Also if the name is `opusplan`, or
+            has `[1m]` on Claude 4.5 or earlier, or if a variable such as `CLAUDE_CODE_USE_BEDROCK`
+            is on and neither `client` nor `base_url` is given.
+
+    Example:
+        async with AnthropicModel("opus", max_tokens=64_000) as model:
+            async for message in query(prompt="Hello", options=AgentOptions(model=model)):
+                print(message)
     """
 
     _PACKAGE = "anthropic"
@@ -120,7 +155,7 @@ class AnthropicModel(ModelClient):
         if key := read_key(api_key, "api_key"):
             ours["x-api-key"] = key
         elif key := read_key(env.get("ANTHROPIC_AUTH_TOKEN"), "ANTHROPIC_AUTH_TOKEN"):
-            # A token is set for a gateway, which has no business seeing a key that is also set.
+            # A token is meant for a gateway, so do not also send it the API key.
             ours["authorization"] = f"Bearer {key}"
         elif key := read_key(env.get("ANTHROPIC_API_KEY"), "ANTHROPIC_API_KEY"):
             ours["x-api-key"] = key
@@ -132,7 +167,8 @@ class AnthropicModel(ModelClient):
         return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
-        # Other servers that copy this API may pass over a document block without a word.
+        # Only Claude gets text documents as they are. Other servers that copy this API may ignore a
+        # document block silently.
         messages = fit_attachments(
             request.messages,
             self._abilities,
@@ -161,7 +197,8 @@ class AnthropicModel(ModelClient):
         return read_headers({"anthropic-beta": ",".join(betas)}) if betas else {}
 
     def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
-        # A gateway may not say what it refuses. Then the first use of a form is evidence enough.
+        # A gateway may not say what it refuses. So also blame the form if this request is the
+        # conversation's first to use it.
         if self._native and request.deferred:
             if failure.mentions(_LATER_TOOLS) or has_new_form(request):
                 failure.kind = "unsupported_form"

@@ -1,4 +1,9 @@
-"""A `ModelRequest` as the Messages API wants it."""
+"""This module converts a `ModelRequest` into the body of a Messages API request.
+
+The shapes are already the same. What remains is to declare the tools that came later, set cache
+breakpoints, and repair history that the API would refuse, such as another model's call ids.
+Claude's thinking, and blocks of unknown types, are sent back unchanged.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -18,13 +23,14 @@ _FOREIGN_FIELDS = {"extra_content", "openai"}  # Left by a model behind one of O
 
 
 def messages_request(request: ModelRequest, *, native: bool, cache: Json | None) -> Json:
-    """The `system`, `tools` and `messages` of a request; `None` for one that is left out.
+    """Return the `system`, `tools` and `messages` of a request. `None` leaves a field out.
 
-    `cache` is the `cache_control` of each breakpoint.
+    `cache` is the `cache_control` for each breakpoint, or `None` for no breakpoints.
 
-    In the `native` form a later tool is deferred, and enters the context where it came: by a
-    reference in a search's result, or by an addition in a system message. That holds only its name,
-    so a server's words do not gain the system's authority.
+    With `native`, a tool that came later is sent with `defer_loading`, and enters the context at
+    the point where it came. That is a `tool_reference` in a search's result, or a `tool_addition`
+    in a system message. The system message has only the tool's name, so that text from a server
+    never gets the authority of the system role.
     """
     references = _references(request) if native else {}
     additions = request.additions if native else {}
@@ -36,7 +42,7 @@ def messages_request(request: ModelRequest, *, native: bool, cache: Json | None)
             messages.append({"role": "system", "content": list(map(_addition, names))})
     later = request.deferred if native else frozenset()
     if all(tool["name"] in later for tool in request.tools):
-        later = frozenset()  # The API wants at least one in the open.
+        later = frozenset()  # The API needs at least one tool that is not deferred.
     reached = {name for names in (*references.values(), *additions.values()) for name in names}
     hidden = later & reached
     listed = [tool for tool in request.tools if tool["name"] not in later]
@@ -58,7 +64,7 @@ def betas_of(request: ModelRequest, *, native: bool) -> list[str]:
 
 
 def has_new_form(request: ModelRequest) -> bool:
-    """Whether the last message is its conversation's first to use some form for later tools."""
+    """Whether the last message is the first to use `tool_reference` or `tool_addition`."""
     last = len(request.messages) - 1
     results = {b.get("tool_use_id") for m in request.messages[last:] for b in blocks_of(m)}
     references = request.references.keys()
@@ -70,7 +76,7 @@ def _addition(name: str) -> Block:
 
 
 def _references(request: ModelRequest) -> dict[str, list[str]]:
-    """What each search in the history found, less the tools that have gone since."""
+    """Return the tools that each search found, except those that the request no longer has."""
     if not request.references:
         return {}
     present = {tool["name"] for tool in request.tools}
@@ -85,6 +91,7 @@ def _references(request: ModelRequest) -> dict[str, list[str]]:
 
 
 def _content(message: Block, references: Mapping[str, Sequence[str]]) -> list[Block]:
+    """Return a message's blocks, repaired or left out where the API would refuse them."""
     content: list[Block] = []
     blocks = [block for block in blocks_of(message) if not _is_foreign(block)]
     for index, block in enumerate(blocks):
@@ -105,13 +112,14 @@ def _content(message: Block, references: Mapping[str, Sequence[str]]) -> list[Bl
 
 
 def _is_foreign(block: Block) -> bool:
+    """Whether the block came from one of OpenAI's APIs and has no equivalent here."""
     if "signature" in block:
         return str(block["signature"]).startswith(REASONING_MARK)
     return bool(block["type"] == "openai_item")
 
 
 def _is_thought(following: Sequence[Block]) -> bool:
-    """White space before a thought is part of what that thought is bound to."""
+    """Whether thinking follows. White space before it is covered by its signature, so stays."""
     return any(block["type"] in ("thinking", "redacted_thinking") for block in following)
 
 
@@ -126,7 +134,7 @@ def _result(block: Block, found: Sequence[str]) -> Json:
         return {**block, "content": [{"type": "tool_reference", "tool_name": n} for n in found]}
     content = [inner for inner in blocks_of(block) if not _is_blank(inner)]
     if block.get("is_error") and (not content or any(c["type"] != "text" for c in content)):
-        # The API takes `is_error` only on a result that is text, and all text.
+        # The API accepts `is_error` only on a result that has text and nothing else.
         return {**block, "is_error": False, "content": [text_block(ERROR_MARK), *content]}
     return {**block, "content": content}
 
@@ -136,6 +144,7 @@ def _is_blank(block: Block) -> bool:
 
 
 def image_objection(block: Block) -> str | None:
+    """Return why the API would refuse this image, or `None`."""
     source = block["source"] if block["type"] == "image" else {}
     if len(source.get("data", "")) > MAX_IMAGE_BASE64:
         return "it is over the model's limit of 5 MB"

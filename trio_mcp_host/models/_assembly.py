@@ -1,4 +1,9 @@
-"""Messages API stream events: writing them for another API, and making a reply of them. No I/O."""
+"""This module builds a `ModelReply` from Messages API stream events.
+
+Every API's stream is first translated into those events, by a `StreamTranslator` that uses an
+`EventWriter`. So one `Assembly` serves all three APIs, and an application sees the same events from
+each. Nothing here does I/O.
+"""
 
 from collections import defaultdict
 from typing import TypeVar
@@ -20,6 +25,7 @@ _SERVER_BLOCKS = (
     "web_fetch_tool_result",
     "openai_item",
 )
+# The fields that must be strings, for each type of block.
 _TEXT_FIELDS = {
     "text": ("text",),
     "thinking": ("thinking", "signature"),
@@ -28,22 +34,23 @@ _TEXT_FIELDS = {
 
 
 def expect(kind: type[T], value: object) -> T:
+    """Return `value`, or raise the `TypeError` that `well_formed` reports as a malformed reply."""
     if not isinstance(value, kind):
         raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
     return value
 
 
 def usage_of(usage: Json) -> Json:
-    """The Messages API's counts, from those of either of OpenAI's APIs."""
+    """Convert the token counts of either of OpenAI's APIs to those of the Messages API."""
     prompt = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
     output = usage.get("completion_tokens") or usage.get("output_tokens") or 0
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
     read = details.get("cached_tokens") or usage.get("cached_tokens") or 0
     written = details.get("cache_write_tokens") or 0
     return {
-        # They count cached tokens within the prompt, and the Messages API beside it.
+        # OpenAI includes cached tokens in the prompt's count, and the Messages API does not.
         "input_tokens": max(prompt - read - written, 0),
-        # xAI and Gemini count reasoning in the total alone.
+        # xAI and Gemini include reasoning only in the total.
         "output_tokens": max(output, (usage.get("total_tokens") or 0) - prompt),
         "cache_read_input_tokens": read,
         "cache_creation_input_tokens": written,
@@ -51,29 +58,35 @@ def usage_of(usage: Json) -> Json:
 
 
 class StreamTranslator:
-    """Turns one reply's stream into Messages API events. That API's own pass as they are."""
+    """Turns the stream of one reply into Messages API events.
 
-    usage: Json | None = None  # The latest counts, where the events have them only at the end.
+    This base class is for the Messages API itself, and passes its events on unchanged.
+    """
+
+    # The latest token counts. The translated events have them only at the end, so a stream that
+    # breaks is charged from here.
+    usage: Json | None = None
     has_recovered = False  # Whether `recover` made the reply out of an error.
 
     def translate(self, data: Json) -> list[Json]:
+        """Return the Messages API events for one event of the stream."""
         return [data]
 
     def finish(self, *, announced: bool) -> list[Json]:
-        """The stream has ended: with `[DONE]` if `announced`, else perhaps too early."""
+        """Return the last events. `announced` is whether the stream ended with `[DONE]`."""
         return []
 
     def recover(self, failure: FailedAttempt) -> list[Json]:
-        """Finish the reply from what the failure holds, or raise it."""
+        """Return events that complete the reply from the error's content, or raise the error."""
         raise failure
 
     def with_server_blocks(self, reply: ModelReply) -> ModelReply:
-        """The reply to a request with `server_tools`, with the Messages API's blocks for them."""
+        """Convert the API's record of its own web searches into Messages API blocks."""
         return reply
 
 
 class EventWriter:
-    """Writes events, to be taken a few at a time."""
+    """Writes Messages API events into a buffer, which `take` empties."""
 
     def __init__(self) -> None:
         self.started = False
@@ -85,7 +98,7 @@ class EventWriter:
         return events
 
     def start_message(self, source: Json) -> None:
-        """Only the first call counts. `source` has the reply's `id` and `model`."""
+        """Start the reply with the `id` and `model` in `source`. Later calls do nothing."""
         if not self.started:
             self.started = True
             message: Json = {
@@ -109,7 +122,7 @@ class EventWriter:
         self._events.append({"type": "content_block_delta", "index": index, "delta": delta})
 
     def stop_block(self, index: int, final: Json | None = None) -> None:
-        """`final` has fields that are known only now. They replace what the deltas gave."""
+        """End a block. The fields in `final` replace what its deltas have given."""
         event = {"type": "content_block_stop", "index": index}
         self._events.append(event | {"final": final} if final else event)
 
@@ -122,7 +135,7 @@ class EventWriter:
 
 
 class Assembly:
-    """Events are left as they were, since the caller's `on_event` gets them too."""
+    """Collects events into a reply. It never modifies them, since `on_event` gets them too."""
 
     def __init__(self) -> None:
         self.stop_reason: str | None = None
@@ -156,7 +169,7 @@ class Assembly:
         if message.get("id") != self._message.get("id"):  # A gateway has begun the reply again.
             self._blocks.clear()
         self._message = message
-        # A call that the model's own code makes comes whole, with no deltas.
+        # Some blocks come whole in this event, such as a call that the model's own code makes.
         for index, block in enumerate(message.get("content") or ()):
             self._start_block(index, block)
         self._note_stop(message)
@@ -192,7 +205,8 @@ class Assembly:
 
     def reply(self) -> ModelReply:
         content = [self._block(index) for index in self._blocks]
-        # llama.cpp turns arguments that were cut off into "{}", so good JSON proves nothing.
+        # Distrust the last call of a reply that was cut short, even if its JSON is valid: llama.cpp
+        # turns arguments that were cut off into "{}".
         if content and content[-1]["type"] == "tool_use" and self.stop_reason in _CUT_SHORT:
             content[-1]["input"] = None
         return ModelReply(
@@ -205,13 +219,17 @@ class Assembly:
         )
 
     def partial_usage(self, request: ModelRequest, usage: Json | None) -> ModelReply:
-        """What a stream that broke has cost. `usage` is the translator's."""
+        """Return an empty reply that has the usage of a stream that broke off.
+
+        `usage` is the translator's latest count, if it has one.
+        """
         usage = usage or self._usage
         reply = ModelReply(content=(), model=str(self._message.get("model") or ""), usage=usage)
         begun = [block for block in self._blocks.values() if block.get("type") in _SERVER_BLOCKS]
         if not (request.server_tools and begun):
             return reply
-        # An API counts searches, and the tokens of what it has found, only as the stream ends.
+        # An API reports its searches and the tokens of their results only at the end of the stream,
+        # so estimate them.
         usage = {**usage}
         if not (tokens := Tokens.of(usage)).prompt:
             usage["input_tokens"] = estimate([request.system, request.messages, begun])

@@ -1,8 +1,8 @@
-"""Keeping a request's images and documents to what its model takes.
+"""This module keeps a request's images and documents within what its model and API accept.
 
-A refused attachment stays in the history, so it would fail every later request as well. It is
-replaced by a note that tells the model. In the newest prompt it is an error instead, since the
-user asked about it and can still send something else.
+An attachment stays in the history, so one that is refused would fail every later request too. It is
+therefore replaced by a note that tells the model what is missing. An attachment in the newest
+prompt is an error instead, since the user is asking about it and can still send something else.
 """
 
 import base64
@@ -18,12 +18,14 @@ from ._history import Block, blocks_of
 
 logger = logging.getLogger("trio_mcp_host.models")
 
-# Past 20 images, Anthropic takes none over 2,000 pixels. Bedrock and Vertex count documents too.
+# In a request with more than 20 images, Anthropic refuses any over 2,000 pixels a side. Bedrock and
+# Vertex count documents among the 20.
 MAX_IMAGES = 20
 MAX_SIDE_AMONG_MANY = 2000
-# Bedrock takes no request over 20 MB, and any gateway may lead there. The rest is for the text.
+# Bytes of base64. Bedrock refuses a request over 20 MB, and any gateway may lead there. The other 4
+# MB are left for the text.
 MAX_ATTACHED = 16_000_000
-# Leaving out an old image spoils the prompt cache, so it is done seldom.
+# Dropping an old image invalidates the prompt cache, so several are dropped at once.
 IMAGES_DROPPED_TOGETHER = 10
 # A JPEG gives its size in a frame header, after at most a few blocks of metadata.
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -45,9 +47,13 @@ def fit_attachments(
     *,
     has_text_documents: bool = False,
 ) -> Sequence[Block]:
-    """Put a note in place of each attachment that cannot be sent.
+    """Return the messages with a note in place of each attachment that cannot be sent.
 
-    `objection` gives the API's reason against a block, if it has one.
+    `objection` returns the reason why the API would refuse a block, or `None`. Unless the API
+    `has_text_documents`, a text document is converted to plain text.
+
+    Raises:
+        ModelError: An attachment in the newest prompt cannot be sent.
     """
     if not (found := list(_attachments(messages))):
         return messages
@@ -79,7 +85,10 @@ def fit_attachments(
 
 
 def without_room(attachments: Mapping[int, Block], kept_whole: Collection[int]) -> set[int]:
-    """The keys of the oldest attachments, which must go for the others to fit in a request."""
+    """Return the keys of the oldest attachments that must be dropped for the rest to fit.
+
+    Those in `kept_whole` are never dropped.
+    """
     files = {n: b for n, b in attachments.items() if b["type"] == "image" or is_pdf(b)}
     images = [n for n, block in files.items() if block["type"] == "image"]
     counted, count = len(images), 0
@@ -100,11 +109,13 @@ def without_room(attachments: Mapping[int, Block], kept_whole: Collection[int]) 
 
 
 def note(block: Block, reason: str) -> dict[str, str]:
+    """Return the text block that tells the model why an attachment was left out."""
     what = "An image" if block["type"] == "image" else f"A {block['type']} block"
     return text_block(f"[{what} was left out: {reason}.]")
 
 
 def openai_objection(block: Block, *, takes_pdf_urls: bool = True) -> str | None:
+    """Return why OpenAI's APIs would refuse this block, or `None`."""
     if block["type"] != "image" and not is_pdf(block):
         return "this model cannot take it"
     kind = block["source"].get("type")
@@ -114,27 +125,32 @@ def openai_objection(block: Block, *, takes_pdf_urls: bool = True) -> str | None
 
 
 def _ruled_out(block: Block, abilities: Abilities) -> str | None:
+    """Return a reason if the model is known not to read this kind of block."""
     if block["type"] == "image" and abilities.images is False:
         return "this model takes no images"
     return "this model takes no PDFs" if is_pdf(block) and abilities.pdfs is False else None
 
 
 def _was_refused(block: Block, abilities: Abilities, features: Features) -> bool:
-    """Any model may refuse a PDF, for a password or a flaw."""
+    """Whether the API has refused this file.
+
+    Any model may refuse a PDF that is damaged or has a password. An image is blamed only if it is
+    not known whether the model reads images.
+    """
     if is_pdf(block) or (block["type"] == "image" and abilities.images is None):
         return not features.use_file(_feature(block))
     return False
 
 
 def _feature(block: Block) -> str:
-    """A file's name among the features. A `str` keeps its hash, so the data is read only once."""
+    """Name a file for `Features`. A `str` caches its hash, so the data is read only once."""
     source = block.get("source")
     values = source.values() if isinstance(source, Mapping) else ()
     return f"{block['type']}={hash(frozenset(v for v in values if isinstance(v, str)))}"
 
 
 def _attachments(messages: Sequence[Block]) -> Iterator[tuple[Block, bool, bool]]:
-    """Each block that is not text, whether it is in a prompt, and whether in the last message."""
+    """Yield (block, is in a prompt, is in the last message) for each block that is not text."""
     for number, message in enumerate(messages, 1):
         for block in blocks_of(message) if message["role"] == "user" else ():
             in_prompt = block["type"] != "tool_result"
@@ -159,7 +175,7 @@ def _rewrite(messages: Sequence[Block], change: Callable[[Block], Sequence[Block
 
 
 def longest_side(data: str) -> int:
-    """The pixels on the longer side of a PNG or a JPEG, as screenshots are; 0 if not known."""
+    """Return the longer side of a base64 PNG or JPEG in pixels, or 0 for any other data."""
     try:
         if data.startswith("iVBORw0KGg"):
             return int(max(struct.unpack_from(">II", base64.b64decode(data[:32]), 16)))

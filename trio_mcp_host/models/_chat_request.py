@@ -1,4 +1,9 @@
-"""A `ModelRequest` as Chat Completions wants it."""
+"""This module converts a `ModelRequest` into the messages and tools of Chat Completions.
+
+That API lacks several things that the Messages API has. A tool's result can only be text, so its
+images and PDFs follow in a user message, and an error result says so in its first line. There is no
+standard field for reasoning, so it goes back in whichever field the server sent it in.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -24,16 +29,17 @@ from ._json import Json, to_json
 from ._protocol import ModelRequest
 
 MAX_CALL_ID = 40
-# The feature of a user's message straight after a tool's, named as Mistral refuses it.
+# The names of two optional features (see `_features.py`), each taken from the words of its refusal.
+# Mistral refuses a user message straight after a tool message, and then gets a short assistant
+# message between them. Gemini refuses a call without a signature, and then gets a placeholder.
 USER_AFTER_TOOL = "role 'user' after role 'tool'"
-# The feature of a call without a signature, named as Gemini refuses it.
 UNSIGNED_CALL = "thought_signature"
-# Google's documented stand-in, for a call that another model made.
+# The signature that Google documents for a call that another model made.
 _PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 def most_needed_tools(request: ModelRequest, count: int) -> list[Block]:
-    """Built-in tools, then those last called or found, then the first; in the request's order."""
+    """Choose `count` tools: the built-in ones, then those last called or found, then the first."""
     last_used: dict[str, int] = {}
     for turn, message in enumerate(request.messages, 1):
         for block in blocks_of(message):
@@ -75,13 +81,13 @@ def chat_messages(request: ModelRequest, abilities: Abilities, features: Feature
 
 
 def _is_unsigned(reply: Json) -> bool:
-    """Gemini signs the first call of a reply. OpenRouter moves that to `reasoning_details`."""
+    """Whether the first call lacks Gemini's signature, also in OpenRouter's `reasoning_details`."""
     calls = reply.get("tool_calls")
     return bool(calls and "extra_content" not in calls[0] and "reasoning_details" not in reply)
 
 
 def _call_ids(blocks: Sequence[Block]) -> dict[str, str]:
-    """An id that the server gave goes back as it came, however long."""
+    """Map each call's id to the id to send. The server's own id is sent back however long."""
     return {
         block["id"]: block.get(OPENAI, {}).get("id") or short_id(block["id"], MAX_CALL_ID)
         for block in blocks
@@ -115,7 +121,7 @@ def _assistant(blocks: Sequence[Block], ids: Mapping[str, str]) -> Json:
 
 
 def _user(blocks: Sequence[Block], ids: Mapping[str, str]) -> list[Json]:
-    """A message for each tool result, then one for the rest, with the results' images and PDFs."""
+    """Return a message for each tool result, and then a user message with everything else."""
     messages: list[Json] = []
     rest: list[Block] = []
     for block in blocks:
@@ -136,7 +142,7 @@ def _user(blocks: Sequence[Block], ids: Mapping[str, str]) -> list[Json]:
     if any(block["type"] != "text" for block in rest):
         messages.append({"role": "user", "content": [_part(block) for block in rest]})
     elif rest or not messages:
-        # A string where it will do: servers for text-only models may take nothing else.
+        # Send a plain string if possible, since servers for text-only models may refuse a list.
         messages.append({"role": "user", "content": "\n\n".join(_part(b)["text"] for b in rest)})
     return messages
 

@@ -1,4 +1,8 @@
-"""From Chat Completions chunks to Messages API stream events. No I/O."""
+"""This module translates Chat Completions chunks into Messages API stream events.
+
+Many servers implement this API, and they differ in where they put reasoning, token counts and stop
+reasons. The comments name the server that needs each special case. Nothing here does I/O.
+"""
 
 import re
 import secrets
@@ -15,7 +19,8 @@ _STOP_REASONS = {
     "model_length": "model_context_window_exceeded",
     "content_filter": "refusal",
 }
-# OpenAI's, and then those of TGI, Together and gateways to Claude. Any other is passed on as it is.
+# The finish reasons for a complete reply: OpenAI's, and then those of TGI, Together and gateways to
+# Claude. A reason that is not listed here is passed on unchanged.
 _FINISHED = ("stop", "eos_token", "stop_sequence", "eos", "end_turn")
 _CALLED = ("tool_calls", "function_call", "tool_use")
 _FAILED = ("error", "insufficient_system_resource")
@@ -25,6 +30,8 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,40}")
 
 @attrs.define
 class _Call:
+    """A tool call whose pieces are still arriving. `extra` has more fields for its block."""
+
     id: str
     name: str = ""
     arguments: list[str] = attrs.Factory(list)
@@ -32,12 +39,14 @@ class _Call:
 
 
 class ChatStream(StreamTranslator):
-    """Text passes as it comes. Calls are held to the end, since their pieces may interleave."""
+    """Passes text on as it arrives. Calls are held to the end, as their pieces may interleave."""
 
     def __init__(self) -> None:
         self._out = EventWriter()
+        # The index and the type of the block that is being written.
         self._open: tuple[int, str] | None = None
         self._calls: list[_Call] = []
+        # The latest call for each `index` that the server has used.
         self._latest: dict[int | None, _Call] = {}
         self._details: list[Json] = []
         self._has_reasoning_field = False
@@ -45,7 +54,8 @@ class ChatStream(StreamTranslator):
         self._finish_reason: str | None = None
         self._refusal: str | None = None
         self._has_content = False
-        self._usage_marks_end = False  # The first usage came after all of the content so far.
+        # Whether the first token counts came after all of the content so far.
+        self._usage_marks_end = False
 
     def translate(self, data: Json) -> list[Json]:
         self._count(data.get("usage") or (data.get("x_groq") or {}).get("usage"))
@@ -72,7 +82,9 @@ class ChatStream(StreamTranslator):
             self._start_block(_thinking("reasoning_content"))
         for call in self._calls:
             call_id = call.id or f"call_{secrets.token_hex(12)}"
-            if not _PLAIN_ID.fullmatch(call.id):  # Kimi's models read the tool's name from it.
+            # Keep an unusual id exactly, to send it back: Kimi's models read the tool's name from
+            # it.
+            if not _PLAIN_ID.fullmatch(call.id):
                 call.extra[OPENAI] = {"id": call.id}
             block = {"type": "tool_use", "id": call_id, "name": call.name, "input": {}}
             self._start_block(block | call.extra)
@@ -82,11 +94,13 @@ class ChatStream(StreamTranslator):
         return self._out.take()
 
     def _seems_whole(self) -> bool:
-        """Whether a reply with no `finish_reason` has ended. A gateway may send [DONE] regardless.
+        """Whether a reply that has no `finish_reason` is complete.
 
-        Servers that never give a reason, such as Snowflake's, count the tokens after the content.
-        Usage that comes with every chunk proves nothing. Calls need no such sign once each has
-        arguments, since JSON that was cut off does not parse.
+        `[DONE]` does not prove it, since a gateway may send that after its upstream has failed.
+        Servers that never give a reason, such as Snowflake's, send the token counts after the
+        content, so that is taken as the end. Counts that come with every chunk prove nothing. A
+        reply with calls only needs each call to have arguments, since JSON that was cut off will
+        not parse.
         """
         if self._calls:
             return all("".join(call.arguments).strip() for call in self._calls)
@@ -106,16 +120,17 @@ class ChatStream(StreamTranslator):
             self.usage = usage_of(usage)
 
     def recover(self, failure: FailedAttempt) -> list[Json]:
-        """Groq answers a call that does not fit its tool with an error, which quotes the call.
+        """Turn Groq's `tool_use_failed` error into a reply that makes the call it quotes.
 
-        Taken as the reply, it gets a result that tells the model what was wrong.
+        Groq sends that error for a call that does not fit its tool's schema. As a reply, the call
+        gets a result that tells the model what was wrong.
         """
         error = error_object(failure.body)
         if error.get("code") != "tool_use_failed":
             raise failure
         function = parse_arguments(str(error.get("failed_generation")))
         if not function or not isinstance(function.get("name"), str):
-            failure.transient = True  # Not a call at all. The next sample may be one.
+            failure.transient = True  # The model wrote no call at all. A retry may produce one.
             raise failure
         self._out.start_message({})
         self._calls.append(_Call("", function["name"], [_as_text(function.get("arguments", {}))]))
@@ -129,7 +144,7 @@ class ChatStream(StreamTranslator):
         for field in ("reasoning_content", "reasoning"):
             if delta.get(field):
                 self._think(field, delta[field])
-                break  # A server that fills both fills them alike.
+                break  # A server that sends both fields puts the same text in each.
         for detail in delta.get("reasoning_details") or ():
             self._take_detail(detail)
         if isinstance(content := delta.get("content"), list):  # As Mistral's reasoning models do.
@@ -146,7 +161,7 @@ class ChatStream(StreamTranslator):
             self._take_call(piece)
 
     def _take_detail(self, piece: Json) -> None:
-        """OpenRouter streams the text of one detail in pieces, and then its signature."""
+        """Collect OpenRouter's `reasoning_details`, whose text and signature come in pieces."""
         field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
             piece.get("type", "")
         )
@@ -162,8 +177,8 @@ class ChatStream(StreamTranslator):
         function = piece.get("function") or {}
         call_id, name = piece.get("id") or "", function.get("name") or ""
         call = self._latest.get(piece.get("index"))
-        # Some servers give every call the index 0, or none. Then a new call shows in a name that
-        # comes with a new id or, where there are no ids either, after the last one's arguments.
+        # Some servers give every call the index 0, or no index. A new call then shows as a name
+        # with a new id or, if there are no ids either, as a name after complete arguments.
         if call is None or (name and call.name and _begins_another(call, call_id)):
             call = self._latest[piece.get("index")] = _Call(call_id)
             self._calls.append(call)
@@ -184,6 +199,7 @@ class ChatStream(StreamTranslator):
             self._continue({"type": "text", "text": ""}, text)
 
     def _continue(self, block: Json, text: object) -> None:
+        """Add text to the open block, or start `block` if the open one is of another type."""
         if self._open is None or self._open[1] != block["type"]:
             self._start_block(block)
         self._write(block["type"], expect(str, text))

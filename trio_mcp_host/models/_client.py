@@ -1,4 +1,12 @@
-"""What all model clients do alike: own connections, stream a reply, and try again."""
+"""This module has the base class of the model clients, which streams a reply and retries.
+
+A subclass says where its API is and builds the request's body. A `StreamTranslator` turns the API's
+stream into Messages API events, and an `Assembly` builds the reply from those events.
+
+A failed attempt is followed by another in two cases. If the server refused an optional part of the
+request, the request is sent again at once without that part (see `_features.py`). If the failure
+may be temporary, the same request is sent again after a wait (see `_failures.py`).
+"""
 
 import abc
 import json
@@ -31,15 +39,19 @@ logger = logging.getLogger("trio_mcp_host.models")
 
 DEFAULT_RETRIES = 4
 CLOSE_TIMEOUT = 0.125
+# How many characters of a server's message go into an error.
 _MAX_REASON = 1000
-# Objects that hold an option of ours beside fields that only `extra_body` can give.
+# `extra_body` is merged into these objects instead of replacing them, since they also hold options
+# that the client sets.
 _SHARED_FIELDS = ("output_config", "reasoning")
 
-_REPORT_GRACE = 0.01  # A report waits only if the price list has yet to load.
+# Seconds allowed for reporting a cancelled attempt's tokens. A report waits only if the price list
+# has not loaded yet.
+_REPORT_GRACE = 0.01
 
-# Gets the usage of each attempt that fails or is cancelled after it has counted tokens, and may
-# raise to prevent another. It is in the context so that it reaches a client that an application's
-# own model wraps.
+# A callback for each attempt that fails or is cancelled after using tokens, so that they can be
+# charged. It may raise to prevent a retry. It is a context variable so that it still reaches a
+# client that is wrapped in an application's own model.
 on_broken_reply: ContextVar[Callable[[ModelReply], Awaitable[None]] | None] = ContextVar(
     "on_broken_reply", default=None
 )
@@ -59,7 +71,16 @@ class ClientOptions(TypedDict, total=False):
 
 
 class ModelClient(abc.ABC):
-    _PACKAGE: ClassVar[str]  # Of the API's official client.
+    """The base of the clients for model APIs.
+
+    Attributes:
+        name: The model's name, as it is sent to the API.
+        context_window: The window that was given to the constructor, or `None`.
+        fixed_tools: Whether tools that come later are called through `CallTool`.
+        server_tools: Which of `web_search` and `web_fetch` the API can run.
+    """
+
+    _PACKAGE: ClassVar[str]  # The package that has the API's official client.
     _PATH: ClassVar[str]
     _TRANSLATOR: ClassVar[type[StreamTranslator]] = StreamTranslator
     _REFUSAL_PATTERNS: ClassVar[Mapping[str, str]]  # See `Refusals`.
@@ -118,8 +139,8 @@ class ModelClient(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} at {self._endpoint}>"
 
-    # Users are counted, and each reply is one. So queries can share a client, entered or not, and
-    # the connections close when the last of them is done.
+    # Each `async with` block and each reply in progress counts as a user, and the connections close
+    # when the last user leaves. So queries can share a client whether or not it has been entered.
 
     async def __aenter__(self) -> Self:
         require_trio("trio_mcp_host.aio.models")
@@ -141,19 +162,22 @@ class ModelClient(abc.ABC):
         base_url: str | None,
         headers: Mapping[str, str] | None,
         env: Mapping[str, str],
-    ) -> ApiEndpoint: ...
+    ) -> ApiEndpoint:
+        """Find the URL and the credentials in the arguments, or else in `env`."""
 
     @abc.abstractmethod
-    def _body(self, request: ModelRequest, features: Features) -> Json: ...
+    def _body(self, request: ModelRequest, features: Features) -> Json:
+        """Build the request's JSON. A field whose value is `None` is left out."""
 
     def _headers(self, request: ModelRequest) -> dict[str, str]:
         return {}
 
     @abc.abstractmethod
     def _explain(self, failure: FailedAttempt, request: ModelRequest) -> None:
-        """Give an invalid request's failure a more exact kind, or advice, if there is any."""
+        """Give a failure of kind `invalid_request` a more exact kind or some advice, if any."""
 
     def _encode(self, request: ModelRequest, features: Features) -> bytes:
+        """Return the bytes of the request's body, with `extra_body` applied."""
         try:
             ours = self._body(request, features)
             body = ours | self._extra_body
@@ -168,12 +192,20 @@ class ModelClient(abc.ABC):
             ) from None
 
     async def reply(self, request: ModelRequest, on_event: OnEvent | None = None) -> ModelReply:
-        """Produce the next assistant message, or raise `ModelError`.
+        """Ask the model for its next reply, retrying after failures that may be temporary.
 
-        After a retry in mid-stream, `on_event` gets a new `message_start`.
+        Args:
+            request: The conversation so far, and the tools.
+            on_event: Awaited with each Messages API stream event. After a retry in mid-stream it
+                gets a second `message_start`, and should discard the events before that. On Chat
+                Completions, each tool call comes whole, at the end of the reply.
+
+        Raises:
+            ModelError: There was no usable reply. Its `kind` says why.
         """
         if self.fixed_tools and request.deferred and request.prefix_id:
-            # A model of the application's that wraps this one has hidden the attribute.
+            # The agent did not see `fixed_tools`, because the application has wrapped this client
+            # in a model of its own. This error makes the conversation change to `CallTool`.
             raise ModelError("this model's tools cannot grow", kind="unsupported_form")
         for tool in request.server_tools:
             if tool["name"] not in self.server_tools:
@@ -190,16 +222,18 @@ class ModelClient(abc.ABC):
                         with well_formed():
                             reply = translator.with_server_blocks(reply)
                     self._refusals.learn(request, first, features)
-                    if translator.has_recovered and not translator.usage:  # An error has no counts.
+                    # An error reports no tokens.
+                    if translator.has_recovered and not translator.usage:
                         return attrs.evolve(reply, usage=estimated_usage(request, reply))
                     return reply
                 except trio.Cancelled:
-                    # What the API has counted so far is billed. There is no attempt to prevent.
+                    # The tokens used so far are billed, so report them. The callback raises only to
+                    # prevent a retry, and there will be none.
                     with trio.move_on_after(_REPORT_GRACE, shield=True), suppress(Exception):
                         await _report_broken(assembly.partial_usage(request, translator.usage))
                     raise
                 except FailedAttempt as failure:
-                    # No form of the request is tried twice, so this ends.
+                    # No form of the request is tried twice, so this cannot loop forever.
                     if fewer := self._refusals.next_attempt(request, features, failure):
                         logger.info("trying another form: %s", self._error(failure, 1))
                         features, content = fewer, self._encode(request, fewer)
@@ -208,7 +242,8 @@ class ModelClient(abc.ABC):
                         self._explain(failure, request)
                     error = self._error(failure, attempts)
                     delay = failure.delay(attempts)
-                # Out here, so that the failure and its unmasked text are not the error's context.
+                # This is outside the `except` block, so that the failure, whose text may hold a
+                # secret, does not become the error's `__context__`.
                 await _report_broken(assembly.partial_usage(request, translator.usage))
                 if delay is None or attempts > self._max_retries:
                     raise error
@@ -224,7 +259,9 @@ class ModelClient(abc.ABC):
         translator: StreamTranslator,
         assembly: Assembly,
     ) -> ModelReply:
-        if self._pool is None:  # httpx2 is slow to load, and a query does not need it for `init`.
+        """Send the request once, and read its stream. Raise `FailedAttempt` if that fails."""
+        # Imported late: httpx2 is slow to load, and `init` should not wait for it.
+        if self._pool is None:
             await preload(f"{__package__}._http")
             from .._net.pool import Pool
 
@@ -256,7 +293,8 @@ class ModelClient(abc.ABC):
             return assembly.reply()
 
     def _error(self, failure: FailedAttempt, attempts: int) -> ModelError:
-        # Masked before it is cut, or the start of a key could remain.
+        """Turn a failure into the public error, with secrets and control characters removed."""
+        # Mask before shortening, or the start of a key could remain.
         reason = " ".join(self._endpoint.mask(str(failure)).split())[:_MAX_REASON]
         reason = "".join(c if c.isprintable() else "\ufffd" for c in reason)
         if failure.transient and failure.retry_after:
@@ -276,6 +314,7 @@ async def _report_broken(reply: ModelReply) -> None:
 
 
 def _translate(data: Json | None, translator: StreamTranslator) -> list[Json]:
+    """Return the Messages API events for one event of the stream. `None` is the stream's end."""
     with well_formed():
         if data is None or data is DONE:
             return translator.finish(announced=data is DONE)
@@ -285,7 +324,8 @@ def _translate(data: Json | None, translator: StreamTranslator) -> list[Json]:
 
 
 def environment(given: Mapping[str, str] | None) -> Mapping[str, str]:
-    return os.environ if given is None else given  # As a default, `help()` would print it.
+    """Return `given`, or `os.environ`. As a default argument, `help()` would print its secrets."""
+    return os.environ if given is None else given
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:

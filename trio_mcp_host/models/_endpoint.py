@@ -1,4 +1,7 @@
-"""Where a model API is, and the credentials that go there and nowhere else."""
+"""This module reads a model API's URL, key and headers, and hides the secrets among them.
+
+An error here names the setting that is wrong, but never quotes its value, which may be a key.
+"""
 
 import base64
 import contextlib
@@ -14,7 +17,8 @@ from .._errors import ConfigError
 if TYPE_CHECKING:
     import httpx2
 
-# Local servers take any key, and masking a stand-in such as "x" would garble their messages.
+# Shorter values are not masked. Local servers accept any key, and masking a dummy key such as "x"
+# would garble their messages.
 _SHORTEST_SECRET = 8
 _CREDENTIAL_HEADERS = {"authorization", "x-api-key", "api-key"}
 _PUBLIC_HEADERS = {"anthropic-beta", "anthropic-version", "content-type", "user-agent"}
@@ -24,7 +28,7 @@ Post: TypeAlias = Callable[[bytes, Mapping[str, str]], Awaitable["httpx2.Respons
 
 
 def read_key(value: str | None, source: str) -> str | None:
-    """A key as a header can carry it. A pasted one often ends in a line break."""
+    """Return the key without the white space that pasting adds, or `None` if it is empty."""
     key = (value or "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise ConfigError(
@@ -47,7 +51,7 @@ def read_url(value: str, source: str) -> SplitResult:
 def read_headers(
     given: Mapping[str, str] | None, env: Mapping[str, str] | None = None, variable: str = ""
 ) -> dict[str, str]:
-    """The `Name: value` lines of a variable, and `given` over them. Names are in lower case."""
+    """Merge the `Name: value` lines of a variable with `given`, which wins. Names are lowered."""
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"headers must map names to values, and not be a {type(given).__name__}")
     lines = [
@@ -56,7 +60,7 @@ def read_headers(
     found = [(variable, name, value if colon else None) for name, colon, value in lines]
     headers = {}
     for source, name, value in found + [("headers", *pair) for pair in (given or {}).items()]:
-        # Nothing is quoted until it is known to be a name: it may be a key in the wrong place.
+        # Quote nothing until it is known to be a header's name: it may be a misplaced key.
         name = name.strip().lower() if isinstance(name, str) else ""
         if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]+", name):
             raise ConfigError(
@@ -76,10 +80,17 @@ def has_credentials(headers: Mapping[str, str]) -> bool:
 
 @attrs.frozen(repr=False)
 class ApiEndpoint:
-    """`post` is set if an official client does the sending."""
+    """Where a client sends its requests.
+
+    Attributes:
+        url: The full URL, without any user name and password.
+        headers: The headers of every request, with names in lower case.
+        secrets: The strings that `mask` hides.
+        post: The function that sends a request, if an official client does the sending.
+    """
 
     url: SplitResult
-    headers: Mapping[str, str]  # Names are in lower case.
+    headers: Mapping[str, str]
     secrets: tuple[str, ...]
     post: Post | None = None
 
@@ -92,13 +103,19 @@ class ApiEndpoint:
         custom: Mapping[str, str],
         *keys: str | None,
     ) -> "ApiEndpoint":
-        """`path` under `base`, which people also give with all of `path`, or with its "/v1"."""
+        """Make the endpoint for `path` under the URL `base`.
+
+        `base` may already end in `path` or in its "/v1", since people often give it so. `custom`
+        are the user's headers, which override `headers`. Their values count as secrets, as do
+        `keys` and the URL's password and query values.
+        """
         prefix = base.path.rstrip("/").removesuffix(path)
         if path.startswith("/v1/"):
             prefix = prefix.removesuffix("/v1")
         sent = {
             "accept": "text/event-stream",
-            "accept-encoding": "identity",  # So that the cap on bytes read is one on memory.
+            # Without compression, the cap on bytes read is also a cap on memory.
+            "accept-encoding": "identity",
             "content-type": "application/json",
             "user-agent": "trio-mcp-host",
             **{name.lower(): value for name, value in headers.items()},
@@ -126,7 +143,7 @@ class ApiEndpoint:
         return self.url.hostname or ""
 
     def mask(self, text: str) -> str:
-        """Gateways quote the key that they refuse."""
+        """Hide the secrets in a server's message. Some gateways quote the key that they refuse."""
         for secret in self.secrets:
             text = text.replace(secret, "***")
         return text

@@ -1,4 +1,8 @@
-"""Why an attempt failed, whether another is worth making, and when."""
+"""This module classifies a model API's errors, and decides whether and when to retry.
+
+A server's status and message are read once, here, into a `ModelErrorKind`. The rest of the package
+acts on that kind.
+"""
 
 import json
 import random
@@ -15,7 +19,7 @@ FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 16.0
 LONGEST_RETRY_AFTER = 120.0
 
-# An error in mid-stream comes after a 200, so only its type tells what the status would have been.
+# An error in mid-stream comes after a 200, so its type is mapped to the status it would have had.
 _STATUS_OF_TYPE = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
@@ -30,8 +34,8 @@ _STATUS_OF_TYPE = {
     "modelStreamErrorException": 500,
     "serviceUnavailableException": 503,
 }
-# No two servers agree on a status or a code for these, but their words are few. They are read
-# here, so that callers can go by the kind.
+# Servers do not agree on a status or a code for these kinds of error, so they are recognized by
+# their messages.
 _KIND_OF_MESSAGE: dict[ModelErrorKind, str] = {
     "too_long": r"(prompt|input) is too long|request_too_large|context_length_exceeded"
     r"|maximum (context|prompt) length|exceeds the maximum number of tokens"
@@ -68,7 +72,18 @@ _TRANSIENT = ("connection", "rate_limit", "server_error")
 
 
 class FailedAttempt(Exception):
-    """One attempt's failure, worded to follow "the model API at ...". It may quote a secret."""
+    """The failure of one attempt at a request.
+
+    The message is worded to follow "the model API at URL". It may quote a secret, so the client
+    masks it and raises a `ModelError` instead.
+
+    Attributes:
+        kind, status: As in `ModelError`.
+        body: What the server sent.
+        transient: Whether the same request may succeed later.
+        retry_after: The seconds that the server asked the client to wait.
+        advice: What the user can do about it.
+    """
 
     def __init__(
         self,
@@ -90,20 +105,24 @@ class FailedAttempt(Exception):
         return re.search(pattern, self.body, re.IGNORECASE) is not None
 
     def delay(self, attempts: int) -> float | None:
-        """How long to wait after this many attempts, or `None` if waiting is no use."""
+        """Return the seconds to wait after this many attempts, or `None` not to retry."""
         if not self.transient:
             return None
         if self.retry_after is not None:
             return self.retry_after if self.retry_after <= LONGEST_RETRY_AFTER else None
         backoff = min(FIRST_BACKOFF * 2.0 ** min(attempts - 1, 32), LONGEST_BACKOFF)
-        # Queries that were turned away together should not come back together.
+        # Add jitter, so that queries that failed together do not retry together.
         return backoff * (1 - random.random() / 4)
 
 
 class well_formed:
-    """Events are read as if they had the right shape. This is what happens when they do not."""
+    """A context manager that reports an error from reading an event as a malformed reply.
 
-    def __enter__(self) -> None:  # Runs for every event, and a generator would cost much more.
+    The stream readers index into events without checking their shape first. This is a class because
+    it runs for every event, and `contextlib.contextmanager` is much slower.
+    """
+
+    def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -163,11 +182,12 @@ def _kind(status: int | None, body: str) -> ModelErrorKind:
 
 
 def error_object(body: str) -> dict[str, Any]:
+    """Return the error object in a response's body, or an empty dict if it is not JSON."""
     try:
         error = json.loads(body)
     except (ValueError, RecursionError):
         return {}
-    if isinstance(error, list) and error:  # As Google sends it.
+    if isinstance(error, list) and error:  # Google wraps the error in a list.
         error = error[0]
     if isinstance(error, dict):
         error = error.get("error") or error

@@ -1,18 +1,28 @@
-"""Parts of a request that a reply can do without, and what is remembered when one is refused.
+"""This module finds out which optional parts of a request a server refuses, and remembers them.
+
+A feature is a part of a request that a reply can do without. When a server's error names one, the
+client sends the request again at once, in another form:
+
+- `cache_control`, `stream_options`, `include`, `prompt_cache_key` or a value of `thinking` is left
+  out.
+- The field `max_tokens` becomes `max_completion_tokens`, as Azure requires.
+- The default `max_tokens` is lowered to 8,192, and then to 4,096.
+- An effort beyond `low` or `high` becomes the nearer of those, and is then left out.
+- Gemini gets a placeholder signature, and Mistral an extra message (see `_chat_request.py`).
 
 Many users' conversations can share a client, and a 400 can quote any text of the request. So a
-refusal alone proves nothing. It is remembered only once the request has worked without the
-feature, and then for that conversation alone, unless both of these hold:
+refusal alone proves nothing. It is remembered only once the request has worked without the feature,
+and then for that conversation alone, unless both of these hold:
 
 - the endpoint has never accepted a request with the feature, and
 - the refusal cannot be a quotation, since the conversation does not contain the feature's name.
 
 A feature written `name=value`, such as `effort=max`, is one value of a field. Whether a value is
-taken can depend on the rest of the request, so its refusal is never shared.
+accepted can depend on the rest of the request, so its refusal is never shared.
 
 Each image or PDF is such a feature too. A refusal does not say which file is at fault, so the
-request is tried without one new file at a time, then without all new files, then without any. A
-file is new unless the conversation's last successful request carried it.
+request is tried without one of the 8 newest new files at a time, then without all new files, and
+then without any. A file is new unless the conversation's last successful request carried it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,23 +31,30 @@ from ._failures import FailedAttempt
 from ._json import to_json
 from ._protocol import ModelRequest
 
-MAX_CONVERSATIONS = 4096  # One that is forgotten costs one more refused request.
+MAX_CONVERSATIONS = 4096  # Forgetting a conversation costs it one more refused request.
 MAX_FILES_TRIED_ALONE = 8  # Each costs a refused request.
 
 
 class Features:
-    """The optional features of one attempt. Writing the request's body fills in `used`."""
+    """The optional features of one attempt.
+
+    Attributes:
+        refused: The features to leave out.
+        used: The features that the request has. Building the body fills this in, through `use`.
+        files: The request's files, oldest first, including those that cannot be left out.
+        trials: The set of files that each attempt so far has left out. The last is this attempt's.
+        suspects: The files that the trials choose from, oldest first.
+    """
 
     def __init__(self, refused: Iterable[str] = ()) -> None:
         self.refused = frozenset(refused)
         self.used: set[str] = set()
-        self.files: list[str] = []  # Oldest first, with those that cannot be left out.
-        # The sets of files that attempts have gone without. This attempt's is the last.
+        self.files: list[str] = []
         self.trials: list[frozenset[str]] = [frozenset()]
-        self.suspects: list[str] = []  # The files that the trials choose from, oldest first.
+        self.suspects: list[str] = []
 
     def use(self, name: str) -> bool:
-        """Whether to send this feature."""
+        """Return whether to send this feature, and record it as used if so."""
         if name not in self.refused:
             self.used.add(name)
         return name in self.used
@@ -49,15 +66,18 @@ class Features:
 
 
 class Refusals:
-    """One client's memory. `patterns` has a refusal's wording for each feature's name.
+    """What one client has learnt about the features that its server refuses.
 
-    The pattern of a feature that can be shared matches only text that contains its name.
+    `patterns` maps each feature's name to a regular expression for its refusal. If a feature's
+    refusal can be shared between conversations, its pattern must match only text that contains the
+    feature's name.
     """
 
     def __init__(self, patterns: Mapping[str, str]) -> None:
         self._patterns = patterns
-        self._is_accepted: dict[str, bool] = {}  # By the endpoint, whoever asks.
-        # Of each conversation's last successful request. By `prefix_id`, the latest last.
+        # Shared by all conversations: whether the endpoint accepts each feature.
+        self._is_accepted: dict[str, bool] = {}
+        # The features of each conversation's last successful request, by `prefix_id`, oldest first.
         self._by_conversation: dict[str, Features] = {}
 
     def first_attempt(self, request: ModelRequest) -> Features:
@@ -70,7 +90,7 @@ class Refusals:
     def next_attempt(
         self, request: ModelRequest, features: Features, failure: FailedAttempt
     ) -> Features | None:
-        """The same features without those that `failure` names, if it names any."""
+        """Return the features to try after `failure`, or `None` if no other form may help."""
         # A smaller `max_tokens` is the only form that can help a request that is too long.
         prefix = {"invalid_request": "", "too_long": "max_tokens="}.get(failure.kind)
         named = {
@@ -91,13 +111,15 @@ class Refusals:
         alone = [[name] for name in reversed(new[-MAX_FILES_TRIED_ALONE:])]
         for trial in map(frozenset, (*alone, new, suspects)):
             if trial not in features.trials:
-                # The last trial's files come back, unless the refusal is now of another kind.
+                # Put back the files that the last trial left out, unless the error is now about
+                # something else.
                 other = Features((features.refused - named) | trial)
                 other.trials, other.suspects = [*features.trials, trial], suspects
                 return other
         return None
 
     def learn(self, request: ModelRequest, first: Features, worked: Features) -> None:
+        """Remember the features that `worked`, after starting with the features `first`."""
         self._is_accepted.update({name: True for name in worked.used if "=" not in name})
         refused = worked.refused - first.refused
         if request.prefix_id and (refused or worked.files):

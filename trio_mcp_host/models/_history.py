@@ -1,4 +1,7 @@
-"""Repairs to a conversation that more than one API needs. Nothing is changed in place."""
+"""This module has the helpers that several request builders use to convert a conversation.
+
+None of them modifies its argument, which is part of the transcript.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,10 +14,11 @@ from ._json import Json
 Block: TypeAlias = Mapping[str, Any]
 
 ERROR_MARK = "The tool reported an error:"
-# Thinking from OpenAI's APIs has no signature. In its place goes this prefix and the field that it
-# came in, which keeps it from an API that would refuse it.
+# Thinking from OpenAI's APIs has no signature. It is given this prefix and the name of the field
+# that it came in, so that it goes back in that field and is never sent to the Messages API.
 REASONING_MARK = "openai:"
-# Under this key, a block holds what one of those APIs wants back and a block has no field for.
+# Under this key, a content block holds data that one of OpenAI's APIs wants back, and for which the
+# Messages API has no field.
 OPENAI = "openai"
 
 
@@ -25,7 +29,7 @@ def blocks_of(holder: Block) -> Sequence[Block]:
 
 
 def legal_name(name: str) -> str:
-    """A model may call a tool by any name, which its own API then refuses in the history."""
+    """Repair a tool's name. A model can invent a name that its own API refuses in the history."""
     return legal(name)[:64] or "_"
 
 
@@ -50,7 +54,7 @@ def url_of(block: Block) -> str:
 
 
 def file_of(block: Block) -> Json:
-    """A PDF as both of OpenAI's APIs take it. They tell a file's type by its name."""
+    """Describe a PDF for either of OpenAI's APIs, which tell a file's type from its name."""
     if block["source"]["type"] == "url":
         return {"file_url": url_of(block)}
     title = str(block.get("title") or "document").rstrip("/").rpartition("/")[2]
@@ -58,5 +62,5 @@ def file_of(block: Block) -> Json:
 
 
 def context_of(block: Block) -> list[Block]:
-    """Those APIs have no field for a document's `context`, so it goes before the file as text."""
+    """Return a document's `context` as a text block, since OpenAI's APIs have no field for it."""
     return [text_block(str(block["context"]))] if block.get("context") else []

@@ -1,4 +1,7 @@
-"""One streamed HTTP response, with a deadline on every read and a cap on their sum."""
+"""This module posts a request to a model API, and reads the server-sent events of its response.
+
+Every read has a deadline, and the size of the whole response is capped.
+"""
 
 import collections
 import json
@@ -19,10 +22,11 @@ from ._json import DONE, Json
 CONNECT_TIMEOUT = 15.0
 # A reasoning model, or a local one that reads a long prompt, sends nothing for minutes.
 STALL_TIMEOUT = 600.0
-# A server that holds the stream open after its last event costs us only the connection.
+# How long to wait for the response to end after its last event. After that, the connection is
+# closed instead of being reused.
 DRAIN_TIMEOUT = 0.25
 ERROR_TIMEOUT = 5.0
-# Chat Completions spends some 300 bytes on each token.
+# This is large because Chat Completions sends about 300 bytes for each token.
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 MAX_ERROR_BYTES = 64 * 1024
 
@@ -38,7 +42,7 @@ async def open_events(
     content: bytes,
     headers: Mapping[str, str],
 ) -> AsyncIterator[EventStream]:
-    """POST `content`. What goes wrong, here or while iterating, is a `FailedAttempt`."""
+    """POST `content` and give its events. Any failure, also in iterating, is a `FailedAttempt`."""
     response = await _post(transport, endpoint, content, headers)
     response.stream = body = _TimedBody(response)
     try:
@@ -67,7 +71,7 @@ async def _post(
     with trio.move_on_after(STALL_TIMEOUT):
         if endpoint.post:
             return await endpoint.post(content, headers)
-        # Straight to the transport: a client would add cookies and redirects, and we want neither.
+        # Use the transport directly: an httpx client would keep cookies and follow redirects.
         try:
             request = httpx2.Request(
                 "POST",
@@ -103,7 +107,7 @@ def _stalled() -> FailedAttempt:
 
 
 class _JsonEvents:
-    """The JSON in each server-sent event."""
+    """Iterates over the JSON in each server-sent event of a response."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
@@ -139,7 +143,11 @@ class _JsonEvents:
 
 
 class _TimedBody(httpx2.AsyncByteStream):
-    """The deadline is beneath httpx's generators, so that a failure passes through them all."""
+    """A response's body, with a deadline on each read.
+
+    The deadline is applied below httpx's decoding generators, so that a timeout is raised through
+    all of them and ends them.
+    """
 
     def __init__(self, response: httpx2.Response) -> None:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -171,7 +179,8 @@ class _TimedBody(httpx2.AsyncByteStream):
 
 async def _read_error(body: _TimedBody) -> str:
     data = bytearray()
-    with trio.move_on_after(ERROR_TIMEOUT), suppress(FailedAttempt):  # The status alone will do.
+    # The status is enough without a body.
+    with trio.move_on_after(ERROR_TIMEOUT), suppress(FailedAttempt):
         async for chunk in body:
             data += chunk
             if len(data) > MAX_ERROR_BYTES:
@@ -180,6 +189,7 @@ async def _read_error(body: _TimedBody) -> str:
 
 
 async def _drain(iterator: AsyncIterator[object], seconds: float) -> None:
+    """Read the iterator to its end, giving up after `seconds`."""
     with trio.move_on_after(seconds), suppress(FailedAttempt, httpx2.HTTPError):
         async for _ in iterator:
             pass

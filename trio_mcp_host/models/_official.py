@@ -1,7 +1,10 @@
-"""Sending through a user's `anthropic` or `openai` client, which knows its platform's credentials.
+"""This module sends requests through the application's `anthropic` or `openai` client.
 
-The body is ours and the response is handed back unread, so both ways of sending share the rest.
-Neither package is imported here: a user who has a client has imported it already.
+Those clients know the URLs and credentials of platforms such as Bedrock and Azure. The official
+client only posts our body and hands back the unread response. So retries, limits and errors are the
+same as when we send the request ourselves.
+
+Neither package is imported here: an application that has such a client has imported it already.
 """
 
 import inspect
@@ -36,7 +39,10 @@ _SECRET_ATTRIBUTES = (
 def official_endpoint(
     client: Any, package: str, path: str, headers: Mapping[str, str], **others: object
 ) -> ApiEndpoint:
-    """`others` are the keywords that a client takes the place of."""
+    """Return an endpoint that posts through `client`, which must be from `package`.
+
+    `others` are the keywords that the client replaces. It is an error if any of them is set.
+    """
     packages = {base.__module__.partition(".")[0] for base in type(client).__mro__}
     if package not in packages or not inspect.iscoroutinefunction(getattr(client, "post", None)):
         raise ConfigError(
@@ -45,13 +51,13 @@ def official_endpoint(
     if given := [name for name, value in others.items() if value is not None]:
         raise ConfigError(f"give {' and '.join(given)} to the client, not beside it")
     keys = [key for name in _SECRET_ATTRIBUTES if isinstance(key := getattr(client, name, 0), str)]
-    # A request's betas replace the client's, so they have to be known.
+    # A request's `anthropic-beta` header replaces the client's, so read the client's to merge them.
     betas = {k: v for k, v in client.default_headers.items() if k.lower() == "anthropic-beta"}
     endpoint = ApiEndpoint.at(urlsplit(str(client.base_url)), path, betas, headers, *keys)
     stream_class = sys.modules[package].AsyncStream[object]
 
     async def send(content: bytes, extra: Mapping[str, str]) -> Any:
-        # The retries are ours, and a key never follows a redirect.
+        # We do our own retries, and never send a key on to a redirect's target.
         options = {"headers": {**headers, **extra}, "max_retries": 0, "follow_redirects": False}
         # A cloud's client moves the model's name into the URL, so it needs the body parsed.
         sending = {"body": json.loads(content), "options": options, "cast_to": object}
@@ -66,7 +72,7 @@ def official_endpoint(
         except FailedAttempt as failure:
             if failure.status != 401:
                 raise
-            # A client that renews its token has just dropped the one that was refused.
+            # A client that renews its token has now discarded the refused one, so try once more.
             body = _OfficialClientBody(await send(content, extra))
         request = httpx2.Request("POST", endpoint.url.geturl())
         return httpx2.Response(200, headers=body.headers, stream=body, request=request)
@@ -75,7 +81,7 @@ def official_endpoint(
 
 
 class _OfficialClientBody(httpx2.AsyncByteStream):
-    """The body of a client's stream, as server-sent events."""
+    """The body of an official client's streamed response, as the bytes of server-sent events."""
 
     def __init__(self, stream: Any) -> None:
         media_type = stream.response.headers.get("content-type", "")
@@ -105,7 +111,11 @@ class _OfficialClientBody(httpx2.AsyncByteStream):
 
 @contextmanager
 def _as_failure(broken: str) -> Iterator[None]:
-    """The two packages' errors have the same attributes, and no common base."""
+    """Turn an official client's exception into a `FailedAttempt`.
+
+    The two packages' errors have no common base class, so they are recognized by their attributes.
+    `broken` describes a network failure at this point.
+    """
     try:
         yield
     except Exception as error:

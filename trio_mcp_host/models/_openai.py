@@ -1,4 +1,4 @@
-"""The clients for OpenAI's two APIs, and for the many servers that copy them."""
+"""This module has the clients for OpenAI's two APIs, which many other servers also implement."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,8 @@ from ._responses_stream import ResponsesStream
 from ._settings import EFFORT_REFUSAL, fit_to_window, openai_effort
 
 _HOST = "api.openai.com"
-# A gateway puts the maker before the name. The open-weight models are served by others.
+# Matches OpenAI's hosted models, also after a gateway's prefix. It does not match `gpt-oss`, which
+# other services run.
 _OPENAI_NAME = re.compile(r"(^|[/.:])(gpt-\d|o\d)")
 
 
@@ -42,7 +43,7 @@ def _is_openai_host(host: str) -> bool:
 
 
 def _field_patterns(*fields: str) -> dict[str, str]:
-    """How servers refuse a field that they do not know."""
+    """Return, for each field, a pattern for the ways in which servers refuse it as unknown."""
     return {name: rf"""["'`]{name}\b|\b{name}:|argument supplied: {name}""" for name in fields}
 
 
@@ -76,12 +77,42 @@ class _OpenAIClient(ModelClient):
 
 @runs_on_trio
 class OpenAIModel(_OpenAIClient):
-    """A model behind Chat Completions. In `async with`, it keeps its connections between replies.
+    """A client for a model behind Chat Completions, at OpenAI or any compatible server.
 
-    `api_key` and `base_url` default to `OPENAI_API_KEY` and `OPENAI_BASE_URL` in `env`; only
-    OpenAI's own URL needs a key. `client`, an async client of the `openai` package, takes their
-    place. `headers` and `extra_body` are added to every request. `max_tools` is how many tools the
-    server takes in one request.
+    Any number of queries can share a client. Inside `async with`, it keeps its connections open
+    between replies. Outside, it closes them whenever no reply is in progress.
+
+    Args:
+        name: The model's name at the server.
+        max_tokens: The longest reply, including reasoning. By default no limit is sent. It is
+            lowered to the room that is left in a `context_window` that you give.
+        max_tools: The most tools in one request. The default is OpenAI's limit. If there are more,
+            a warning is logged, and the request has the built-in tools, then those last called or
+            found, and then the first of the rest.
+        **options: Any of the following keywords.
+        api_key: The default is `OPENAI_API_KEY`. Only OpenAI's own URL requires a key.
+        base_url: The default is `OPENAI_BASE_URL`, or else OpenAI's own URL. It usually ends in
+            `/v1`.
+        client: An async client of the `openai` package, in place of `api_key` and `base_url`. You
+            close it. Its `timeout` applies as well as ours, and its `max_retries` is not used.
+            After a 401 the request is sent once more, so that the client can renew its token.
+        headers: Added to every request, overriding the `Name: value` lines of
+            `OPENAI_CUSTOM_HEADERS`. An `authorization`, `x-api-key` or `api-key` header counts as a
+            key.
+        max_retries: How many times to retry a failure that may be temporary. The default is 4.
+        context_window: The most tokens that the model can read, by default its published figure.
+            Give it for a local model.
+        extra_body: Fields that are added to every request. A value of `None` removes a field.
+        env: Where the variables are read, by default `os.environ`. A client that you make does not
+            see `AgentOptions.env`.
+
+    Raises:
+        ConfigError: OpenAI's own URL is used without a key, or a setting is invalid.
+
+    Example:
+        model = OpenAIModel("qwen3", base_url="http://localhost:8080/v1", context_window=32_768)
+        async for message in query(prompt="Hello", options=AgentOptions(model=model)):
+            print(message)
     """
 
     _PATH = "/chat/completions"
@@ -89,11 +120,11 @@ class OpenAIModel(_OpenAIClient):
     _REFUSAL_PATTERNS: ClassVar = {
         **_field_patterns("stream_options"),
         **ATTACHMENT_REFUSALS,
-        # A limit that is merely too high draws both names as well.
+        # Require "not supported", since the error for a limit that is too high has both names too.
         "max_tokens": r"(?s)^(?=.*max_tokens)(?=.*max_completion_tokens).*(un|not )supported",
         USER_AFTER_TOOL: USER_AFTER_TOOL,
         UNSIGNED_CALL: f"missing a `?{UNSIGNED_CALL}",
-        # A model that takes an effort only on the other API gets advice, and not a lower effort.
+        # If the error points to the Responses API, give advice instead of lowering the effort.
         "effort": rf"{EFFORT_REFUSAL}(?!.*/v1/responses)",
     }
 
@@ -107,7 +138,8 @@ class OpenAIModel(_OpenAIClient):
     ) -> None:
         super().__init__(name, max_tokens=max_tokens, **options)
         check_count("max_tools", max_tools)
-        # Claude's thinking is bound to the list of tools, and this API has no form for later ones.
+        # Claude signs its thinking over the list of tools, so the list must not grow. This API has
+        # no other way to add a tool.
         self.fixed_tools = "claude" in name.lower()
         self._max_tools = max_tools
         self._warned = False
@@ -125,7 +157,8 @@ class OpenAIModel(_OpenAIClient):
                     len(tools),
                     len(request.tools),
                 )
-        # OpenAI's reasoning models refuse the old name, and some other servers know no other.
+        # OpenAI's reasoning models refuse `max_tokens`, and some other servers do not know
+        # `max_completion_tokens`. So elsewhere, start with the old name.
         may_be_old = self._max_tokens and not _is_openai_host(self._endpoint.host)
         old_name = may_be_old and features.use("max_tokens")
         return {
@@ -145,10 +178,22 @@ class OpenAIModel(_OpenAIClient):
 
 @runs_on_trio
 class OpenAIResponsesModel(_OpenAIClient):
-    """A model behind the Responses API, which is asked to store nothing.
+    """A client for a model behind OpenAI's Responses API.
 
-    The keywords are those of `OpenAIModel`. `native_tool_search` sends tools that come later as
-    `additional_tools` items. It is on by default for OpenAI's own URL and for its models' names.
+    The service is asked to store nothing. Each request instead carries the earlier replies as they
+    came, with their encrypted reasoning. The client is shared and closed like `OpenAIModel`.
+
+    Args:
+        name: The model's name at the server.
+        max_tokens: The longest reply, including reasoning. By default no limit is sent. It is
+            lowered to the room that is left in a `context_window` that you give.
+        native_tool_search: Whether to send tools that come later as `additional_tools` items. It is
+            on by default at OpenAI's URL, and for an OpenAI model's name at any URL.
+        **options: `api_key`, `base_url`, `client`, `headers`, `max_retries`, `context_window`,
+            `extra_body` and `env`, which mean the same as for `OpenAIModel`.
+
+    Raises:
+        ConfigError: OpenAI's own URL is used without a key, or a setting is invalid.
     """
 
     _PATH = "/responses"

@@ -1,4 +1,7 @@
-"""The figures that `genai-prices` ships. Importing this module loads them, so `preload` it."""
+"""This module looks up a model in the price list that comes with `genai-prices`.
+
+Importing it loads that list, which is slow. So `preload` it first, which does that in a thread.
+"""
 
 import contextlib
 import functools
@@ -14,6 +17,8 @@ genai_prices.calc_price(genai_prices.Usage(), "gpt-4o")  # The first use reads t
 
 @attrs.frozen
 class _GenaiListing:
+    """A `PriceListing` that comes from `genai-prices`."""
+
     _model: ModelInfo
     _provider: Provider
 
@@ -22,7 +27,8 @@ class _GenaiListing:
         return self._model.context_window
 
     def cost(self, tokens: Tokens) -> float:
-        # There, each count includes those that are a kind of it.
+        # In `genai-prices` the counts overlap: `input_tokens` includes cached tokens, and
+        # `cache_write_tokens` includes those written for an hour.
         usage = genai_prices.Usage(
             input_tokens=tokens.prompt,
             output_tokens=tokens.output,
@@ -35,6 +41,7 @@ class _GenaiListing:
 
 @functools.lru_cache(maxsize=256)  # It is asked after every reply.
 def look_up(name: str, url: str | None) -> _GenaiListing | None:
+    """Find the model at the service that `url` names, or else at its maker."""
     places = [(name, url)] if url else []
     for model_ref, api_url in (*places, (name, None), (name.rpartition("/")[2], None)):
         with contextlib.suppress(LookupError):

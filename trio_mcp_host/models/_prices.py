@@ -1,7 +1,8 @@
-"""What a model's tokens cost, and how many of them it can read.
+"""This module finds a model's prices and the size of its context window.
 
-The figures come from `genai-prices`, which imports pydantic and takes most of a second to load. So
-it is loaded late and in a thread, and not at all for the models whose figures are carried here.
+Most figures come from `genai-prices`, which imports pydantic and takes most of a second to load. So
+it is loaded only when needed, in a thread. The figures for the current Claude models are built in,
+so the default model never needs it.
 """
 
 import math
@@ -24,10 +25,19 @@ def is_amount(value: object) -> bool:
 
 @attrs.frozen(kw_only=True)
 class Price:
-    """US dollars for a million tokens.
+    """A model's prices in US dollars, for `AgentOptions.prices`.
 
-    `cache_read` and `cache_write` default to `input`, and `cache_write_1h` to `cache_write`.
-    `web_search` is for a thousand searches.
+    Attributes:
+        input: The price of a million prompt tokens.
+        output: The price of a million reply tokens.
+        cache_read: The price of a million tokens read from the cache, by default `input`.
+        cache_write: The price of a million tokens written to the cache, by default `input`.
+        cache_write_1h: The same for a cache that lasts an hour, by default `cache_write`.
+        web_search: The price of a thousand web searches. The default is 10, as at Anthropic and
+            OpenAI. A web fetch costs only its tokens.
+
+    Raises:
+        ConfigError: A price is negative, or is not a finite number.
     """
 
     input: float
@@ -93,7 +103,7 @@ BUILT_IN_LISTINGS = {
 
 
 def built_in_listing(name: str) -> PriceListing | None:
-    """A reply may name the dated version of the model that was asked for."""
+    """Return the built-in figures for a model's name, which may end in a date."""
     return BUILT_IN_LISTINGS.get(re.sub(r"-\d{8}$", "", name))
 
 

@@ -1,4 +1,4 @@
-"""The seam between the agent loop and a model."""
+"""This module defines what the agent loop sends to a model, and what it expects back."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, Protocol, TypeAlias
@@ -12,22 +12,26 @@ OnEvent: TypeAlias = Annotated[Callable[[dict[str, Any]], Awaitable[None]], Hold
 
 @attrs.frozen(kw_only=True)
 class ModelRequest:
-    """One turn's input. `messages` and `tools` have the shapes of Anthropic's Messages API.
+    """Everything that a model needs to produce its next reply.
 
-    `tools` has every tool that the conversation has been given, the newest last. A request extends
-    the last one that had its `prefix_id`: `system` is the same, and tools and content are only
-    added at the end.
+    A model of your own needs only `system`, `messages` and `tools`, and may ignore the rest.
 
-    Three fields are for APIs that have a form of their own for tools that come later; others
-    ignore them. `deferred` names those of `tools` that the conversation did not start with.
-    `references` gives, for the id of each `ToolSearch` call that found something, the names that it
-    found. `additions` gives, for the index of a user message, the names that arrived with it.
-    A deferred tool that is in neither was called without a search, and need not be sent.
-
-    `thinking`, `effort` and `betas` are the options of those names.
-
-    `server_tools` are tools that the API runs itself, for a call of `WebSearch` or `WebFetch`. Such
-    a request has no other tools, and is no part of a conversation.
+    Attributes:
+        system: The system prompt, which may be empty.
+        messages: The conversation so far, in the shape of Anthropic's Messages API.
+        tools: Every tool that the conversation has been given, the newest last. Each has a `name`,
+            a `description` and an `input_schema`.
+        deferred: The names of those `tools` that the conversation did not start with. This and the
+            next two fields are for APIs that have a form of their own for such tools. A deferred
+            tool that neither of those fields names was called without a search, and need not be
+            sent.
+        references: For the id of each `ToolSearch` call that found something, the names it found.
+        additions: For the index of a user message, the names of the tools that arrived with it.
+        prefix_id: Identifies a series of requests in which each extends the one before: `system` is
+            the same, and tools and content are only added at the end.
+        thinking, effort, betas: The values of the `AgentOptions` with these names.
+        server_tools: Tools that the API runs itself, for a call of `WebSearch` or `WebFetch`. Such
+            a request has no other tools, and is not part of a conversation.
     """
 
     system: str
@@ -45,10 +49,22 @@ class ModelRequest:
 
 @attrs.frozen(kw_only=True)
 class ModelReply:
-    """One turn's output, with the Messages API's content blocks, stop reasons and usage keys.
+    """One reply of a model, in the shapes of Anthropic's Messages API.
 
-    A `tool_use` block whose arguments were cut off, or are not a JSON object, has `None` as its
-    `input`. It is never run. `stop_details` is what the API said about a refusal.
+    Attributes:
+        content: The content blocks, such as `text`, `thinking` and `tool_use`. A `tool_use` block
+            has `None` as its `input` if the arguments were cut off or are not a JSON object. Such a
+            call is never run.
+        stop_reason: Why the model stopped. `end_turn`, `stop_sequence`, `tool_use` and `None` mean
+            that the reply is complete. `max_tokens`, `pause_turn`, `refusal` and
+            `model_context_window_exceeded` are understood too. A reply with any other reason is
+            discarded and asked for again.
+        model: The name of the model that answered, if the API gave it.
+        usage: The token counts: `input_tokens`, `output_tokens`, `cache_read_input_tokens` and
+            `cache_creation_input_tokens`. Cached tokens are not part of `input_tokens`, and
+            reasoning is part of `output_tokens`. Without counts, the cost is unknown.
+        id: The API's id for the reply.
+        stop_details: What the API said about a refusal.
     """
 
     content: Sequence[Mapping[str, Any]]
@@ -60,16 +76,26 @@ class ModelReply:
 
 
 class Model(Protocol):
-    """Anything that can continue a conversation.
+    """An object that can produce the next reply in a conversation.
 
-    If it has a true attribute `fixed_tools`, its `tools` never grow. Tools that come later are then
-    described in the messages, and called through one that is there from the start.
+    Only `reply` is required. The agent also reads these attributes, if they exist.
 
-    Its attribute `server_tools`, if any, says which of `web_search` and `web_fetch` it can run.
+    Attributes:
+        name: The model's name, which is reported in messages and used to look up its price.
+        context_window: The most tokens that the model can read, which decides when to compact.
+        fixed_tools: If true, `ModelRequest.tools` never grows. Tools that come later are described
+            in the messages, and called through the tool `CallTool`.
+        server_tools: Which of `web_search` and `web_fetch` the model's API can run.
     """
 
     async def reply(self, request: ModelRequest, on_event: OnEvent | None = None) -> ModelReply:
-        """Produce the next assistant message, or raise `ModelError`.
+        """Produce the next assistant message.
 
-        If `on_event` is given, await it with each Messages API stream event along the way.
+        Args:
+            request: The conversation so far, and the tools.
+            on_event: If given, await it with each Messages API stream event as the reply is
+                generated. A model that does not stream may ignore it.
+
+        Raises:
+            ModelError: There is no reply. Its `kind` decides what the agent tries next.
         """

@@ -1,7 +1,8 @@
-"""A `ModelRequest` as the Responses API wants it.
+"""This module converts a `ModelRequest` into the body of a Responses API request.
 
-The API drops, without an error, reasoning whose prefix has changed. So a reply goes back as the
-items that it came in, and a tool that comes later is declared where it joined the conversation.
+The API silently drops earlier reasoning if anything before it has changed. So each reply is sent
+back as the items that it came in, and a tool that came later is declared at the point where it
+joined the conversation, in an `additional_tools` item.
 """
 
 from collections.abc import Sequence
@@ -58,14 +59,14 @@ def responses_request(
 
 
 def _tool(tool: Block) -> Json:
-    # If `strict` is left unsaid, the API makes every optional argument a required one.
+    # Without `strict: false`, the API makes every optional argument required.
     return {"type": "function", **function_of(tool), "strict": False}
 
 
 def _assistant(blocks: Sequence[Block], declared: set[str]) -> list[Json]:
     items = [item for block in blocks if (item := _item(block, declared))]
-    # The API refuses reasoning without the item that followed it, as in a reply that was cut off,
-    # and an item's id without the reasoning that came before it.
+    # The API refuses a reasoning item without the item that followed it, as in a reply that was cut
+    # off. It also refuses an item's id without the reasoning that came before it.
     while items and items[-1]["type"] == "reasoning":
         items.pop()
     if any(item["type"] == "reasoning" for item in items):
@@ -74,6 +75,7 @@ def _assistant(blocks: Sequence[Block], declared: set[str]) -> list[Json]:
 
 
 def _item(block: Block, declared: set[str]) -> Json | None:
+    """Return the input item for one block of a reply, or `None` to leave the block out."""
     item: Json = block.get(OPENAI, {}).get("item") or {}
     if block["type"] == "tool_use":
         call = {
@@ -92,7 +94,7 @@ def _item(block: Block, declared: set[str]) -> Json | None:
     if item.get("type") == "reasoning" and not (
         item.get("encrypted_content") or item.get("content")
     ):
-        return None  # Only its id is left, and the API has stored nothing under that.
+        return None  # The item has only an id, and the API has stored nothing under it.
     return item or None
 
 

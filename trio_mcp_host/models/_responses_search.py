@@ -1,4 +1,7 @@
-"""OpenAI's web search, to and from the shapes of the Messages API's. No I/O."""
+"""This module presents OpenAI's web search in the shapes of the Messages API's `web_search`.
+
+The agent's `WebSearch` tool then needs to know only those shapes. Nothing here does I/O.
+"""
 
 import attrs
 
@@ -25,7 +28,10 @@ def search_fields(tool: Block) -> Json:
 
 
 def with_search_blocks(reply: ModelReply) -> ModelReply:
-    """Raises `LookupError`, `TypeError` or `AttributeError` if an item is malformed."""
+    """Replace the reply's search items with Messages API blocks, and count the searches.
+
+    Raises `LookupError`, `TypeError` or `AttributeError` if an item is malformed.
+    """
     content: list[Block] = []
     searches = 0
     for block in reply.content:

@@ -1,7 +1,8 @@
-"""From Responses API events to Messages API stream events. No I/O.
+"""This module translates Responses API events into Messages API stream events.
 
-Each output item becomes one block. Its deltas are passed on for whoever watches, but only the
-finished item counts: it may hold more than they did, and it is what the API wants back.
+Each output item becomes one content block. Its deltas are passed on for applications that show
+progress, but the block's final content comes from the finished item. That item may hold more than
+the deltas did, and is what the API wants back in the next request. Nothing here does I/O.
 """
 
 import secrets
@@ -28,6 +29,8 @@ _BETWEEN_SUMMARIES = "\n\n"
 
 @attrs.define
 class _Item:
+    """An output item's content block, and whether it has had deltas and has been finished."""
+
     index: int
     block: Json
     streamed: bool = False
@@ -35,6 +38,8 @@ class _Item:
 
 
 class ResponsesStream(StreamTranslator):
+    """Translates the stream of one reply from the Responses API."""
+
     def __init__(self) -> None:
         self._out = EventWriter()
         self._items: list[_Item] = []
@@ -90,6 +95,7 @@ class ResponsesStream(StreamTranslator):
             self._out.extend(item.index, kind, text)
 
     def _close(self, position: int | None, item: Json) -> None:
+        """Finish an item's block, and keep the whole item in it for the next request."""
         found = self._find(position, item.get("call_id") or item.get("id"))
         found = found or self._open(position, item)
         if found.done:
@@ -109,6 +115,7 @@ class ResponsesStream(StreamTranslator):
         self._out.stop_block(found.index, final)
 
     def _end(self, response: Json, status: str) -> None:
+        """Finish any blocks that are still open, and choose the stop reason."""
         if not self._items or not all(item.done for item in self._items):
             for position, item in enumerate(response.get("output") or ()):
                 self._close(position, item)

@@ -1,4 +1,9 @@
-"""A request's thinking, effort and output size, in the terms that its model takes."""
+"""This module translates `thinking`, `effort` and `max_tokens` into values that a model accepts.
+
+One set of options may be sent to several models, such as a fallback or a subagent's. So each model
+gets the nearest setting that `_abilities.py` lists for it. A model that is not listed there gets
+the settings as they are, and plainer ones if it refuses those.
+"""
 
 from collections.abc import Sequence
 
@@ -10,9 +15,11 @@ from ._tokens import estimate
 
 DEFAULT_MAX_TOKENS = 32_000
 HIGH_EFFORT_MAX_TOKENS = 64_000  # Anthropic's advice for `xhigh` and `max`.
+# The smallest `budget_tokens` that the Messages API accepts.
 MIN_BUDGET = 1024
 _SMALLER_MAX_TOKENS = (8192, 4096)  # Tried in turn on a model whose limit is not known.
 
+# The wording with which servers refuse each of these settings. See `Refusals`.
 _UNKNOWN = r"(not |un)(support|permit|recogni[sz]|known|expected)|does not match|invalid value"
 EFFORT_REFUSAL = rf"(?s)^(?=.*effort)(?=.*({_UNKNOWN}|must be|should be))"
 MESSAGES_REFUSALS = {
@@ -30,7 +37,7 @@ def messages_settings(
     max_tokens: int | None,
     window: int | None,
 ) -> Json:
-    """The Messages API's `max_tokens`, `thinking` and `output_config`; `None` to leave one out."""
+    """Return the Messages API's `max_tokens`, `thinking` and `output_config`, or `None` each."""
     thinking, wanted = _thinking(request, abilities), request.effort
     if _is_disabled(request):
         if thinking is None:
@@ -54,17 +61,18 @@ def messages_settings(
 
 
 def openai_effort(request: ModelRequest, abilities: Abilities, features: Features) -> str | None:
+    """Return the reasoning effort to send to either of OpenAI's APIs, if any."""
     # A gateway in front of Claude makes its own translation, so Claude's levels do not apply.
     levels = abilities.efforts if abilities.thinking is None else None
     return _effort("none" if _is_disabled(request) else request.effort, levels, features)
 
 
 def fit_to_window(max_tokens: int, request: ModelRequest, window: int | None) -> int:
-    """Many servers refuse a request whose prompt and `max_tokens` together exceed the window."""
+    """Lower `max_tokens` to the room left in the window, since many servers refuse more."""
     if window is None:
         return max_tokens
-    # A third is added, since the estimate may be low. If under an eighth of the window is really
-    # left, the server's refusal leads to a compaction, which is better than a reply cut short.
+    # Add a third, since the estimate may be low. Always allow an eighth of the window: if less is
+    # really left, the server's refusal leads to a compaction, which is better than a short reply.
     prompt = estimate([request.system, request.tools, request.messages]) * 4 // 3
     return min(max_tokens, max(window - prompt - window // 32, window // 8, 1))
 
@@ -74,6 +82,7 @@ def _is_disabled(request: ModelRequest) -> bool:
 
 
 def _thinking(request: ModelRequest, abilities: Abilities) -> Json | None:
+    """Return the `thinking` nearest to the request's that the model accepts, if any."""
     if not (asked := request.thinking):
         return None
     types = abilities.thinking
@@ -87,13 +96,13 @@ def _thinking(request: ModelRequest, abilities: Abilities) -> Json | None:
 
 
 def _effort(wanted: str | None, levels: Sequence[str] | None, features: Features) -> str | None:
-    """The highest of `levels` that is not above `wanted`, or else the lowest."""
+    """Return the highest of `levels` that is not above `wanted`, or else the lowest."""
     if not wanted or levels == ():
         return None
     if levels and wanted in EFFORTS:
         lower = [level for level in levels if EFFORTS.index(level) <= EFFORTS.index(wanted)]
         wanted = lower[-1] if lower else levels[0]
-    # Every model that takes an effort takes `low` and `high`.
+    # If that level has been refused, try `low` or `high`, which every model with levels accepts.
     common = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}.get(wanted, wanted)
     return next((level for level in (wanted, common) if features.use(f"effort={level}")), None)
 

@@ -1,4 +1,4 @@
-"""The token counts in a reply's `usage`, and an estimate where there is no count."""
+"""This module reads the token counts in a reply's `usage`, and estimates them where it has none."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -15,7 +15,7 @@ TOKENS_PER_IMAGE = 1600
 
 @attrs.frozen(kw_only=True)
 class Tokens:
-    """One reply's counts. No token is in two of them."""
+    """The token counts of one reply. They do not overlap, so each has its own price."""
 
     input: int
     output: int
@@ -59,7 +59,7 @@ def estimate(value: object) -> int:
 
 
 def estimated_usage(request: ModelRequest, reply: ModelReply) -> dict[str, int]:
-    """In place of the counts that a reply came without."""
+    """Estimate the `usage` of a reply that came without token counts."""
     tools = [tool for tool in request.tools if tool["name"] not in request.deferred]
     return {
         "input_tokens": estimate([request.system, tools, request.messages]),
@@ -68,6 +68,7 @@ def estimated_usage(request: ModelRequest, reply: ModelReply) -> dict[str, int]:
 
 
 def _size(value: object) -> int:
+    """Return the size in bytes, counting an image or a PDF by the tokens that it takes."""
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, Mapping):

@@ -1,1 +1,5 @@
-"""Requests to the model: their failures, their cost, and keeping them within its window."""
+"""This package sends a conversation's requests to its model.
+
+`asking.py` sends a request and recovers from its failure. `compaction.py` and `keeping.py` shorten
+a conversation that no longer fits the model's context window.
+"""

@@ -1,6 +1,17 @@
-"""Getting a model's next reply, and what is done when its API will not give one.
+"""This module gets the model's next reply, and recovers when the API refuses the request.
 
-Each remedy that changes what is sent is an entry, so it lasts as long as the conversation does.
+The model client has already retried whatever a wait could fix. The remedies here change the request
+or the model instead, and each is tried once for a reply:
+
+- If the API refuses its own form for tools that come later, the conversation changes to `CallTool`.
+- If the API refuses the model's earlier thinking, as it does when a gateway edits requests, it is
+  asked to drop the blocks that fail its check (`drop_block`). If thinking is not adaptive, or that
+  setting does not help, all thinking so far is left out.
+- If the model is unavailable, `fallback_model` takes over for the rest of the prompt.
+- If two requests with the same new tool results are refused, those results are moved to files.
+
+A change to the request is recorded as a transcript entry, so it also holds after a resume. A
+request that is too long is handled in `compaction.py`.
 """
 
 import collections
@@ -26,12 +37,19 @@ from ..transcript.render import render, revised, without_oldest_images
 logger = logging.getLogger("trio_mcp_host")
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+# The kinds of error after which `fallback_model` takes over.
 _UNAVAILABLE = ("server_error", "rate_limit", "not_found", "connection")
+# The kinds of error that the request's content may have caused.
 REFUSED = ("invalid_request", "too_long", "refusal")
 
 
 class ModelAsker:
-    """The requests of one prompt."""
+    """Sends the model requests of one prompt, and charges the ledger for them.
+
+    Attributes:
+        api_time: The seconds spent waiting for the model.
+        usage: The token counts of all the replies, added up.
+    """
 
     def __init__(self, conversation: Conversation) -> None:
         self.api_time = 0.0
@@ -42,6 +60,7 @@ class ModelAsker:
 
     @property
     def model(self) -> Model:
+        """The conversation's model, or the fallback once that has taken over."""
         return self._fallback or self._conversation.model
 
     @property
@@ -49,6 +68,7 @@ class ModelAsker:
         return self._conversation.ledger.is_limited
 
     async def next_reply(self, on_event: OnEvent | None) -> ModelReply:
+        """Send the conversation, and return the reply. Raise `ModelError` if no remedy helps."""
         tried: set[str] = set()
         while True:
             await trio.lowlevel.checkpoint()
@@ -65,14 +85,14 @@ class ModelAsker:
     async def send(
         self, request: ModelRequest, on_event: OnEvent | None = None, *, model: Model | None = None
     ) -> ModelReply:
-        """Raises `OverBudget` if nothing more may be spent."""
+        """Send one request and charge for it. Raise `OverBudget` if the budget is used up."""
         model, ledger = model or self.model, self._conversation.ledger
         async with ledger.request(name_of_model(model)):
             if not ledger.needs_price_list(model, name_of_model(model)):
                 reply = await self._timed_reply(model, request, on_event)
             else:
                 async with hidden_nursery() as nursery:
-                    # Prices take a while to load, and so does a reply.
+                    # Load the price list while waiting for the reply.
                     nursery.start_soon(find_listing, model, name_of_model(model))
                     reply = await self._timed_reply(model, request, on_event)
             await self._charge(model, request, reply)
@@ -85,6 +105,8 @@ class ModelAsker:
     async def _timed_reply(
         self, model: Model, request: ModelRequest, on_event: OnEvent | None
     ) -> ModelReply:
+        """Get a reply, charging for each attempt that breaks off after using tokens."""
+
         async def charge_broken(reply: ModelReply) -> None:
             await self._charge(model, request, reply)
             self._conversation.ledger.check()
@@ -97,6 +119,7 @@ class ModelAsker:
             self.api_time += trio.current_time() - began
 
     async def _request(self) -> ModelRequest:
+        """Build the next request, after adding any revisions that the model's limits require."""
         transcript, options = self._transcript, self._conversation.options
         if has_fixed_tools(self.model):
             self._fix_tools()
@@ -112,7 +135,7 @@ class ModelAsker:
         return attrs.evolve(request, thinking=thinking, effort=options.effort, betas=betas)
 
     async def _save_unseen(self, replace: dict[str, list[Block]]) -> None:
-        """Save each block that `replace` leaves out of a new result, and name the file there."""
+        """Save the unseen blocks that `replace` drops, and name each file in the block's note."""
         unseen = {entry["uuid"] for entry in self._transcript.since_answer()} & replace.keys()
         for entry in revised(self._transcript.entries):
             for index, block in enumerate(entry["content"] if entry["uuid"] in unseen else ()):
@@ -121,6 +144,7 @@ class ModelAsker:
                     replace[entry["uuid"]][index] = text_block(f"{note['text']} {fate}")
 
     def _fix_tools(self) -> None:
+        """Change the conversation to `CallTool`, so that its list of tools stops growing."""
         if not self._transcript.fixed_tools:
             self._transcript.add("revision", reason="form", call_tool=CALL_TOOL)
 
@@ -145,13 +169,14 @@ class ModelAsker:
             kind == "thinking_mismatch" or (kind == "invalid_request" and "drop_block" in tried)
         ):
             if transcript.drop_block:
-                transcript.add("drop_block")  # It did not help, or did not arrive.
+                # Turn it off: it did not help, or a gateway removed it.
+                transcript.add("drop_block")
             transcript.add("revision", reason="thinking")
             return "thinking"
         return "fallback_model" if self.fall_back(error) else None
 
     def fall_back(self, error: ModelError) -> bool:
-        """Whether `fallback_model` takes over now."""
+        """Switch to `fallback_model` if this error calls for it, and return whether it did."""
         fallback = self._conversation.fallback_model
         if error.kind not in _UNAVAILABLE or not fallback or self._fallback:
             return False
@@ -160,9 +185,13 @@ class ModelAsker:
         return True
 
     async def note_failure(self, kind: str, message: str) -> str | None:
-        """Record a failure. Results that have now been refused twice go to files.
+        """Record a failed request, and move tool results to files if they may be the cause.
 
-        They would fail every later prompt, and the model can still read them there.
+        A result that the API refuses would fail every later prompt too. So after a second refusal,
+        the results that no model has accepted are replaced by notes that name their files.
+
+        Returns:
+            The remedy's name if results were moved, in which case the request can be sent again.
         """
         transcript = self._transcript
         unanswered = transcript.since_reply()

@@ -1,7 +1,22 @@
-"""Keeping a conversation within its model's window, by starting afresh from a summary.
+"""This module keeps a conversation within its model's context window, by summarizing it.
 
-The model writes the summary in requests of their own, from the conversation as plain text. So it
-works on any API, and in parts if the whole is too long. Nothing is changed until there is one.
+The model writes the summary in separate requests, from the conversation as plain text. That works
+on any API, and a conversation that is too long for one request can be summarized in parts. The
+price is that these requests miss the prompt cache, and leave out images, PDFs and thinking.
+
+The transcript does not change until there is a summary. One `compaction` entry is then appended,
+and later requests start from it. Beside the summary, that entry keeps:
+
+- the running prompt, and whatever the model has not acted on yet (see `keeping.py`)
+- the text of the first prompt that was not refused, up to `MAX_TASK` characters
+- the tools that were last found or called, as far as they fit, and the loaded skills
+- the paths of the last `MAX_PATHS` saved results, although all of them can still be read
+
+A summary that is cut off is asked for again at half the length, and one that is far longer than was
+asked for is saved to a file. An answer that a compaction interrupts is asked for again, whole.
+
+Not every server says clearly that a request is too long. `Compactor.reply_if_shorter` finds out by
+sending a compacted request, and keeps the compaction only if that request is answered.
 """
 
 import json
@@ -33,13 +48,18 @@ logger = logging.getLogger("trio_mcp_host")
 
 MAX_RESERVE = 40_000  # Tokens that are left free for the next reply and its results.
 MAX_TASK = 2000  # Characters of the first prompt that every summary repeats.
+# How many paths of saved results a summary lists.
 MAX_PATHS = 20
+# How many found tools stay loaded, even if they exceed their share of the window.
 MIN_TOOLS_KEPT = 5
-SUMMARY_ATTEMPTS = 3  # For each part. Each asks for half as many words as the one before.
-_SMALLEST_PART = 1000  # Characters.
-_ROOM_PER_WORD = 24  # Characters of a part for each word of its summary, which is then a quarter.
-_SMALLEST_TRIAL = 1000  # Tokens of messages. A summary of fewer would gain next to nothing.
-_SMALLEST_WINDOW = 4096  # Of any model whose window would have to be looked up.
+SUMMARY_ATTEMPTS = 3  # Attempts for each part. Each asks for half as many words as the one before.
+_SMALLEST_PART = 1000  # Characters. If a part this short is refused, it is not split further.
+# A part's summary gets one word for this many characters, so it is about a quarter as long.
+_ROOM_PER_WORD = 24
+# Tokens. A conversation shorter than this is not compacted on trial, as that would gain little.
+_SMALLEST_TRIAL = 1000
+# Tokens. The smallest window that is assumed for a model whose window has not been given.
+_SMALLEST_WINDOW = 4096
 _BUSY = (503, 504, 529)  # The statuses of a server that is overloaded or slow.
 _COUNTED = (
     "input_tokens",
@@ -57,13 +77,17 @@ _SYSTEM = (
 
 
 def read_command(prompt: Sequence[Block]) -> str | None:
-    """If the prompt is `/compact`, the instructions after that."""
+    """Return the text after `/compact`, or `None` if the prompt is not that command."""
     command = re.fullmatch(r"/compact(\s.*)?", text_of(prompt), re.DOTALL)
     return (command[1] or "").strip() if command and len(prompt) == 1 else None
 
 
 def tokens_in_context(entries: Sequence[Entry]) -> int:
-    """What the API counted at its last reply, if that still holds, and an estimate of the rest."""
+    """Return the size of the next request, in tokens.
+
+    It is the API's count at the last reply, plus an estimate for the entries since. If there is no
+    count, or a revision has outdated it, the whole request is estimated.
+    """
     later = 0
     for entry in reversed(entries):
         if entry["type"] == "revision":
@@ -77,7 +101,7 @@ def tokens_in_context(entries: Sequence[Entry]) -> int:
 
 
 def threshold(window: int | None, wanted: int | None) -> int | None:
-    """The tokens at which to compact. `wanted` is the option, which can only lower that."""
+    """Return the size at which to compact. `wanted` is `compact_threshold`, which can lower it."""
     return min(filter(None, (window and _usable_part_of(window), wanted)), default=None)
 
 
@@ -86,6 +110,7 @@ def _usable_part_of(window: int) -> int:
 
 
 async def context_usage(conversation: Conversation) -> dict[str, Any]:
+    """Build the result of `AgentClient.get_context_usage`."""
     window = await context_window(conversation.model)
     entries = conversation.transcript.entries or [
         new_entry("opening", None, **await conversation.opening())
@@ -117,7 +142,13 @@ async def context_usage(conversation: Conversation) -> dict[str, Any]:
 
 
 class Compactor:
-    """The compactions of one prompt. One that fails raises `ModelError`, and changes nothing."""
+    """Compacts the conversation during one prompt.
+
+    A compaction that fails raises `ModelError`, and leaves the transcript as it was.
+
+    Attributes:
+        prompt: The entry of the running prompt, which the loop sets.
+    """
 
     def __init__(self, conversation: Conversation, asker: ModelAsker) -> None:
         self.prompt: Entry | None = None
@@ -126,7 +157,11 @@ class Compactor:
         self._compacts_early = conversation.options.auto_compact
 
     async def if_nearly_full(self, emit: Emit) -> None:
-        """It waits while an answer is being continued, since that would have to start again."""
+        """Compact if the conversation has reached the threshold. A failure is only logged.
+
+        Nothing is done while the model is continuing an answer, since it would have to start that
+        answer again.
+        """
         turn = self._conversation.transcript.turns.last
         if turn and (turn.can_be_continued or (turn.ending is Ending.PAUSED and not turn.calls)):
             return
@@ -135,19 +170,22 @@ class Compactor:
                 await self.if_too_long(emit)
             except ModelError as error:
                 logger.warning("%s", error)
-                self._compacts_early = False  # The request may still fit.
+                # The request may still fit, so send it. Do not try early again in this prompt.
+                self._compacts_early = False
 
     async def _is_nearly_full(self) -> bool:
         entries, model = self._conversation.transcript.entries, self._asker.model
         tokens = tokens_in_context(entries)
         wanted = self._conversation.options.compact_threshold
+        # Looking up the window may load the price list, so skip that for a short conversation.
         if not (wanted or getattr(model, "context_window", None)):
             if tokens < _usable_part_of(_SMALLEST_WINDOW):
                 return False
         limit = threshold(await context_window(model), wanted)
         if limit is None or tokens < limit:
             return False
-        # If what must stay fills the window, a summary at every turn would gain nothing.
+        # Do not compact if the parts that would stay nearly reach the limit by themselves: every
+        # turn would then pay for a summary and gain nothing.
         request, prompt = render(entries), self._find_prompt(entries)
         unanswered = self._find_prompt(self._conversation.transcript.since_answer())
         answered = (entry for entry in prompt if entry not in unanswered)
@@ -155,10 +193,11 @@ class Compactor:
         return estimate([request.system, request.tools, media]) < limit * 5 // 6
 
     async def if_too_long(self, emit: Emit, *, keep_media: bool = True) -> bool:
-        """Return whether it compacted. That is no help if the new prompt is by itself too long.
+        """Compact because the conversation does not fit, and return whether that was done.
 
-        With `keep_media`, images and documents stay at any size if they are in the prompt under
-        way, or if the model has not seen them.
+        It is not done if `auto_compact` is off, or if the new prompt alone exceeds the window. With
+        `keep_media`, the images and documents in the running prompt and in unseen results stay
+        whatever their size. Without it, they may be moved to files.
         """
         if not self._conversation.options.auto_compact:
             return False
@@ -171,7 +210,7 @@ class Compactor:
     async def compact(
         self, trigger: str, instructions: str | None, emit: Emit, *, keep_media: bool = True
     ) -> bool:
-        """Return whether there was anything to compact."""
+        """Compact now. Return false if the model has not replied yet, so there is no history."""
         if not self._has_reply():
             return False
         await self._commit(await self._draft(trigger, instructions, keep_media), emit)
@@ -180,9 +219,12 @@ class Compactor:
     async def reply_if_shorter(
         self, error: ModelError, on_event: OnEvent | None, emit: Emit
     ) -> ModelReply | None:
-        """Find out by trial whether an error that gives no known cause means "too long".
+        """Test whether an unexplained error means "too long", by sending a compacted request.
 
-        The request is sent again, compacted. The compaction is kept only if that gets a reply.
+        Returns:
+            The reply to the compacted request, in which case the compaction is kept. After a 5xx
+                the original request is first sent once more, and its reply is returned if it has
+                one. `None` if the trial failed or was not worth making.
         """
         conversation = self._conversation
         if not (conversation.options.auto_compact and self._has_reply()):
@@ -201,9 +243,10 @@ class Compactor:
                     raise
         try:
             fields = await self._draft("auto", None, keep_media=True)
-            if remarks := conversation.hooks.for_model:  # The `PreCompact` hook's.
+            if remarks := conversation.hooks.for_model:  # What the `PreCompact` hook added.
                 fields["kept"].append(new_entry("notice", None, text="\n\n".join(remarks)))
-            fields["uuid"] = new_id()  # The trial's `prefix_id`, which later requests then share.
+            # Fix the entry's id now, so that the trial and later requests share a `prefix_id`.
+            fields["uuid"] = new_id()
             entries = [new_entry("compaction", None, **fields), *fields["kept"]]
             reply = await self._asker.send(self._with_options(render(entries)), on_event)
         except ModelError as second:
@@ -217,10 +260,10 @@ class Compactor:
         return reply
 
     async def _may_be_too_long(self, error: ModelError, tokens: int, model: Model) -> bool:
-        """Whether a shorter request is worth trying, after one of about `tokens` drew `error`.
+        """Whether `error` may mean that a request of about `tokens` tokens was too long.
 
-        Some local servers answer such a request with a 5xx. Unlike a server that is down, they
-        still answer a short one.
+        Some local servers answer such a request with a 5xx. To tell that from an outage, this sends
+        a very short request, which a server that is down would fail too.
         """
         if error.kind != "server_error":
             return error.kind == "too_long" or _is_unexplained(error)
@@ -242,7 +285,7 @@ class Compactor:
     async def _draft(
         self, trigger: str, instructions: str | None, keep_media: bool
     ) -> dict[str, Any]:
-        """The fields of a `compaction` entry, unless a hook blocks it."""
+        """Run the `PreCompact` hooks, and return the fields of a `compaction` entry."""
         conversation = self._conversation
         said = await conversation.hooks.fire(
             "PreCompact", [trigger], trigger=trigger, custom_instructions=instructions
@@ -258,6 +301,7 @@ class Compactor:
             raise ModelError(message, status=error.status, kind=error.kind) from None
 
     async def _commit(self, fields: dict[str, Any], emit: Emit) -> None:
+        """Append the `compaction` entry, and tell the application."""
         conversation = self._conversation
         entry = conversation.transcript.add("compaction", **fields)
         data = {
@@ -272,20 +316,23 @@ class Compactor:
     async def _fields(
         self, trigger: str, instructions: str | None, keep_media: bool
     ) -> dict[str, Any]:
+        """Have the summary written, and choose what is kept beside it."""
         conversation, transcript = self._conversation, self._conversation.transcript
         entries, before = revised(transcript.entries), tokens_in_context(transcript.entries)
         window = await context_window(self._asker.model)
-        # The summary, the prompt, the newest results, skills and found tools may each take this.
+        # The tokens allowed for each of: the summary, the prompt, the newest results, the skills
+        # and the found tools.
         share = max(min(window or before, estimate(render(transcript.entries).messages)) // 8, 128)
         prompt = self._find_prompt(entries)
         waiting = {entry["uuid"] for entry in transcript.since_answer()}
-        # A prompt that is waiting is kept, and may yet be withdrawn.
+        # An unanswered prompt stays out of the summary. It is kept as an entry of its own, so that
+        # it can still be withdrawn if the API refuses it.
         told = [e for e in entries if not (e["type"] == "prompt" and e["uuid"] in waiting)]
         summary = await self._summarize(list(_as_text(told)), share, instructions)
         outputs = conversation.outputs
         summary = await short_text(summary, max(2 * share, MAX_TASK // BYTES_PER_TOKEN), outputs)
         answered = [entry for entry in prompt if entry["uuid"] not in waiting]
-        each = share // max(len(answered) - 1, 1)  # The messages that joined split one share.
+        each = share // max(len(answered) - 1, 1)  # Steering messages split one share.
         head = [
             await shortened(e, each if e.get("joined") else share, outputs, keep_media=keep_media)
             for e in answered
@@ -316,14 +363,14 @@ class Compactor:
         )
 
     def _was_finishing(self) -> bool:
-        """Whether the model was to go on with a reply, whose words a compaction takes away."""
+        """Whether the model was about to continue a reply, which the compaction will remove."""
         turn = self._conversation.transcript.turns.last
         if not (self.prompt and turn) or turn.calls:
             return False
         return turn.was_asked_to_finish or turn.ending is Ending.PAUSED
 
     def _find_prompt(self, entries: Sequence[Entry]) -> list[Entry]:
-        """The prompt under way, and the messages that have joined it, which may correct it."""
+        """Return those of `entries` that are the running prompt or its steering messages."""
         if not self.prompt:
             return []
         uuids: set[str] = set()
@@ -343,9 +390,10 @@ class Compactor:
     async def _summary_by(
         self, writer: Model | None, passages: Sequence[str], share: int, instructions: str | None
     ) -> str:
-        """Without a `writer`, it is the conversation's model or its fallback.
+        """Summarize `passages` with `writer`, or with the conversation's model if that is `None`.
 
-        The writer reads every word, in as many parts as its window calls for.
+        Text that exceeds the writer's window is sent in parts, each after the summary so far. If
+        the API refuses a part as too long, the size of the parts is halved.
         """
         summary, window = "", await context_window(writer or self._asker.model)
         whole, start = "\n\n".join(passages), 0
@@ -374,6 +422,7 @@ class Compactor:
     async def _finished_summary(
         self, writer: Model | None, text: str, words: int, instructions: str | None
     ) -> str:
+        """Ask for a summary of `text`, and for a shorter one if the reply is incomplete."""
         for _ in range(SUMMARY_ATTEMPTS):
             task = f"Write the summary, in at most {words} words. {instructions or ''}"
             content = [text_block(f"<conversation>\n{text}\n</conversation>\n\n{task}".strip())]
@@ -395,25 +444,25 @@ class Compactor:
         raise _NoSummary(f"the model did not finish its summary ({reply.stop_reason})")
 
     def _with_options(self, request: ModelRequest) -> ModelRequest:
-        """These were chosen for the conversation's model, so `compact_model` does not get them."""
+        """Add the options of the conversation's model. They may not suit `compact_model`."""
         options = self._conversation.options
         betas = tuple(options.betas)
         return attrs.evolve(request, thinking=options.thinking, effort=options.effort, betas=betas)
 
 
 class _NoSummary(ModelError):
-    """The API took the request, so a shorter one is no remedy."""
+    """The API accepted the request but gave no summary, so a shorter request would not help."""
 
 
 def _is_unexplained(error: ModelError) -> bool:
-    """A 4xx, or an error in a stream, whose words name no cause that we know."""
+    """Whether this is a 4xx or an error in a stream whose message names no known cause."""
     if isinstance(error, _NoSummary):
         return False
     return error.kind == "invalid_request" or (error.kind == "unknown" and error.status is None)
 
 
 def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
-    """The names that were last found or called, as far as their definitions fit."""
+    """Return the names of the tools last found or called, as many as fit in `share` tokens."""
     offers = {name_of(offer): offer for entry in entries for offer in entry.get("tools", ())}
     names = list(reversed(entries[0].get("found", ())))
     for entry in entries[1:]:
@@ -445,7 +494,7 @@ def _task(entries: Sequence[Entry]) -> tuple[str, str | None]:
 
 
 def _end_of_part(text: str, start: int, size: int) -> int:
-    """Where to end at most `size` characters: between paragraphs, lines or words if possible."""
+    """Return where a part of at most `size` characters ends, at a paragraph, line or word."""
     if start + size >= len(text):
         return len(text)
     for gap in ("\n\n", "\n", " "):
@@ -464,6 +513,7 @@ def _words_of(entry: Entry) -> str:
 
 
 def _as_text(entries: Sequence[Entry]) -> Iterator[str]:
+    """Yield the conversation as labelled passages of text, for the model that summarizes it."""
     for entry in entries:
         match entry["type"]:
             case "prompt" if not is_withdrawn(entry):

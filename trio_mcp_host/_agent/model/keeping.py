@@ -1,6 +1,8 @@
-"""What a compaction keeps beside its summary: all that the model has yet to see.
+"""This module chooses and shortens the entries that a compaction keeps beside its summary.
 
-Each such entry is kept as it is, or in files that the model can read.
+A summary may drop details, so it must not replace anything that the model has not acted on yet,
+such as the latest tool results. Those entries are kept. If one is too large, its content is saved
+to a file that the model can read, and the entry keeps the file's name and the text's start and end.
 """
 
 import json
@@ -12,10 +14,12 @@ from ...models._tokens import estimate
 from ..transcript.entries import Entry, call_ids, last_answer
 from ..transcript.render import is_withdrawn, without_thinking
 
-_SMALLEST_SHARE = 64  # Tokens. The note that names a file takes about as many.
-# Fields of notices. The new opening has the news of servers, and an unfinished reply is not kept.
+# Tokens. Shortening less would not help: the note that names the file is about this long.
+_SMALLEST_SHARE = 64
+# A notice with any of these fields is not kept. The compaction describes the servers, tools and
+# skills afresh, `kept_skills` keeps the loaded skills, and an unfinished reply is dropped.
 _OUTDATED = frozenset({"servers", "tools", "changed", "back", "gone", "unfinished"})
-_OUTDATED |= {"skills", "skill"}  # The opening lists skills, and `kept_skills` keeps loaded ones.
+_OUTDATED |= {"skills", "skill"}
 
 
 async def unseen(
@@ -26,10 +30,16 @@ async def unseen(
     *,
     keep_media: bool,
 ) -> list[Entry]:
-    """The entries after the last answer, and each reply whose results are among them.
+    """Return the entries that the model has not acted on, shortened where necessary.
 
-    `entries` are revised. `prompt` has the prompt under way, which stays whole. The replies may
-    take `share` tokens between them, and the other entries as many.
+    A result is kept together with the reply that made its call.
+
+    Args:
+        entries: The transcript's entries, with the revisions applied.
+        prompt: The entries of the running prompt, which are never shortened here.
+        share: The tokens that the replies may take in all. The other entries get as many again.
+        outputs: Where content that does not fit is saved.
+        keep_media: Whether images and documents stay in the entries, whatever their size.
     """
     waiting = list(_waiting(entries))
     replies = sum(entry["type"] == "reply" for entry in waiting)
@@ -45,6 +55,7 @@ async def unseen(
 
 
 def _waiting(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Yield the entries to keep, from the model's last answer on."""
     calls: list[str] = []
     for entry in entries[last_answer(entries) :]:
         match entry["type"]:
@@ -61,7 +72,7 @@ def _waiting(entries: Sequence[Entry]) -> Iterator[Entry]:
 
 
 async def shortened(entry: Entry, share: int, outputs: Outputs, *, keep_media: bool) -> Entry:
-    """A prompt, a result or a notice, with about `share` tokens of text at most."""
+    """Shorten the text of a prompt, result or notice to about `share` tokens."""
     if entry["type"] == "notice":
         return entry | {"text": await short_text(entry["text"], share, outputs)}
     if estimate(entry["content"]) <= max(share, _SMALLEST_SHARE):
@@ -77,6 +88,7 @@ async def shortened(entry: Entry, share: int, outputs: Outputs, *, keep_media: b
 
 
 async def _in_a_file(block: Block, outputs: Outputs) -> Block:
+    """Save an image or a document, and return a note that says where it is."""
     saved = len(outputs.paths)
     fate = await outputs.set_aside([block])
     if len(outputs.paths) == saved:  # It could not be saved, so this is the only copy.
@@ -85,6 +97,7 @@ async def _in_a_file(block: Block, outputs: Outputs) -> Block:
 
 
 async def short_text(text: str, share: int, outputs: Outputs) -> str:
+    """Return `text` if it fits in `share` tokens. Otherwise save it, and return an excerpt."""
     if estimate(text) <= max(share, _SMALLEST_SHARE):
         return text
     saved = len(outputs.paths)
@@ -95,14 +108,14 @@ async def short_text(text: str, share: int, outputs: Outputs) -> str:
 
 
 async def _calls_of(reply: Entry, share: int, outputs: Outputs) -> Entry:
-    """No API takes a result without its call, so a large reply is reduced to its calls."""
+    """Reduce a large reply to its calls, which must stay for their results to be accepted."""
     reply = without_thinking(reply) | {"usage": {}}
     if estimate(reply["content"]) <= share:
         return reply
     each = share // len(call_ids(reply))
     content: list[Block] = []
     for block in reply["content"]:
-        if block.get("type") == "thinking":  # Some servers refuse a call that comes without it.
+        if block.get("type") == "thinking":  # Some servers refuse a call without its thinking.
             content.append(block | {"thinking": clip(block["thinking"], _SMALLEST_SHARE)})
         elif block.get("type") == "tool_use":
             arguments = json.dumps(block["input"], ensure_ascii=False)
@@ -113,4 +126,5 @@ async def _calls_of(reply: Entry, share: int, outputs: Outputs) -> Entry:
 
 
 def clip(text: str, size: int) -> str:
+    """Shorten `text` to about `size` characters by cutting out its middle."""
     return text if len(text) <= size else f"{text[: size // 2]} [...] {text[-(size // 2) :]}"

@@ -1,4 +1,12 @@
-"""A conversation's link to its store: appending what is new, and keeping large results."""
+"""This module writes a running conversation to its store, and copies a conversation for a fork.
+
+A `Journal` lasts as long as the conversation, and buffers the entries that are not stored yet. A
+`Writer` lasts for one prompt. It lets the prompt's tasks flush the journal one at a time, and
+remembers a failure so that no further call begins.
+
+A large result is saved to a file, which is deleted when its host closes. So its text is stored too,
+under the subpath `outputs/`. Each subagent's entries go under `subagents/`.
+"""
 
 import hashlib
 import itertools
@@ -15,17 +23,24 @@ from ..._errors import SessionStoreError
 from ..._json import as_json
 from ..transcript.entries import Entry, Transcript, live_part, without_dropped_images
 from .claims import WriterClaims
-from .sessions import Project, SessionKey, follow_parents, overtaken, subagent_path
+from .project import Project, follow_parents, overtaken, subagent_path
+from .protocol import SessionKey
 
-# How long a store may take over a prompt's last entries, after an interrupt and a cancellation.
+# The seconds that a store gets for a prompt's last entries, after an interrupt and after a
+# cancellation.
 INTERRUPT_GRACE = 1.0
 CANCEL_GRACE = 0.0625
 
 
 class Journal:
-    """Without a `project` nothing is stored, and it only names the conversation.
+    """A conversation's transcript, with the part of it that has yet to be stored.
 
-    `deletions` is how often a new conversation's id had been deleted when the conversation began.
+    Args:
+        project: Where to store the conversation. With `None`, nothing is stored.
+        session_id: The conversation's id.
+        history: The stored entries of a conversation that is being resumed.
+        deletions: How many times this id had been deleted when a new conversation began. A
+            transactional store refuses the first append if that number has changed.
     """
 
     def __init__(
@@ -40,7 +55,8 @@ class Journal:
         self.directory = project.directory if project else ""
         self.has_store = project is not None
         self._project = project
-        self._entries: list[Entry] = []  # These three wait to be stored.
+        # Not stored yet: entries, each subagent's entries by its id, and large results by path.
+        self._entries: list[Entry] = []
         self._of_subagents: dict[str, list[Entry]] = {}
         self._outputs: dict[str, str] = {}
         self.transcript = Transcript(live_part(history), self._entries.append if project else None)
@@ -50,13 +66,17 @@ class Journal:
         self._has_sent_opening = False
 
     async def flush(self, *, verify: bool = False) -> None:
-        """Store what is new, for one task at a time. What fails or is cancelled goes with the next.
+        """Store everything that is buffered. Only one task at a time may call this.
 
-        With `verify`, make sure that no other process got in first, even if the store cannot say.
+        Whatever is not stored because of a failure or a cancellation stays buffered for the next
+        flush. With `verify`, also make sure that no other process has continued the conversation
+        first, even if the store does not check parents.
         """
         if not (project := self._project) or not (self._entries or self._of_subagents or verify):
             return
-        batch = as_json(self._entries)  # First, so that it names no output that comes later.
+        # Copy the entries before storing the outputs. An entry that is added meanwhile could name
+        # an output that is not stored yet.
+        batch = as_json(self._entries)
         for path, text in list(self._outputs.items()):
             await _store_output(project, self.session_id, _subpath(path), text, self._last_stored)
             del self._outputs[path]
@@ -79,13 +99,14 @@ class Journal:
             self._of_subagents.setdefault(agent_id, []).append(entry)
 
     async def _flush_subagents(self, project: Project) -> None:
-        """Side by side, so that a store can commit them together."""
+        """Append each subagent's entries concurrently, so that a store can commit them together."""
         failures: list[SessionStoreError] = []
 
         async def append(agent_id: str, entries: list[Entry]) -> None:
             key: SessionKey = {**project.key(self.session_id), "subpath": subagent_path(agent_id)}
             batch = as_json(entries)
-            batch[0]["owner"] = self._last_stored  # As for an output.
+            # Lets a store refuse the batch if the conversation has been deleted.
+            batch[0]["owner"] = self._last_stored
             try:
                 await project.call("append", key, batch)
             except SessionStoreError as error:
@@ -102,14 +123,19 @@ class Journal:
             raise failures[0]
 
     async def _append_first(self, project: Project, batch: list[Entry]) -> None:
-        """An opening has no parent, so no check of parents keeps it from undoing a deletion."""
+        """Store the first entries of a new conversation, unless it has been deleted meanwhile.
+
+        A later append fails after a deletion because its parent is gone. The opening has no parent,
+        so a late or repeated first append could bring a deleted conversation back.
+        """
         key = project.key(self.session_id)
         if project.is_transactional:
             key["deletions"] = self._deletions
         if project.is_transactional or not project.can_delete:
             await project.call("append", key, batch)
             return
-        # Other stores keep no trace of a deletion, but our claim is missing after one.
+        # A store that is not transactional does not count deletions, but a deletion removes our
+        # claim. So the first append is repeated only while the claim is still there.
         await self._claims.stake(project, after=None)
         is_repeat, self._has_sent_opening = self._has_sent_opening, True
         if not (is_repeat and await self._claims.is_erased(project)):
@@ -119,14 +145,14 @@ class Journal:
         await project.discard(self.session_id, batch[0]["uuid"])
         raise overtaken(self.session_id)
 
-    # A large result's file goes with its host, so the store has the text too.
-
     async def keep(self, path: str, text: str) -> None:
+        """Record that a large result was saved at `path`, and buffer its text for the store."""
         self.transcript.add("saved", path=path)
         if self._project:
             self._outputs[path] = text
 
     async def fetch(self, path: str) -> str | None:
+        """Return the stored text of the large result that was saved at `path`, if there is any."""
         return (
             await _load_output(self._project, self.session_id, _subpath(path))
             if self._project
@@ -135,9 +161,10 @@ class Journal:
 
 
 class SubagentJournal(Journal):
-    """A subagent's entries are stored beside its conversation's, by that conversation's `Writer`.
+    """A subagent's transcript, whose entries are buffered in the conversation's journal.
 
-    So a store that has failed, or a process that has been overtaken, stops every subagent too.
+    The conversation's `Writer` stores them. So if the store fails, or another process takes the
+    conversation over, every subagent stops too. A subagent can fetch only its own large results.
     """
 
     def __init__(self, outer: Journal, agent_id: str) -> None:
@@ -157,23 +184,26 @@ class SubagentJournal(Journal):
 
 
 class Writer:
-    """One prompt's appends. A store that has failed is left alone until the next prompt."""
+    """Flushes a journal during one prompt. After a failure, it does not call the store again."""
 
     def __init__(self, journal: Journal) -> None:
         self.failure: SessionStoreError | None = None
         self._journal = journal
         self._lock = trio.Lock()
-        self._begun = 0  # Flushes, which are numbered from 1.
-        self._last_done = {False: 0, True: 0}  # Of any kind, and with `verify`.
+        self._begun = 0  # How many flushes have begun, which is also the number of the latest.
+        # The number of the last successful flush (key `False`), and of the last that verified (key
+        # `True`).
+        self._last_done = {False: 0, True: 0}
         self._finish_timeout = math.inf
         self._finishing = trio.CancelScope()
 
     async def try_flush(self, *, verify: bool = False) -> None:
+        """Flush the journal. An error is kept in `failure` instead of being raised."""
         if not self._journal.has_store:
             return
         asked_after = self._begun
         async with self._lock:
-            # A flush that began since has stored our entries too, so tasks share their commits.
+            # If another task's flush began while we waited for the lock, it stored our entries too.
             if self.failure or self._last_done[verify] > asked_after:
                 return
             self._begun += 1
@@ -184,21 +214,24 @@ class Writer:
                 self.failure = error
 
     async def flush(self) -> None:
+        """Flush the journal. Raise `SessionStoreError` if this or an earlier flush failed."""
         await self.try_flush()
         if self.failure:
             raise self.failure
 
     def hurry(self) -> None:
-        """Limit `finish`, whether or not it has begun."""
+        """Limit `finish` to `INTERRUPT_GRACE` seconds, whether or not it has begun."""
         self._finish_timeout = INTERRUPT_GRACE
         deadline = trio.current_time() + INTERRUPT_GRACE
         self._finishing.deadline = min(self._finishing.deadline, deadline)
 
     async def finish(self) -> None:
+        """Store the prompt's last entries."""
         with trio.move_on_after(self._finish_timeout) as self._finishing:
             await self.try_flush(verify=True)
 
     async def finish_in_haste(self) -> None:
+        """Try briefly to store the prompt's last entries, although the task is cancelled."""
         with trio.move_on_after(CANCEL_GRACE, shield=True):
             await self.try_flush(verify=True)
 
@@ -206,12 +239,13 @@ class Writer:
 async def fork(
     project: Project, source: str, history: list[Entry], target: str, deletions: int
 ) -> list[Entry]:
-    """Store a copy of what a conversation can still send: its live entries and its saved results.
+    """Copy the conversation `source` to the new id `target`, and return the copy's entries.
 
-    The subagents that those entries name go too.
+    The copy has the opening, the entries from the last compaction on, the saved results, and the
+    subagents that those entries name. It appears whole or not at all.
 
-    The copy appears whole or not at all. It has new ids, since a store may take a `uuid` that it
-    knows for a repeat. A call that waits stays the source's, or one approval would run it twice.
+    The entries get new ids, since a store may skip a `uuid` that it has seen before. A `deferred`
+    entry is not copied, or one approval could run the call in both conversations.
     """
 
     def renamed(entry: Entry) -> Entry:
@@ -261,6 +295,7 @@ async def fork(
 
 
 def _derived_id(session_id: str, name: str) -> str:
+    """Return a UUID that is always the same for this name in this conversation."""
     return str(uuid.uuid5(uuid.UUID(session_id), ascii(name)))
 
 
@@ -271,7 +306,7 @@ def _subpath(path: str) -> str:
 async def _store_output(
     project: Project, session_id: str, subpath: str, text: str, owner: str | None
 ) -> None:
-    """`owner` is a stored entry of the conversation. If that is gone, a store may refuse this."""
+    """Store a large result. A store may refuse it if the entry `owner` has been deleted."""
     entry = {
         "type": "output",
         "uuid": _derived_id(session_id, subpath),

@@ -1,12 +1,15 @@
-"""Deleting from the SQLite file so that no copy stays, even when the disk is full.
+"""This module deletes a conversation from the SQLite file without leaving copies of its text.
 
-`secure_delete` is not enough. A DELETE moves the rows that remain between pages, and leaves copies
-of them in unused space, which nothing overwrites when their own turn comes. So a row is blanked
-where it is, which moves no other. When blank rows waste enough room they are removed, and VACUUM
-then writes the whole file afresh, in one transaction.
+`PRAGMA secure_delete` is not enough. A DELETE moves the remaining rows between pages, and leaves
+copies of them in unused space. Those copies are not overwritten when the rows are later deleted. So
+a row is instead blanked in place with an UPDATE, which moves no other row. Once blank rows waste
+enough space they are removed, and VACUUM then rewrites the whole file in one transaction.
 
-Each deletion leaves a tombstone: a row with only a digest of the key. By the count of these, an
-append is refused if it would begin a conversation that has been deleted since its writer began.
+Deleting needs disk space for SQLite's journal. On a full disk, the reserve file is released and the
+rows are blanked in smaller batches.
+
+Each deletion leaves a tombstone: a row that has only a digest of the key. A new conversation's
+first append says how many tombstones its writer saw, and is refused if there are more by then.
 """
 
 import contextlib
@@ -20,20 +23,21 @@ from .sqlite_file import Database, DiskFull, SqliteFile
 
 _ALL = 2**63 - 1  # SQLite's largest integer.
 _ROWS_ON_A_FULL_DISK = 1024
-# A blank row's `mtime` is about how many bytes it wastes. The rest of a long entry had pages of
-# its own, which are freed at once.
+# A blank row keeps in `mtime` about how many bytes it wastes. That is capped, because the rest of a
+# long entry was in overflow pages, which are freed at once.
 _BLANKED = (
     "project_key = '', session_id = '', subpath = 'blank', uuid = NULL, entry = '', "
     "mtime = 100 + min(length(entry), 4000)"
 )
 _BLANK = "project_key = '' AND session_id = '' AND subpath = 'blank'"
-# This row is there from when rows are first moved until VACUUM has cleared their copies.
+# A marker row that exists from the removal of blank rows until VACUUM has finished. If the process
+# dies in between, the next deletion sees the marker and rewrites the file.
 _MARK_MOVED = "INSERT OR IGNORE INTO entries VALUES (NULL, '', '', 'moved', '', 0, '')"
 _MOVED = "project_key = '' AND session_id = '' AND subpath = 'moved'"
 
 
 def select_tombstones(columns: tuple[str, str, str]) -> tuple[str, str]:
-    """A query and its one value."""
+    """Return the query for a conversation's tombstones, and the value of its parameter."""
     where = "project_key = '' AND session_id = ? AND subpath = 'deleted'"
     return f"SELECT 1 FROM entries WHERE {where}", _digest(columns)
 
@@ -43,7 +47,7 @@ def _digest(columns: tuple[str, str, str]) -> str:
 
 
 async def delete(file: SqliteFile, columns: tuple[str, str, str], cwd: str | None) -> None:
-    """With `cwd`, a conversation of another folder is left as it is."""
+    """Delete the rows under a key, unless `cwd` is given and they are another folder's."""
     await _in_steps(file, partial(_blank, file, columns, cwd))
     if await file.run(partial(_needs_rebuilding, file)):
         with contextlib.suppress(DiskFull):  # The next deletion tries again.
@@ -52,7 +56,10 @@ async def delete(file: SqliteFile, columns: tuple[str, str, str], cwd: str | Non
 
 
 async def _in_steps(file: SqliteFile, step: Callable[[int], int]) -> None:
-    """`step` changes up to so many rows, and says how many. It gets all, if its journal fits."""
+    """Call `step(limit)` until it is done, lowering the limit whenever the disk is full.
+
+    `step` changes at most `limit` rows in one transaction, and returns how many it changed.
+    """
     limit = _ALL
     while True:
         try:
@@ -66,9 +73,10 @@ async def _in_steps(file: SqliteFile, step: Callable[[int], int]) -> None:
 
 
 def _blank(file: SqliteFile, columns: tuple[str, str, str], cwd: str | None, limit: int) -> int:
-    """The conversation's own entries go last, and oldest first.
+    """Blank at most `limit` rows, and return how many. The last batch adds the tombstone.
 
-    So if only some go, it is still listed for deletion, and cannot be resumed at an earlier state.
+    Subpaths go first, and then the conversation's own entries, oldest first. So a conversation that
+    is only partly deleted is still listed, and cannot be resumed at an earlier state.
     """
     with file.writing() as database:
         if cwd and _owner(database, columns) not in (None, cwd):
@@ -86,7 +94,7 @@ def _blank(file: SqliteFile, columns: tuple[str, str, str], cwd: str | None, lim
 
 
 def _owner(database: Database, columns: tuple[str, str, str]) -> str | None:
-    """The folder that the first entry names. A damaged entry names none."""
+    """Return the `cwd` of the first entry, or `None` if that entry is missing or damaged."""
     [first] = database.execute(
         "SELECT entry FROM entries WHERE project_key = ? AND session_id = ? AND subpath = '' "
         "ORDER BY id LIMIT 1",
@@ -104,7 +112,8 @@ def _needs_rebuilding(file: SqliteFile) -> bool:
     return bool(
         wasted > min(file.path.stat().st_size / 4, shutil.disk_usage(file.path).free / 16)
         or file.select(f"SELECT 1 FROM entries WHERE {_MOVED}")
-        or file.select("PRAGMA auto_vacuum") == [(0,)]  # Made by 0.1.0, which left copies.
+        # Version 0.1.0 created this file, and its deletions left copies.
+        or file.select("PRAGMA auto_vacuum") == [(0,)]
     )
 
 

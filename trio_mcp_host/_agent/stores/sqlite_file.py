@@ -1,8 +1,8 @@
-"""One SQLite file: its settings, its format, the thread that uses it, and its reserve of space.
+"""This module manages the SQLite file: its schema, its settings, its thread and its spare space.
 
-The file has a rollback journal. A write-ahead log would keep deleted text until its next
-checkpoint, and needs room on the disk even to be read. With a rollback journal readers hold up
-writers, so every transaction is short, and this process runs one at a time, in order of arrival.
+The file uses a rollback journal. A write-ahead log would keep deleted text until its next
+checkpoint, and needs free disk space even for reading. With a rollback journal, readers hold up
+writers. So every transaction is short, and this process runs one at a time, in order of arrival.
 """
 
 import contextlib
@@ -27,11 +27,12 @@ Database: TypeAlias = "sqlite3.Connection"
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = 0x544D4853
-# SQLite waits for a lock in a thread, which cannot be cancelled. So it waits in short turns.
+# SQLite's own wait for a lock cannot be cancelled. So it waits only `_LOCK_TURN` seconds at a time,
+# and `SqliteFile.run` tries again for up to `_LOCK_TIMEOUT` seconds.
 _LOCK_TURN = 0.125
 _LOCK_TIMEOUT = 30.0
 _MIN_RESERVE = 256 * 1024  # Bytes.
-# See https://sqlite.org/pragma.html. None of these outlasts its connection.
+# See https://sqlite.org/pragma.html. These settings last only as long as a connection.
 _WRITE_SETTINGS = (
     # A transaction commits when its journal is unlinked, and only EXTRA syncs the folder then.
     "PRAGMA synchronous = EXTRA",
@@ -59,11 +60,11 @@ _in_use = trio.lowlevel.RunVar["weakref.WeakValueDictionary[Path, SqliteFile]"](
 
 
 class DiskFull(SessionStoreError):
-    pass
+    """A write failed, probably for lack of disk space."""
 
 
 def file_at(path: Path) -> "SqliteFile":
-    """Every store on one path gets the same object, and so waits in the same queue."""
+    """Return the `SqliteFile` for a path. All stores on that path share it, and so its queue."""
     require_trio()
     try:
         files = _in_use.get()
@@ -75,16 +76,21 @@ def file_at(path: Path) -> "SqliteFile":
 
 
 class SqliteFile:
-    """Only `run` is for the event loop. The other methods block, and are for the work it runs."""
+    """One database file, which is used from one thread at a time.
+
+    Only `run` may be called on the event loop. The other methods block, so call them from the
+    function that is passed to `run`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.waiting_appends: dict[Any, None] = {}  # An ordered set.
+        # An ordered set of the appends that are waiting for the thread.
+        self.waiting_appends: dict[Any, None] = {}
         self._reserve = path.with_name(f"{path.name}-reserve")
         self._thread = trio.CapacityLimiter(1)
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Run `work` in this file's thread, and again for as long as the file is locked."""
+        """Run `work` in the file's thread, retrying while another process has the file locked."""
         await preload("sqlite3")
         import sqlite3
 
@@ -109,7 +115,7 @@ class SqliteFile:
 
     @contextlib.contextmanager
     def rows(self, query: str, *values: object) -> Iterator[Iterator[Any]]:
-        """A query's rows, each read only when it is asked for."""
+        """Run a query, and give an iterator that reads its rows lazily. A missing file has none."""
         if not self.path.exists():
             yield iter(())
             return
@@ -128,7 +134,8 @@ class SqliteFile:
         with self._connect(*_WRITE_SETTINGS) as database:
             if not self.path.stat().st_size:
                 database.execute(_SHRINK_ON_DELETE)
-            # Under IMMEDIATE, each statement of a large write would wait a turn for readers.
+            # EXCLUSIVE waits for readers once. With IMMEDIATE, each statement of a large write
+            # would wait for them again.
             database.execute("BEGIN EXCLUSIVE")
             for statement in () if self._has_schema(database) else _SCHEMA:
                 database.execute(statement)
@@ -141,9 +148,10 @@ class SqliteFile:
             database.execute("VACUUM")
 
     def keep_reserve(self, entry_size: int) -> None:
-        """Set aside room for the journal that deleting an entry of this size takes, if there is.
+        """Grow the reserve file so that an entry of this size can be deleted on a full disk.
 
-        That journal holds the entry's pages, and those that move into their place.
+        The journal of that deletion holds the entry's pages, and the pages that move into their
+        place. Nothing is reserved if the disk is too full already.
         """
         with contextlib.suppress(OSError), self._reserve.open("ab") as reserve:
             missing = _MIN_RESERVE + 2 * entry_size - reserve.tell()
@@ -164,6 +172,7 @@ class SqliteFile:
             yield database
 
     def _has_schema(self, database: Database) -> bool:
+        """Whether the file has our tables. Raise if it is another program's, or a later format."""
         [owner], [version] = (
             database.execute(f"PRAGMA {name}").fetchone()
             for name in ("application_id", "user_version")

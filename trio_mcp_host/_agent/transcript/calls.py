@@ -1,4 +1,8 @@
-"""The calls in a model's reply, made valid whatever the model did."""
+"""This module reads the tool calls in a model's reply.
+
+A model may repeat a call's id, leave it out, or give arguments that are cut off or are not a JSON
+object. Such a reply is repaired before it is stored, so that an API will accept it as history.
+"""
 
 import json
 import uuid
@@ -12,9 +16,11 @@ from ..._tools.content import Block
 from ...models import ModelReply
 from .endings import Ending, ending_of
 
+# Arguments that are nested deeper than this count as malformed.
 MAX_DEPTH = 64
 
-# For a model whose `tools` cannot grow. A call to it is unwrapped as soon as it is read.
+# The tool through which a model calls later tools, if its list of tools cannot grow. `calls_in`
+# turns such a call into a call to the tool that it names.
 CALL_TOOL = define(
     "CallTool",
     "Call a tool whose definition was given in a message, and is not among your own tools.",
@@ -23,20 +29,24 @@ CALL_TOOL = define(
     arguments=("object", "Its arguments, as its input_schema describes them"),
 )
 
+# The types of block that are discarded when the API switches to another model in mid-reply.
 _DECLINED = ("thinking", "redacted_thinking", "connector_text", "tool_use")
 
 
 @attrs.frozen
 class ToolUse:
+    """One tool call that a model has asked for."""
+
     id: str
     name: str
     input: dict[str, Any] | None  # `None` if it was cut off or malformed.
 
 
 def read_reply(reply: ModelReply, used_ids: Container[str]) -> tuple[list[Block], list[str]]:
-    """The reply's blocks, and the ids of the calls whose arguments were cut off or malformed.
+    """Return the reply's blocks, and the ids of the calls whose arguments cannot be used.
 
-    Only what no API would take back is changed.
+    A call gets a new id if it has none or repeats one, and empty arguments if its own were cut off
+    or malformed. Anything that the APIs accept is left unchanged.
     """
     blocks: list[Block] = []
     is_malformed: dict[str, bool] = {}
@@ -68,13 +78,13 @@ def calls_in(entry: Mapping[str, Any]) -> list[ToolUse]:
 
 
 def _after_fallback(blocks: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Where the API handed a turn to another model, the first one's thoughts and calls are void."""
+    """If the API switched models in mid-reply, drop the first model's thinking and calls."""
     handoff = max((n for n, b in enumerate(blocks) if b.get("type") == "fallback"), default=0)
     return [b for n, b in enumerate(blocks) if n >= handoff or b.get("type") not in _DECLINED]
 
 
 def _unwrap(call: ToolUse) -> ToolUse:
-    """A call through `CallTool` is a call to the tool that it names, for rules and hooks too."""
+    """Turn a `CallTool` call into a call to the tool it names, which rules and hooks then see."""
     if call.name != CALL_TOOL["name"] or call.input is None:
         return call
     arguments = call.input.get("arguments") or {}

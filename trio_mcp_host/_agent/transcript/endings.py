@@ -1,7 +1,8 @@
-"""Whether a model's output is complete, and what its text is. Answers and summaries both ask here.
+"""This module decides whether a model's reply is complete, and extracts its text.
 
-The stream readers only translate each API's reason for stopping. They pass on one that they do not
-know, and a reason that is not listed here never counts as finished.
+Answers and compaction summaries are both judged here. The model clients only translate each API's
+stop reasons, and pass on any that they do not know. A stop reason that is not listed here never
+counts as finished.
 """
 
 import enum
@@ -13,16 +14,19 @@ from ...models._history import OPENAI
 
 
 class Ending(enum.Enum):
-    FINISHED = enum.auto()  # With an answer, or with calls.
-    PAUSED = enum.auto()  # The API goes on when it is sent the reply as it is.
-    CUT_OFF = enum.auto()  # Sound as far as it goes.
+    """How a reply ended."""
+
+    FINISHED = enum.auto()  # The reply is a complete answer, or makes calls.
+    PAUSED = enum.auto()  # The API continues the reply if it is sent back unchanged.
+    CUT_OFF = enum.auto()  # The reply reached `max_tokens`. The text so far is usable.
     WINDOW_FULL = enum.auto()
     REFUSED = enum.auto()
-    UNUSABLE = enum.auto()  # Its text is no answer, and its calls do not run.
+    UNUSABLE = enum.auto()  # The text is not used as an answer, and the calls do not run.
 
 
 _ENDINGS = {
-    None: Ending.FINISHED,  # Only from an application's own model. Our clients try again.
+    # Only an application's own model gives no stop reason. The built-in clients retry instead.
+    None: Ending.FINISHED,
     "end_turn": Ending.FINISHED,
     "stop_sequence": Ending.FINISHED,
     "tool_use": Ending.FINISHED,
@@ -42,16 +46,18 @@ START_AGAIN = "Your last reply was not finished, and has been discarded. Give it
 
 
 def ending_of(stop_reason: str | None, content: Sequence[Mapping[str, Any]]) -> Ending:
+    """Classify a reply by its stop reason and its content."""
     ending = _ENDINGS.get(stop_reason, Ending.UNUSABLE)
     if ending is Ending.FINISHED and not any(b.get("type") == "tool_use" for b in content):
         only_commentary = any(map(_is_commentary, content)) and not answer_text(content)
-        if stop_reason == "tool_use" or only_commentary:  # The server has lost a call.
+        # The reply announces a call and contains none.
+        if stop_reason == "tool_use" or only_commentary:
             return Ending.UNUSABLE
     return ending
 
 
 def answer_text(content: Sequence[Mapping[str, Any]]) -> str:
-    """A reply's text, without what the model has marked as commentary on its work."""
+    """Return a reply's text, without the parts that the Responses API marks as commentary."""
     passages: list[str] = []
     for is_text, group in itertools.groupby(content, lambda block: block.get("type") == "text"):
         blocks = [block for block in group if is_text and not _is_commentary(block)]

@@ -1,8 +1,69 @@
-"""A conversation is a list of entries that only grows, and nothing else.
+"""This module defines the transcript: the append-only list of entries that is a conversation.
 
-Today's models bind their thinking to all that came before it, and every prompt cache does the same.
-So an entry holds what was sent or received, and is never changed. What happens later is a later
-entry. `render.py` makes a request of them, and docs/conversations.md describes each type.
+Current models sign their thinking over everything that came before it, and prompt caches match on a
+prefix too. So an entry records what was sent or received, and is never changed. To leave something
+out of later requests, the agent appends another entry that says so. `render.py` builds a request
+from the entries, and a session store receives them as they are.
+
+The stored format
+
+An entry is a JSON object. Every entry has a `type`, the format's `version`, a `uuid`, an ISO 8601
+`timestamp`, and as its `parent` the `uuid` of the previous entry (null in the first). An optional
+field without a value is left out. A tool is recorded as its `definition`, its `server`, and its own
+name on that server (`tool`). The types are:
+
+    opening: The start of a conversation. It has the folder (`cwd`), the `system_prompt`, the `note`
+        that describes the servers to the model, a digest of what that note says about each of the
+        `servers`, whether tool `search` is on, and the first `tools`. It may have `skills`, a
+        digest of each listed skill by name. If the model's tool list cannot grow, `call_tool` is
+        the definition of `CallTool`.
+    prompt: A user's message, as `content`, and the `context` that hooks added. `joined` is true if
+        the message steered a prompt that was already running.
+    reply: A model's reply: its `content` with all the provider's fields, `model`, `id`,
+        `stop_reason`, `stop_details` and `usage`. `malformed` lists the ids of the calls whose
+        arguments could not be read.
+    begun: The `tool_use_id` of a permitted call, stored before the call runs. A call that is made
+        by another call also has the tool's `name`, and the outer call's id as `within`. A program's
+        call has the first 200 characters of its arguments as `excerpt`, unless a hook could redact
+        the program's result.
+    deferred: A call that waits for approval: its `tool_use_id`; the `id`, `name` and `input` that
+        the application is shown; and the `digest` that its tool had when the call was first
+        deferred. The next `begun` or `result` entry ends the wait.
+    result: One call's `tool_use_id`, `content` and `is_error`. A search's result has the names that
+        were `found`, and the `tools` that are new to the model. The result of `StructuredOutput`
+        has the `answer`, or the `fault` that was found in it.
+    called: The `tools` that the model called without having searched for them.
+    saved: The `path` of a large result that was saved to a file.
+    subagent: The `agent_id` and `agent_type` of a subagent that has started, the `tool_use_id` of
+        the call that started it, and the `parent_agent_id` if a subagent made that call.
+    notice: A `text` from the host to the model. News of servers has updated digests in `servers`,
+        the `tools` that arrived, the tools that `changed`, and the names of those that are `gone`
+        or `back`. A notice that asks for another reply is a `Stop` hook's `objection`, has the
+        `fault` in a structured answer, or says that the reply was `unfinished`. A list of skills
+        has `skills`, as in an opening. A notice that holds the text of a loaded skill names it as
+        `skill`.
+    error: The `kind` and `message` of a failed request. The model is not sent this entry.
+    revision: A change to what later requests contain, with its `reason`: `images`, `prompt`,
+        `notice`, `results`, `thinking`, `system_prompt` or `form`. `replace` maps the `uuid` of an
+        earlier entry to its new content. A prompt or notice whose new content is empty is not sent.
+        All thinking from the first replaced entry on is left out, or all thinking so far if nothing
+        is replaced. A revision may also set a new `system_prompt` or `call_tool`.
+    compaction: A fresh start. It has the fields of an opening, and the entries that were `kept`,
+        among which is the summary as a notice. It also has the `trigger`, the size before
+        (`pre_tokens`), the first prompt as `task` and `task_uuid`, the names of the tools that stay
+        loaded (`found`), the `paths` of the latest saved results, how many `turns` the last prompt
+        has had, and the ids of the calls that have ever `waited` for approval.
+    spent: Nothing but the field `spent`. It is added when a prompt ends with a cost that no other
+        entry has recorded.
+    drop_block: The `model` that is asked from now on to drop thinking whose signature does not
+        match. Without `model`, no model is asked.
+
+Any entry has these two fields if their values have changed, and a compaction repeats them:
+
+    spent: The conversation's `model_usage` so far. The estimated cost of replies that had no token
+        counts is kept apart, as a model's `uncountedUSD`.
+    handshakes: For each server that the model has called, a random id of that connection. A resumed
+        conversation compares it to learn whether the server has lost its state.
 """
 
 import datetime
@@ -16,12 +77,13 @@ from .endings import Ending, answer_text, ending_of
 from .turns import Turns
 
 Entry: TypeAlias = dict[str, Any]
-# A tool as the model was given it: its `definition`, and unless it is built in, its `server` and
-# its own name there (`tool`).
+# A tool as it was offered to the model: its `definition` and, unless it is built in, its `server`
+# and its own name on that server (`tool`).
 Offer: TypeAlias = Mapping[str, Any]
 
 FORMAT = 2  # Format 1 lacked `begun` and a few fields. Its entries are read as they are.
 
+# The fields that each type of entry must have, which `check_entry` verifies.
 _OPENING = {"cwd": str, "search": bool, "note": str, "servers": dict, "tools": list}
 _REQUIRED: dict[str, dict[str, type]] = {
     "opening": _OPENING,
@@ -43,24 +105,34 @@ _REQUIRED: dict[str, dict[str, type]] = {
 
 
 class Transcript:
-    """The entries that can still be sent, and indexes of what they say.
+    """The part of a conversation that can still be sent, and the state that follows from it.
 
-    The first is the opening or the last compaction, which is followed by the entries that it kept.
+    Attributes:
+        entries: Starts with the opening, or with the last compaction and the entries it kept.
+        last_uuid: The `uuid` of the newest entry, which is the next entry's parent.
+        turns: The progress of the last prompt.
+        spent, handshakes: The values that the entries last recorded in these fields.
+        read_spent, read_handshakes: Return the current values. The conversation sets these
+            functions, and `add` records a value whenever it has changed.
+        waited: The ids of all calls that have ever waited for approval. They survive a compaction,
+            so a model that reuses an id cannot get a new call approved by an old answer.
+        tools: Each tool that the model has been offered, by the name that the model sees.
+        gone: The names in `tools` that the model has been told it can no longer call.
+        servers: For each server, a digest of what the model has been told about it.
+        call_ids: The ids that a new call must not use.
+        fixed_tools: Whether later tools are called through `CallTool`.
+        drop_block: The name of the model that is asked to drop thinking that fails its check.
     """
 
     def __init__(
         self, history: Iterable[Entry] = (), on_entry: Callable[[Entry], None] | None = None
     ) -> None:
         self.last_uuid: str | None = None
-        self.turns = Turns()  # Of the last prompt.
-        # What each model has cost: as the entries last recorded it, and a way to ask for it now.
+        self.turns = Turns()
         self.spent: Mapping[str, Any] = {}
         self.read_spent: Callable[[], Mapping[str, Any]] = lambda: self.spent
-        # Likewise, the handshake under which the model has called each server.
         self.handshakes: Mapping[str, str] = {}
         self.read_handshakes: Callable[[], Mapping[str, str]] = lambda: self.handshakes
-        # The ids for which an approval may exist. They outlast compactions, so that a model which
-        # repeats its ids cannot get another call approved by one.
         self.waited: set[str] = set()
         self._on_entry = on_entry
         self._clear()
@@ -70,15 +142,15 @@ class Transcript:
     def _clear(self) -> None:
         self.entries: list[Entry] = []
         self.system_prompt: str | None = None
-        self.tools: dict[str, Offer] = {}  # By issued name, as last described.
-        self.gone: set[str] = set()  # Those of them that the model knows it cannot call.
-        self.servers: dict[str, Any] = {}  # A digest of what the model knows of each.
-        self.call_ids = set(self.waited)  # Those that no new call may have.
+        self.tools: dict[str, Offer] = {}
+        self.gone: set[str] = set()
+        self.servers: dict[str, Any] = {}
+        self.call_ids = set(self.waited)
         self.fixed_tools = False
-        self.drop_block: str | None = None  # The model that is asked to drop unbound thinking.
+        self.drop_block: str | None = None
 
     def add(self, type: str, **fields: Any) -> Entry:
-        """Append an entry. `fields` are JSON that nobody will change."""
+        """Append a new entry and return it. `fields` must be JSON, and must not change later."""
         # A compaction repeats the cost, since a resume reads nothing before it.
         if (spent := self.read_spent()) != self.spent or type == "compaction":
             fields["spent"] = spent
@@ -99,6 +171,7 @@ class Transcript:
             self.add("spent")
 
     def reserve_ids(self, waited: Collection[str]) -> None:
+        """Keep new calls from using the ids of these calls, which have waited for approval."""
         self.waited.update(waited)
         self.call_ids.update(waited)
 
@@ -118,6 +191,7 @@ class Transcript:
             self._take(each)
 
     def _take(self, entry: Entry) -> None:
+        """Put an entry in `entries`, and update what is known of tools, servers and calls."""
         self.entries.append(entry)
         self.system_prompt = entry.get("system_prompt", self.system_prompt)
         for offer in (*entry.get("tools", ()), *entry.get("changed", ())):
@@ -135,11 +209,13 @@ class Transcript:
             self.drop_block = entry.get("model")
         if entry["type"] == "reply":
             self.call_ids.update(call_ids(entry))
-        if entry.get("reason") == "images":  # No request will have them again. A store keeps them.
+        # No request will contain the dropped images again, so free their memory. A store keeps
+        # them.
+        if entry.get("reason") == "images":
             self.entries[:] = without_dropped_images(self.entries)
 
     def since_reply(self) -> list[Entry]:
-        """The entries that no model has replied to yet, even in part."""
+        """Return the entries after the last reply. A refusal does not count as a reply."""
         for index in range(len(self.entries), 0, -1):
             entry = self.entries[index - 1]
             if entry["type"] == "reply" and entry.get("stop_reason") != "refusal":
@@ -147,11 +223,11 @@ class Transcript:
         return self.entries
 
     def since_answer(self) -> list[Entry]:
-        """The entries that a model has yet to act on, even if it has begun a reply to them."""
+        """Return the entries that the model has not acted on yet. See `last_answer`."""
         return self.entries[last_answer(self.entries) + 1 :]
 
     def withdraw_reminders(self) -> None:
-        """Leave out the notices that ask for the answer to a prompt which has since ended."""
+        """Stop sending unanswered reminders, because the prompt that they were for has ended."""
         recent = self.since_reply()
         withdrawn = {uuid for entry in recent for uuid in entry.get("replace", ())}
         if stale := [e["uuid"] for e in recent if is_reminder(e) and e["uuid"] not in withdrawn]:
@@ -159,10 +235,11 @@ class Transcript:
 
     @property
     def waiting(self) -> Entry | None:
+        """The `deferred` entry of the call that is waiting for approval, if there is one."""
         return waiting_call(self.entries)
 
     def decline_waiting(self) -> None:
-        """A new prompt has come in place of an answer."""
+        """Fail the waiting call and those after it, because a new prompt came instead."""
         if waiting := self.waiting:
             text = "The call did not run: the user sent a new message and did not approve it."
             id, content = waiting["tool_use_id"], [text_block(text)]
@@ -170,9 +247,10 @@ class Transcript:
             self.close_open_calls("An earlier call was declined")
 
     def close_open_calls(self, cause: str) -> None:
-        """Give a result to each call that has none, since no request may leave one out.
+        """Add an error result for each call without a result, since APIs refuse such calls.
 
-        While a call waits for an answer they all stay open, and no request is made.
+        The result gives `cause`, and says whether the call may have run. Nothing is added while a
+        call waits for approval, because no request is made then.
         """
         if (turn := self.turns.last) and not self.waiting:
             for call in turn.open_calls:
@@ -182,10 +260,10 @@ class Transcript:
 
 
 def last_answer(entries: Sequence[Entry]) -> int:
-    """The index of the last reply that has a finished answer or a sound call, or else 0.
+    """Return the index of the last reply with a finished answer or a valid call, or else 0.
 
-    The model has acted on all that came before it. After any other reply it must try again, and
-    so it still needs what it was replying to.
+    The model has acted on everything before that reply. After any other kind of reply the model
+    must try again, so it still needs the entries that it was replying to.
     """
     return next((n for n in reversed(range(len(entries))) if _is_answer(entries[n])), 0)
 
@@ -200,21 +278,23 @@ def _is_answer(entry: Entry) -> bool:
 
 
 def is_reminder(entry: Entry) -> bool:
-    """Whether it is a notice that asks the model to finish its answer, or to put it in a format."""
+    """Whether the entry is a notice that asks the model to finish or to reformat its answer."""
     return entry["type"] == "notice" and ("unfinished" in entry or "fault" in entry)
 
 
 class ImageFilter:
-    """Takes entries from the newest back, and leaves out the images that a revision has dropped.
+    """Removes from entries the images that a later revision has dropped.
 
-    A store can use it while it reads, and so never hold those images all at once.
+    Give it the entries from the newest to the oldest. A store can use it while reading, and so
+    never holds all of the dropped images in memory at once.
     """
 
     def __init__(self) -> None:
-        self._contents: dict[str, Any] = {}  # The newest of each entry that has lost an image.
+        # The newest content of each entry that has lost an image, by the entry's `uuid`.
+        self._contents: dict[str, Any] = {}
 
     def apply(self, entry: Any) -> Any:
-        """`entry` need not have been checked. What is damaged is passed on as it is."""
+        """Return `entry` without its dropped images. A damaged entry is returned unchanged."""
         contents = self._contents
         match entry:
             case {"type": "revision", "replace": dict(replace)}:
@@ -234,6 +314,7 @@ def without_dropped_images(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def new_entry(type: str, parent: str | None, **fields: Any) -> Entry:
+    """Build an entry, leaving out the fields whose value is `None`."""
     return {
         "type": type,
         "version": FORMAT,
@@ -245,13 +326,13 @@ def new_entry(type: str, parent: str | None, **fields: Any) -> Entry:
 
 
 def live_part(history: Sequence[Entry]) -> Sequence[Entry]:
-    """The entries that a request can still be made from: the last compaction and what follows."""
+    """Return the entries from the last compaction on. Requests never need the earlier ones."""
     backwards = reversed(range(len(history)))
     return history[next((n for n in backwards if history[n]["type"] == "compaction"), 0) :]
 
 
 def waiting_call(history: Sequence[Entry]) -> Entry | None:
-    """The `deferred` entry of the call that waits for an answer, if any does."""
+    """Return the `deferred` entry of the call that is waiting for approval, if there is one."""
     for entry in reversed(history):
         if entry["type"] in ("deferred", "begun", "result", "reply"):
             return entry if entry["type"] == "deferred" else None
@@ -277,6 +358,7 @@ def check_entry(entry: Any) -> None:
 
 
 def name_of(offer: Offer) -> str:
+    """Return the name by which the model calls a tool."""
     return str(offer["definition"]["name"])
 
 

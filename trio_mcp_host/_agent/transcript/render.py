@@ -1,10 +1,11 @@
-"""From a transcript to a request. A longer one renders to the shorter one's request and more.
+"""This module builds a model request from a transcript.
 
-Only a `revision` entry changes what came before it, and it takes with it the thinking that was
-bound to what it changed.
+When entries are appended, the new request starts with the whole of the previous request. That keeps
+the prompt cache and the model's signed thinking valid. The exception is a `revision` entry: it
+changes earlier content, so the thinking that was signed over that content is left out too.
 
-Conversations are stored, so the wording here is part of their format: changing it would spoil the
-thinking in each one that is resumed.
+The text that this module adds to a request is part of the stored format. Rewording it would
+invalidate the thinking in every conversation that is resumed afterwards.
 """
 
 import json
@@ -17,11 +18,13 @@ from ...models._attachments import NO_ROOM, note, without_room
 from .entries import Entry, Offer, call_ids, last_answer, name_of
 
 _THINKING = ("thinking", "redacted_thinking")
-# Reasoning in plain text is bound to nothing, and some servers refuse a call that comes without it.
+# Thinking with these signatures is plain text that is not tied to earlier content. It is always
+# kept, since some servers refuse a tool call that comes back without it.
 _UNBOUND = ("openai:reasoning", "openai:reasoning_content", "openai:content")
 
 
 def render(entries: Sequence[Entry]) -> ModelRequest:
+    """Build the request for `entries`, the first of which is an opening or a compaction."""
     settings = dict(entries[0])
     for entry in entries:
         if entry["type"] == "revision":
@@ -41,10 +44,11 @@ def render(entries: Sequence[Entry]) -> ModelRequest:
 
 
 def revised(entries: Sequence[Entry]) -> list[Entry]:
-    """The entries, each with the `content` that is sent of it now."""
+    """Return the entries with the revisions applied, each with the `content` that is now sent."""
     places = {entry["uuid"]: index for index, entry in enumerate(entries)}
     current = [_as_sent(e) if e["type"] == "reply" else _with_context(e) for e in entries]
-    first_changed = {}  # The index of the first entry that a revision changes, by its own index.
+    # Maps the index of each revision to the index of the first entry that it changes.
+    first_changed = {}
     for place, entry in enumerate(entries):
         if entry["type"] == "revision":
             replaced = {places[uuid]: new for uuid, new in entry.get("replace", {}).items()}
@@ -61,12 +65,12 @@ def revised(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def is_withdrawn(entry: Entry) -> bool:
-    """Whether nothing is sent of a revised prompt or notice."""
+    """Whether a revision has emptied this prompt or notice, so that it is no longer sent."""
     return entry.get("content") == []
 
 
 def _with_context(entry: Entry) -> Entry:
-    """What hooks added to a prompt shares its fate."""
+    """Move the hooks' context into the prompt's content, so that a revision drops both."""
     if "context" not in entry:
         return entry
     rest = {key: value for key, value in entry.items() if key != "context"}
@@ -74,6 +78,7 @@ def _with_context(entry: Entry) -> Entry:
 
 
 def without_thinking(reply: Entry) -> Entry:
+    """Return the reply without the thinking that is signed over earlier content."""
     kept = [block for block in reply["content"] if not _is_bound(block)]
     return _as_sent(reply | {"content": kept})
 
@@ -83,13 +88,13 @@ def _is_bound(block: Block) -> bool:
 
 
 def _as_sent(reply: Entry) -> Entry:
-    """No API takes a refused turn, one that ends in a thought, or an empty text."""
+    """Remove what the APIs reject in a reply: a refusal, thinking at the end, and blank text."""
     kept: list[Block] = []
     for block in reversed(reply["content"] if reply.get("stop_reason") != "refusal" else ()):
         if block.get("type") in _THINKING:
             wanted = bool(kept)
         elif block.get("type") == "text":
-            # White space before a thought is part of what that thought is bound to.
+            # White space before a thinking block is covered by its signature, so it stays.
             text = str(block.get("text") or "")
             wanted = bool(text.strip() or (text and kept and kept[-1].get("type") in _THINKING))
         else:
@@ -100,6 +105,12 @@ def _as_sent(reply: Entry) -> Entry:
 
 
 class _RequestBuilder:
+    """Collects the fields of a `ModelRequest`, one entry at a time.
+
+    If `call_tool` is given, the list of tools never grows. A tool that comes later is then
+    described in the text of a message, and the model calls it through `CallTool`.
+    """
+
     def __init__(self, opening: Iterable[Offer], call_tool: Mapping[str, Any] | None) -> None:
         self.messages: list[dict[str, Any]] = []
         self.tools = {name_of(offer): offer["definition"] for offer in opening}
@@ -109,8 +120,11 @@ class _RequestBuilder:
         self._call_tool = call_tool
         if call_tool:
             self.tools[call_tool["name"]] = call_tool
+        # The definitions of the tools that came later, by name.
         self._later: dict[str, Mapping[str, Any]] = {}
+        # The tools whose definitions the model has been shown.
         self._shown = set(self.tools)
+        # The position of each call in the last reply, by the call's id.
         self._calls: dict[str, int] = {}
 
     def add(self, entry: Entry) -> None:
@@ -134,6 +148,7 @@ class _RequestBuilder:
                     self.additions.setdefault(len(self.messages) - 1, []).extend(arrived)
 
     def _extend(self, role: str, blocks: Sequence[Block]) -> None:
+        """Add blocks to the last message if it has this role, or else as a new message."""
         if self.messages and self.messages[-1]["role"] == role:
             self.messages[-1]["content"] += blocks
         elif blocks:
@@ -152,7 +167,7 @@ class _RequestBuilder:
         )
 
     def _describe(self, names: Iterable[str]) -> list[Block]:
-        """Where `tools` cannot grow, a later tool's definition is text."""
+        """Return the definitions of new tools as text, if they are called through `CallTool`."""
         new = [name for name in names if name not in self._shown]
         if not (self._call_tool and new):
             return []
@@ -166,9 +181,10 @@ def definition_text(definition: Mapping[str, Any]) -> str:
 
 
 def without_oldest_images(entries: Sequence[Entry]) -> dict[str, list[Block]]:
-    """What a revision must replace to keep a request within the limits on images and PDFs.
+    """Return a revision's `replace` that brings the images and PDFs within a request's limits.
 
-    A prompt keeps its PDFs, and its images until it has had an answer.
+    The oldest are replaced by notes. A prompt always keeps its PDFs, and keeps its images until the
+    model has answered it. The result is empty if everything fits.
     """
     if not any(_attachments(entries)):
         return {}
@@ -189,7 +205,7 @@ def without_oldest_images(entries: Sequence[Entry]) -> dict[str, list[Block]]:
 
 
 def _attachments(entries: Iterable[Entry]) -> Iterator[tuple[int, int, Block]]:
-    """Each image and document, after the index of its entry and its index there."""
+    """Yield (entry's index, block's index, block) for each image and document."""
     for at, entry in enumerate(entries):
         if entry["type"] in ("prompt", "result"):
             for index, block in enumerate(entry["content"]):

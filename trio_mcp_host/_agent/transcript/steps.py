@@ -1,6 +1,8 @@
-"""What a prompt does next. It follows from the transcript, so the loop keeps no state of its own.
+"""This module decides what the agent loop does next.
 
-Each step appends entries, and `next_step` is then asked again.
+The decision depends on the transcript and not on any state in the loop, so a conversation that is
+resumed in another process continues the same way. Each step appends entries, and the loop then
+calls `next_step` again.
 """
 
 from typing import TypeAlias
@@ -12,6 +14,7 @@ from .endings import GO_ON, START_AGAIN, Ending
 from .entries import Transcript
 from .turns import Turn
 
+# Limits on the counts in `Turns`: `fruitless`, `faults` and `unfinished`.
 MAX_FRUITLESS_TURNS = 5
 MAX_FAULTY_ANSWERS = 5
 MAX_REQUESTS_TO_FINISH = 3
@@ -21,40 +24,44 @@ TOO_LONG = "model_context_window_exceeded"
 
 @attrs.frozen
 class AskModel:
-    pass
+    """Send the next request to the model."""
 
 
 @attrs.frozen
 class AskToFinish:
-    """The reply was not finished, so a notice tells the model what to do."""
+    """Add a notice with this text, which asks the model to finish an incomplete reply."""
 
     text: str
 
 
 @attrs.frozen
 class RunCalls:
+    """Run these calls, which have no result yet."""
+
     calls: list[ToolUse]
 
 
 @attrs.frozen
 class Compact:
-    """The model ran out of room in the middle of its reply."""
+    """Compact the conversation, because the model's window filled up in the middle of a reply."""
 
 
 @attrs.frozen
 class CheckAnswer:
-    """The model has finished. `output_format` or a `Stop` hook may yet send it back."""
+    """Check the finished answer. `output_format` or a `Stop` hook may still reject it."""
 
     turn: Turn
 
 
 @attrs.frozen
 class Finish:
+    """End the prompt. The fields go into its `ResultMessage`."""
+
     reason: str  # The result's `terminal_reason`.
     error: str | None = None
     text: str = attrs.field(default="", kw_only=True)
-    status: int | None = attrs.field(default=None, kw_only=True)  # Of the model's API.
-    kind: str | None = attrs.field(default=None, kw_only=True)  # Of the model's error.
+    status: int | None = attrs.field(default=None, kw_only=True)  # The model API's HTTP status.
+    kind: str | None = attrs.field(default=None, kw_only=True)  # The `ModelError.kind`.
 
 
 DEFERRED = Finish("tool_deferred")
@@ -65,7 +72,7 @@ Step: TypeAlias = AskModel | AskToFinish | RunCalls | Compact | CheckAnswer | Fi
 def next_step(
     transcript: Transcript, *, max_turns: int | None = None, stop_reason: str | None = None
 ) -> Step:
-    """`stop_reason` is that of a hook which has ended the prompt."""
+    """Return the next step. `stop_reason` is given if a hook has asked to end the prompt."""
     turns = transcript.turns
     if transcript.waiting:
         return DEFERRED
@@ -92,6 +99,7 @@ def next_step(
 
 
 def _failure_in(turn: Turn) -> Finish | None:
+    """Return the step that ends the prompt, if the reply leaves no way to continue."""
     if turn.ending is Ending.REFUSED:
         details = turn.reply.get("stop_details", {})
         why = ": ".join(str(details[k]) for k in ("category", "explanation") if details.get(k))
@@ -104,6 +112,7 @@ def _failure_in(turn: Turn) -> Finish | None:
 
 
 def _unfinished_part_of(turn: Turn) -> Step | None:
+    """Return the work that remains of this turn, or `None` if nothing remains."""
     if turn.ending is Ending.WINDOW_FULL:
         return None if turn.was_compacted else Compact()
     if calls := turn.open_calls:

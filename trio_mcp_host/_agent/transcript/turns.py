@@ -1,4 +1,4 @@
-"""How far one prompt has come, as its entries tell it."""
+"""This module tracks the progress of one prompt, from the transcript's entries."""
 
 import collections
 from collections.abc import Mapping
@@ -9,26 +9,41 @@ import attrs
 from .calls import ToolUse, calls_in
 from .endings import Ending, answer_text, ending_of
 
-MAX_LISTED = 20  # Of the calls of a program that was interrupted.
+MAX_LISTED = 20  # How many of an interrupted program's calls the model is shown.
 
 
 @attrs.define
 class Turn:
-    """One reply of the model, and what has followed it."""
+    """One reply of the model, and what has happened since.
+
+    Attributes:
+        reply: The `reply` entry.
+        calls: The tool calls in the reply.
+        ending: How the reply ended.
+        earlier_text: The text of the earlier replies that were cut off, which this one continues.
+        begun: The ids of the calls that may have run.
+        begun_within: For each call that makes calls of its own, such as a subagent or a program,
+            how many inner calls it has begun of each tool.
+        last_within: For each program, its latest inner calls with the start of their arguments.
+        results: The `result` entries so far, by the call's id.
+        answer: The JSON that the model gave for `output_format`, if it was valid.
+        was_reminded: Whether the model has since been told to answer in that format.
+        was_objected_to: Whether a `Stop` hook has rejected the answer.
+        was_compacted: Whether the conversation has been compacted since.
+        was_asked_to_finish: Whether the model has since been told to finish the reply.
+    """
 
     reply: Mapping[str, Any]
     calls: list[ToolUse]
     ending: Ending
-    earlier_text: str = ""  # Of the replies that were cut off, and that this one continues.
-    begun: set[str] = attrs.field(factory=set)  # The ids of the calls that may have run.
-    # For each call that makes calls of its own: how many it has begun of each tool.
+    earlier_text: str = ""
+    begun: set[str] = attrs.field(factory=set)
     begun_within: dict[str, collections.Counter[str]] = attrs.field(factory=dict)
-    # And the last of those that a program made, with the start of their arguments.
     last_within: dict[str, list[str]] = attrs.field(factory=dict)
-    results: dict[str, Mapping[str, Any]] = attrs.field(factory=dict)  # Entries, by the call's id.
-    answer: str | None = None  # JSON that fits `output_format`.
-    was_reminded: bool = False  # To give its answer in that format.
-    was_objected_to: bool = False  # By a `Stop` hook.
+    results: dict[str, Mapping[str, Any]] = attrs.field(factory=dict)
+    answer: str | None = None
+    was_reminded: bool = False
+    was_objected_to: bool = False
     was_compacted: bool = False
     was_asked_to_finish: bool = False
 
@@ -42,12 +57,15 @@ class Turn:
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether the model must be told to finish. After calls, their results tell it."""
+        """Whether the model needs a notice to finish. A reply with calls gets results instead."""
         return not self.calls and self.ending not in (Ending.FINISHED, Ending.PAUSED)
 
     @property
     def can_be_continued(self) -> bool:
-        """After a compaction the model no longer has the words to go on from."""
+        """Whether the next reply can continue this one's text, instead of starting again.
+
+        It cannot after a compaction, because the model no longer sees the text.
+        """
         is_part = self.ending is Ending.CUT_OFF or (
             self.ending is Ending.PAUSED and bool(self.earlier_text)
         )
@@ -58,7 +76,7 @@ class Turn:
         return [call for call in self.calls if call.id not in self.results]
 
     def effects_of(self, id: str) -> str:
-        """After a space, what calls a call has made. Empty if it made none."""
+        """Describe the inner calls that this call began: "" or text that starts with a space."""
         counts = self.begun_within.get(id, collections.Counter())
         names = ", ".join(f"{name} ({n} times)" if n > 1 else name for name, n in counts.items())
         text = f" These calls within it may have run: {names}." if names else ""
@@ -69,18 +87,29 @@ class Turn:
 
 @attrs.define
 class Turns:
-    """The turns since a prompt. A compaction drops entries, but changes none of these counts."""
+    """The turns since the last prompt. A compaction does not reset these counts.
+
+    Attributes:
+        count: How many replies the prompt has had.
+        last: The latest turn.
+        fruitless: How many replies in a row have had no call with readable arguments.
+        unfinished: How many replies in a row were incomplete and had no call.
+        objections: How many answers `Stop` hooks have rejected, with no call in between.
+        was_ever_objected_to: Whether a `Stop` hook has rejected any answer to this prompt.
+        faults: What was wrong with each answer that did not fit `output_format`.
+    """
 
     count: int = 0
     last: Turn | None = None
-    fruitless: int = 0  # Replies in a row in which the model made no call that could be read.
-    unfinished: int = 0  # Replies in a row that were not finished, and had no call.
-    objections: int = 0  # By `Stop` hooks, with no call in between.
+    fruitless: int = 0
+    unfinished: int = 0
+    objections: int = 0
     was_ever_objected_to: bool = False
-    faults: list[str] = attrs.field(factory=list)  # Of each answer that did not fit its format.
+    faults: list[str] = attrs.field(factory=list)
 
     def take(self, entry: Mapping[str, Any]) -> None:
-        if entry["type"] == "compaction":  # A resume reads nothing before it.
+        """Update the counts for an entry that has just been appended."""
+        if entry["type"] == "compaction":  # It has the count, since a resume starts there.
             self.count = int(entry.get("turns", self.count))
         if entry["type"] == "reply":
             self._take_reply(entry)
@@ -94,9 +123,9 @@ class Turns:
         ending = ending_of(reply.get("stop_reason"), reply["content"])
         turn = self.last = Turn(reply, calls_in(reply), ending, earlier)
         if earlier and turn.text == earlier and ending is Ending.FINISHED and not turn.calls:
-            turn.ending = Ending.CUT_OFF  # Adding nothing does not finish the text.
+            turn.ending = Ending.CUT_OFF  # An empty continuation does not finish a cut-off text.
         self.unfinished = self.unfinished + 1 if turn.is_unfinished else 0
-        if reply["version"] == 1:  # That format did not record which calls had begun.
+        if reply["version"] == 1:  # Format 1 did not record which calls had begun.
             turn.begun.update(call.id for call in turn.calls)
         self.count += 1
         self.fruitless = 0 if any(c.input is not None for c in turn.calls) else self.fruitless + 1
