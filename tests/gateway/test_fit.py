@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.gateway.clients import ASKABLE, connect, serving
 from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, in_turn, text
-from trio_mcp_host import HookMatcher
+from tests.support.stdio_server import entry
+from trio_mcp_host import HookMatcher, RemoteServer, StdioServer
 from trio_mcp_host._gateway import schemas
 
 LONG = ["list_service_level_objective_alerts_in_" + end for end in ("region", "family")]
@@ -84,6 +85,17 @@ async def test_a_search_goes_by_served_names(autojump_clock):
             found = await client.text("search_tools", query="select:p__t")
             assert json.loads(found)["name"] == "p__t"
             assert await client.text("call_tool", name="p__t") == "t"
+
+
+async def test_a_typed_entry_takes_a_prefix():
+    program = entry()
+    servers = {
+        "observability": StdioServer(program["command"], program["args"], prefix="obs"),
+        "remote": RemoteServer("http://127.0.0.1/mcp", prefix="not__legal"),
+    }
+    async with serving(servers) as gateway, connect(gateway) as client:
+        assert await client.tool_names() == ["obs__echo", "obs__run"]
+        assert "prefix must be" in gateway.host.servers["remote"].error
 
 
 async def test_a_prefix_cannot_take_another_servers_names(autojump_clock, caplog):

@@ -151,6 +151,7 @@ class ServerConfig:
 @attrs.frozen(kw_only=True)
 class _TypedServer:
     always_load: bool = False
+    prefix: str | None = None
     share: bool | None = None
     timeout: float | None = None  # Milliseconds, as in a file.
     disabled: bool = False
