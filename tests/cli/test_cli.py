@@ -131,6 +131,16 @@ def test_every_control_is_made_inert_and_prose_is_kept():
 # Where servers come from
 
 
+@pytest.mark.parametrize("flags", [[], ["--config", ".mcp.json"]])
+def test_the_users_own_settings_restrict_the_servers(flags):
+    configure(s=offering({"name": "read"}, {"name": "read_all"}, {"name": "write"}))
+    settings = Path.home() / ".claude" / "settings.json"
+    settings.parent.mkdir()
+    settings.write_text(json.dumps({"permissions": {"deny": ["mcp__s__read*"]}}))
+    listed = json.loads(invoke("tools", "--json", *flags).stdout)["tools"]
+    assert [tool["name"] for tool in listed] == ["mcp__s__write"]
+
+
 @pytest.mark.parametrize("command", ["status", "tools", "call x", "login x", "logout x"])
 def test_no_config(command):
     result = invoke(*command.split())
@@ -530,6 +540,7 @@ def test_run_shows_the_calls_of_a_program():
     assert (result.exit_code, result.stdout) == (0, "Done.\n")
     steps = [line.partition("] ")[2] for line in result.stderr.split("\n") if "[program]" in line]
     assert steps == ['> mcp__s__echo {"text": "ping"}', "< ping"]
+    assert re.search(r"To go on: trio-mcp-host run --resume \S+ --code\n", result.stderr)
 
 
 def test_run_shows_what_a_subagent_does():

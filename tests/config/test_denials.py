@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import trio
@@ -13,7 +12,6 @@ from tests.config.test_other_hosts import offered
 from tests.gateway.clients import connect, serving
 from tests.support.agents import constant, converse
 from trio_mcp_host import AgentOptions, CallError, HookMatcher, HostOptions, open_gateway, open_host
-from trio_mcp_host._cli.sources import Sources
 from trio_mcp_host._host.restricted import Restricted
 from trio_mcp_host.testing import FakeServer, tool_call
 
@@ -295,14 +293,6 @@ def test_a_restriction_at_any_depth_is_refused(extra):
 def test_what_restricts_nothing_is_not_refused(extra):
     server = from_file({"command": "x", **extra})
     assert (server.error, server.disabled) == (None, False)
-
-
-@pytest.mark.parametrize("config", [None, ".mcp.json"])
-def test_the_command_line_follows_the_users_settings(config):
-    write(".mcp.json", servers("x", "s"))
-    settings({"permissions": {"deny": ["mcp__s__read*"]}}, "user")
-    options = Sources(config=config).options(Mock(can_ask=False))
-    assert offered(load(**options)["s"]) == "write files.delete"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="It needs a symbolic link.")

@@ -7,15 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trio_mcp_host import HostOptions, RemoteServer, StdioServer
 from trio_mcp_host._config.entries import parse_code_entry
-from trio_mcp_host._config.options import HostOptions
-from trio_mcp_host._config.servers import (
-    OAuthConfig,
-    RemoteServer,
-    ServerConfig,
-    StandIn,
-    StdioServer,
-)
+from trio_mcp_host._config.servers import OAuthConfig, ServerConfig, StandIn
 from trio_mcp_host._config.settings import MODEL_KEYS, read_settings
 from trio_mcp_host._config.sources import load_servers
 

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from trio_mcp_host._config.options import HostOptions
+from trio_mcp_host import ConfigError, HostOptions
 from trio_mcp_host._config.read.files import MAX_FILE_SIZE
 from trio_mcp_host._config.settings import read_settings
 from trio_mcp_host._config.sources import load_servers
-from trio_mcp_host._errors import ConfigError
 
 ENTRIES = {"a": {"command": "café", "args": ["//x", "/*y*/", ",]"]}, "b": {"url": "http://h/mcp"}}
 CLEAN = json.dumps({"mcpServers": ENTRIES}, indent=2, ensure_ascii=False)

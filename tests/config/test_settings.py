@@ -7,10 +7,9 @@ from pathlib import Path
 import attrs
 import pytest
 
-from trio_mcp_host._config.options import HostOptions
+from trio_mcp_host import ConfigError, HostOptions, open_host
 from trio_mcp_host._config.servers import ServerConfig
 from trio_mcp_host._config.settings import MODEL_KEYS, read_settings
-from trio_mcp_host._errors import ConfigError
 
 # Variable, option, default, a text, what it reads as, and another value for the option.
 SETTINGS = [
@@ -30,6 +29,11 @@ def read(**options):
     return read_settings(HostOptions(**options))
 
 
+async def open_with(**options):
+    async with open_host(HostOptions(**options)):
+        pass
+
+
 @pytest.mark.parametrize(("variable", "option", "default", "text", "value", "typed"), SETTINGS)
 def test_option_over_env_over_process(monkeypatch, variable, option, default, text, value, typed):
     assert getattr(read(), option) == default
@@ -41,15 +45,15 @@ def test_option_over_env_over_process(monkeypatch, variable, option, default, te
 
 @pytest.mark.parametrize("variable", [row[0] for row in SETTINGS])
 @pytest.mark.parametrize("text", ["-1", "1.5", "30s", "1_000", "nan", "\u0663", "9" * 5000])
-def test_a_bad_variable_is_named(variable, text):
+async def test_a_bad_variable_is_named(variable, text):
     with pytest.raises(ConfigError, match=variable):
-        read(env={variable: text})
+        await open_with(env={variable: text})
 
 
 @pytest.mark.parametrize("variable", ["MCP_TIMEOUT", "MCP_TOOL_TIMEOUT", "MAX_MCP_OUTPUT_TOKENS"])
-def test_a_limit_that_nothing_could_meet_is_refused(variable):
+async def test_a_limit_that_nothing_could_meet_is_refused(variable):
     with pytest.raises(ConfigError, match=f"{variable}.*1 or more"):
-        read(env={variable: "0"})
+        await open_with(env={variable: "0"})
 
 
 @pytest.mark.parametrize("text", ["auto", "AUTO:5"])
@@ -93,15 +97,15 @@ def test_disallowing_search_wins():
         ("log_level", "INFO"),
     ],
 )
-def test_a_bad_option_is_named(option, value):
+async def test_a_bad_option_is_named(option, value):
     with pytest.raises(ConfigError, match=f"option {option}"):
-        read(**{option: value})
+        await open_with(**{option: value})
 
 
 @pytest.mark.parametrize("option", attrs.fields_dict(HostOptions))
-def test_every_option_is_checked_and_documented(option):
+async def test_every_option_is_checked_and_documented(option):
     with pytest.raises(ConfigError, match=f"option {option}"):
-        read(**{option: object()})
+        await open_with(**{option: object()})
     assert f"`{option}`" in (Path(__file__).parents[2] / "docs/settings.md").read_text("utf-8")
 
 

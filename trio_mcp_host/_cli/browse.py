@@ -1,4 +1,4 @@
-"""`resources` and `prompts`: list them, or read one."""
+"""This module runs the commands `resources` and `prompts`, which list items or read one."""
 
 import base64
 from collections.abc import Awaitable, Callable
@@ -48,7 +48,8 @@ async def show_resources(
         contents = fields["contents"]
         if not contents:
             terminal.note("The resource is empty.")
-        elif len(contents) == 1 and not terminal.out.is_terminal:  # So that `>` makes a true copy.
+        # Nothing is added, so that redirecting to a file makes an exact copy.
+        elif len(contents) == 1 and not terminal.out.is_terminal:
             if "blob" in contents[0]:
                 await terminal.write_bytes(_decoded(contents[0]["blob"]))
             else:
@@ -84,7 +85,7 @@ async def show_prompts(
         if as_json:
             await terminal.write_json(fields)
             return 0
-        # A prompt that only the user speaks can be piped to `run -` as it is.
+        # Roles are left out if every message is the user's, so the output can be piped to `run -`.
         labelled = any(message["role"] != "user" for message in fields["messages"])
         for message in fields["messages"]:
             if text := block_text(terminal, message["content"]):
@@ -94,7 +95,8 @@ async def show_prompts(
 
 def _decoded(blob: str) -> bytes:
     try:
-        return base64.b64decode(f"{blob}==".replace("-", "+").replace("_", "/"))  # Either alphabet.
+        # Accept the URL-safe alphabet and missing padding too.
+        return base64.b64decode(f"{blob}==".replace("-", "+").replace("_", "/"))
     except ValueError:
         raise HostError("the resource's data is not base64. --json shows it as it came") from None
 
@@ -104,6 +106,7 @@ def _as_json(model: Any) -> Item:
 
 
 def _signature(prompt: Item) -> str:
+    """A prompt's name and its arguments, with the optional ones in brackets."""
     arguments = prompt.get("arguments") or ()
     names = [each["name"] if each.get("required") else f"[{each['name']}]" for each in arguments]
     return " ".join([prompt["name"], *names])
@@ -116,7 +119,11 @@ async def _gather(
     only: str | None,
     fetch: Callable[[str], Awaitable[list[Any]]],
 ) -> tuple[list[Item], bool]:
-    """What one server or all of them list, and whether every one of them answered."""
+    """Fetch the items of the server `only`, or else of every server at once.
+
+    Returns:
+        The items, each with its `server`, and whether every server answered.
+    """
     names = [name for name, server in host.servers.items() if server.status != "disabled"]
     found: dict[str, list[Any]] = {}
 
@@ -150,9 +157,10 @@ async def _list(terminal: Terminal, heading: str, items: list[Item], names: list
 
 
 def _table(rows: list[tuple[str, str, str]], console: Console) -> list[Text]:
-    """Names are never cut, since they are what people copy."""
+    """Lay out rows of server, name and description. Names stay whole, as people copy them."""
     cells = [(one_line(a), one_line(b, 4000), one_line(c)) for a, b, c in rows]
     servers = max(len(row[0]) for row in cells)
+    # The column fits nine names in ten, so that a few long ones do not widen every row.
     names = sorted(len(row[1]) for row in cells)[len(cells) * 9 // 10]
     lines = []
     for server, name, about in cells:

@@ -1,4 +1,4 @@
-"""`call`: one tool, on the one server that it needs."""
+"""This module runs the command `call`. It also shows the progress and result of any request."""
 
 import contextlib
 import difflib
@@ -41,7 +41,12 @@ async def call_tool(
 
 
 async def _full_name(terminal: Terminal, sources: Sources, host: Host, name: str) -> str:
-    """The tool that a server calls `name`, if there can be no doubt which is meant."""
+    """Find the `mcp__SERVER__TOOL` name for a bare tool name, by starting every server.
+
+    Raises:
+        UnknownNameError: No server has the tool, or several do, or a server that failed to connect
+            might have it too.
+    """
     await Timeline(host, terminal).connect_all()
     found = [tool.name for tool in host.tools.values() if tool.tool == name]
     silent = [server.name for server in host.servers.values() if server.status in BROKEN]
@@ -64,7 +69,12 @@ async def _full_name(terminal: Terminal, sources: Sources, host: Host, name: str
 async def explaining(
     terminal: Terminal, sources: Sources, host: Host, progress: "Progress"
 ) -> AsyncIterator[None]:
-    """Shows a request's progress. If its server is broken, says why, as `status` would."""
+    """Show progress while the block makes a request, and explain a broken server.
+
+    If the request was never sent because its server is broken, this prints what `status` would and
+    raises `ReportedError`. Other errors pass through.
+    """
+    # The error is raised after `animating` has ended, or its nursery would wrap it in a group.
     failure: CallError | UnknownNameError | None = None
     async with terminal.animating():
         terminal.show_busy(progress.view)
@@ -82,6 +92,8 @@ async def explaining(
 
 
 class Progress:
+    """Shows a request's progress: as a live bar on a terminal, and as plain lines elsewhere."""
+
     def __init__(self, terminal: Terminal, name: str) -> None:
         self._terminal = terminal
         self.subject = self._message = one_line(name)
@@ -102,7 +114,7 @@ class Progress:
 
 
 def block_text(terminal: Terminal, block: Mapping[str, Any]) -> str:
-    """What a content block gives to print. Binary data is only mentioned."""
+    """The text to print for a content block. Binary data gives "", and a note on stderr."""
     inner = block.get("resource", block)
     if "text" in inner or block["type"] == "resource_link":
         return str(inner.get("text", block.get("uri")))
@@ -123,12 +135,13 @@ async def _print_result(terminal: Terminal, result: Mapping[str, Any]) -> None:
 
 
 def _explain_unknown(name: str, host: Host, sources: Sources) -> str:
+    """The message for a tool that does not exist, with a similar name if there is one."""
     problem = f"there is no tool named {name!r}"
     tool = name.rpartition("__")[2]
     if any(server.status == "connected" for server in host.servers.values()):
         known = {info.tool: info.name for info in host.tools.values()}
         close = [known[match] for match in difflib.get_close_matches(tool, known, 1)]
-    else:  # No server answers to that name, so none was started.
+    else:  # The name matched no server, so none was started and no tool is known.
         guesses = [f"mcp__{server}__{tool}" for server in host.servers]
         close = difflib.get_close_matches(name, guesses, 1, cutoff=0.85)
         servers = one_line(", ".join(host.servers)) or "none"

@@ -1,6 +1,7 @@
-"""The command line's grammar.
+"""This module declares the commands, their options and their `--help` text.
 
-`--help` needs only this file. Each command imports its work when it runs.
+Each command imports its work only when it runs, so that `--help` and mistakes in the command line
+are answered without loading the library.
 """
 
 import json
@@ -26,15 +27,20 @@ Examples:
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    """Save a common option in the context, where `_launch` collects them into a `Sources`."""
     if value:
         context.ensure_object(dict)[option.name] = value
 
 
 def _common_options(command: F) -> F:
-    """These are taken before the command's name and after it."""
+    """Add the options that are accepted both before and after a command's name."""
     remembered: dict[str, Any] = {"expose_value": False, "callback": _remember}
     verbose = click.option(
-        "-v", "--verbose", is_flag=True, help="Show what servers write to stderr.", **remembered
+        "-v",
+        "--verbose",
+        is_flag=True,
+        help="Show what servers write to stderr, with secrets masked.",
+        **remembered,
     )
     scope = click.option(
         "-s",
@@ -52,7 +58,8 @@ def _common_options(command: F) -> F:
         "--config",
         type=click.Path(readable=False),
         metavar="FILE",
-        help="Read this file instead of .mcp.json.",
+        help="Read this JSON or TOML file instead of .mcp.json. Its servers need no approval, "
+        "and still run in the current folder.",
         **remembered,
     )
     sandbox = click.option(
@@ -62,12 +69,15 @@ def _common_options(command: F) -> F:
 
 
 _code_option = click.option(
-    "--code", is_flag=True, help="Offer RunCode, with which a model's Python program calls tools."
+    "--code",
+    is_flag=True,
+    help="Offer RunCode, with which a model's Python program calls tools. Needs the code extra.",
 )
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _launch(work: Callable[..., Awaitable[int]], *arguments: object) -> NoReturn:
+    """Run `work(terminal, sources, *arguments)`, and exit with the code that it returns."""
     from .launch import launch
     from .sources import Sources
 
@@ -83,9 +93,11 @@ def _read_stdin() -> bytes:
 
 
 def _read_arguments(context: click.Context, _: click.Parameter, text: str) -> dict[str, Any]:
+    """Parse a JSON argument, which is an object, or `-` for an object on stdin."""
     example = """Write an object in single quotes, such as '{"path": "README.md"}'."""
     try:
         arguments = json.loads(_read_stdin() if text == "-" else text)
+        # Python reads NaN and Infinity, which are not JSON. This refuses them.
         json.dumps(arguments, allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"{error}.\n{example}", param_hint="JSON") from None
@@ -107,6 +119,7 @@ def _read_prompt(context: click.Context, _: click.Parameter, words: tuple[str, .
 
 
 def _read_rules(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Parse the `--allow` rules of `run`, which use tools' `mcp__SERVER__TOOL` names."""
     rules = [rule.strip() for value in values for rule in value.split(",") if rule.strip()]
     for rule in rules:
         is_web = context.command.name == "run" and rule.startswith(("WebSearch", "WebFetch"))
@@ -139,7 +152,15 @@ def cli() -> None:
 def status(servers: tuple[str, ...], gateway: str | None, once: bool, as_json: bool) -> None:
     """Show which servers are slow or broken, and why.
 
-    Connects to the servers named, or to every one. Exits with 1 if any is failed or needs-auth.
+    Connects to the servers named, or to every one, even if their tools are cached. Exits with 1 if
+    any is failed or needs-auth. After Ctrl-C, a terminal still gets the report so far.
+
+    A bar runs from the common start until that server connected or failed. The last 12 lines of a
+    failed server's stderr are shown, without stack frames. --verbose shows it all.
+
+    --json prints {"mcpServers": [...]}. Each item is ServerStatus.to_dict(): name, status, scope,
+    config and tools, with serverInfo, error and challenge where known. It also has startupMs if the
+    server was started, and kind and fix if the server is failed or needs-auth.
     """
     if servers if gateway is not None else once:
         raise click.UsageError("--gateway takes no SERVER, and --once goes with --gateway.")
@@ -167,7 +188,14 @@ def status(servers: tuple[str, ...], gateway: str | None, once: bool, as_json: b
 def tools(query: tuple[str, ...], limit: int, as_json: bool) -> None:
     """List or search the tools, with their size in tokens.
 
-    QUERY is keywords, in which +word is required. A tool's full name shows its arguments.
+    QUERY is keywords, in which +word is required. A tool's full name shows its arguments. A server
+    that does not connect is left out, with a warning.
+
+    The size is an estimate: the UTF-8 bytes of the tool's name, description and input schema as
+    JSON, divided by 4.
+
+    --json prints {"tools": [...]}, each with name, description, inputSchema, server, tool, tokens
+    and annotations, and outputSchema if it has one.
     """
     from .tools import show_tools
 
@@ -182,8 +210,16 @@ def tools(query: tuple[str, ...], limit: int, as_json: bool) -> None:
 def call(name: str, arguments: dict[str, Any], as_json: bool) -> None:
     """Call one tool and print its result.
 
-    NAME is mcp__SERVER__TOOL, and only that server is started. TOOL alone starts them all, to
-    find it. JSON is an object with the arguments, or - to read one from stdin.
+    NAME is mcp__SERVER__TOOL, and only that server is started. TOOL alone starts every server, and
+    is called if they all connect and just one has it. JSON is an object with the arguments, or - to
+    read up to 16 MiB of one from stdin.
+
+    Stdout gets each text block, embedded text and link, each ending in a line break. A result with
+    no text gives its structuredContent. Progress goes to stderr, where images and other binary data
+    are only mentioned. A result that the tool marks as an error is printed too, and the exit code
+    is 1.
+
+    --json prints the whole MCP result.
     """
     from .call import call_tool
 
@@ -198,7 +234,14 @@ def call(name: str, arguments: dict[str, Any], as_json: bool) -> None:
 def resources(server: str | None, uri: str | None, as_json: bool) -> None:
     """List the resources, or read one.
 
-    With SERVER, only that server is started. With URI, the resource's contents are printed.
+    Templates are listed too. With SERVER, only that server is started. Otherwise a server that
+    fails is left out, with a warning.
+
+    With URI, the resource's contents are printed. If stdout is redirected, a resource with one part
+    is written exactly as it is, binary or text. Otherwise binary data is only mentioned.
+
+    --json prints {"resources": [...], "resourceTemplates": [...]}, each item with its server, or
+    the whole result of reading.
     """
     from .browse import show_resources
 
@@ -214,12 +257,17 @@ def resources(server: str | None, uri: str | None, as_json: bool) -> None:
 def prompts(server: str | None, name: str | None, arguments: dict[str, Any], as_json: bool) -> None:
     """List the prompts, or fill one in.
 
-    With SERVER, only that server is started. With NAME, the prompt's messages are printed. JSON
-    is an object with its arguments, or - to read one from stdin.
+    With SERVER, only that server is started. The list shows optional arguments in brackets.
+
+    With NAME, the prompt's messages are printed, each after its role if any is the assistant's.
+    JSON is an object with the prompt's arguments, or - to read one from stdin. An argument that is
+    not a string is sent as its JSON.
+
+    --json prints {"prompts": [...]}, each with its server, or the whole result.
     """
     from .browse import show_prompts
 
-    # The protocol has only strings here.
+    # MCP takes only strings as a prompt's arguments.
     texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
     _launch(show_prompts, server, name, texts, as_json)
 
@@ -232,7 +280,8 @@ def prompts(server: str | None, name: str | None, arguments: dict[str, Any], as_
     multiple=True,
     metavar="RULE",
     callback=_read_rules,
-    help="Allow mcp__SERVER__TOOL, or 'mcp__SERVER__*', without asking. May be repeated.",
+    help="Allow mcp__SERVER__TOOL, or 'mcp__SERVER__*', without asking. Repeat it, or put "
+    "commas between rules.",
 )
 @click.option(
     "-m",
@@ -241,7 +290,10 @@ def prompts(server: str | None, name: str | None, arguments: dict[str, Any], as_
     help="An Anthropic model, or openai:NAME for OpenAI or a server like it.",
 )
 @click.option(
-    "--max-turns", type=click.IntRange(min=1), metavar="N", help="Stop after N model replies."
+    "--max-turns",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Fail if the model has not finished after N replies.",
 )
 @click.option(
     "--skill",
@@ -257,20 +309,31 @@ def prompts(server: str | None, name: str | None, arguments: dict[str, Any], as_
     help='Subagents, as JSON: {"NAME": {"description": ..., "prompt": ...}}.',
 )
 @click.option(
-    "--continue", "go_on", is_flag=True, help="Go on with this folder's last conversation."
+    "--continue",
+    "go_on",
+    is_flag=True,
+    help="Go on with this folder's last conversation, or start one if there is none.",
 )
 @click.option(
-    "-r", "--resume", metavar="ID", help="Go on with the conversation whose id starts so."
+    "-r",
+    "--resume",
+    metavar="ID",
+    help="Go on with this conversation. The start of its id is enough.",
 )
 @click.option(
     "--tool",
     "tools",
     multiple=True,
     type=click.Choice(["WebSearch", "WebFetch"]),
-    help="Offer the model provider's own search or fetch. May be repeated.",
+    help="Offer the model provider's own search or fetch, and ask about each call. An "
+    "--allow rule for one offers it too. May be repeated.",
 )
 @_code_option
-@click.option("--no-store", is_flag=True, help="Do not store this conversation.")
+@click.option(
+    "--no-store",
+    is_flag=True,
+    help="Do not store this conversation, even if TRIO_MCP_HOST_STORE is set.",
+)
 @_common_options
 def run(
     prompt: str | None,
@@ -287,9 +350,25 @@ def run(
 ) -> None:
     """Give an agent a prompt and the servers' tools, or chat with it.
 
-    A call that no rule allows is put to you on a terminal, and denied elsewhere. With - as PROMPT,
-    it is read from stdin, and with none, this is a chat. The conversation is stored. The key is in
-    ANTHROPIC_API_KEY or OPENAI_API_KEY.
+    The model's key is in ANTHROPIC_API_KEY or OPENAI_API_KEY. With - as PROMPT, it is read from
+    stdin as UTF-8. If stdout is piped, it gets only the final answer. The cost that is shown is
+    that of this command alone, at list prices.
+
+    You are asked about a call that no rule allows. With no terminal, the call is denied. Keys
+    pressed before a question appears are discarded, except on Windows.
+
+    With no PROMPT, this is a chat. Its servers stay up between prompts, and a prompt that fails
+    does not end it. Ctrl-C stops a reply, and /compact [INSTRUCTIONS] summarises the conversation.
+    Ctrl-D, /exit, or Ctrl-C at the prompt ends it. Where Python has GNU readline, the arrow keys
+    edit and recall, and several pasted lines are one prompt.
+
+    The conversation is stored. If the store cannot be written, a new conversation goes on without
+    it, with a warning.
+
+    If a call is waiting for an answer in a resumed conversation, you are asked about it first, even
+    if a rule allows it. "later" or Ctrl-D leaves it waiting: the exit code is then 1, and PROMPT is
+    not sent. If its tool is gone, you may decline it. With no terminal, --resume ID runs the call
+    if --allow covers it, and a PROMPT declines it.
     """
     if go_on + (resume is not None) + no_store > 1:
         raise click.UsageError("Give only one of --continue, --resume and --no-store.")
@@ -309,7 +388,11 @@ def run(
 def conversations(ids: tuple[str, ...], delete: bool, as_json: bool) -> None:
     """List, show or delete this folder's stored conversations.
 
-    With ID, which may be only the start of one, that conversation is printed.
+    The newest is listed first. With ID, which may be only the start of one, that conversation is
+    printed. --delete deletes nothing unless every ID names exactly one conversation.
+
+    --json prints {"conversations": [...]}, each with id, summary, createdAt and lastModified (in
+    milliseconds). With ID, it prints the id and the messages, with the tools' results.
     """
     if (delete and not ids) or (len(ids) > 1 and not delete):
         raise click.UsageError("Give one ID to show, or any number with --delete.")
@@ -323,7 +406,10 @@ def conversations(ids: tuple[str, ...], delete: bool, as_json: bool) -> None:
 @click.option("--no-browser", is_flag=True, help="Only print the address to visit.")
 @_common_options
 def login(server: str, no_browser: bool) -> None:
-    """Sign in to a remote server through your browser."""
+    """Sign in to a remote server through your browser.
+
+    The variable BROWSER can name the program to use. Your own programs use the stored token too.
+    """
     from .login import sign_in
 
     _launch(sign_in, server, not no_browser)
@@ -343,7 +429,11 @@ def logout(server: str) -> None:
 @click.argument("servers", nargs=-1, metavar="[SERVER]...")
 @click.option("--list", "listing", is_flag=True, help="List your answers, for every project.")
 @click.option("--revoke", is_flag=True, help="Forget your answers, so that you are asked again.")
-@click.option("--project", metavar="FOLDER", help="With --revoke: that project, not this one.")
+@click.option(
+    "--project",
+    metavar="FOLDER",
+    help="With --revoke, the project's folder, which need not exist. By default, this one.",
+)
 @_json_option
 @_common_options
 def trust(
@@ -352,6 +442,10 @@ def trust(
     """Approve the servers in .mcp.json without a question.
 
     Approves the servers named, or every one, as their entries are now. Nothing is started.
+
+    A server that is already running is stopped by --revoke only under serve --watch.
+
+    --list --json prints {"answers": [...]}, each with project, server, digest and approved.
     """
     if listing and (revoke or servers):
         raise click.UsageError("--list takes no SERVER, and does not go with --revoke.")
@@ -384,6 +478,7 @@ def lock(servers: tuple[str, ...], check: bool) -> None:
 def _read_address(
     context: click.Context, _: click.Parameter, text: str | None
 ) -> tuple[str, int] | None:
+    """Parse `[HOST:]PORT`."""
     if text is None:
         return None
     host, port = text.rpartition(":")[::2]
@@ -393,8 +488,11 @@ def _read_address(
 
 
 def _read_served(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """Parse rules for a gateway, which use tools' `SERVER__TOOL` names."""
     rules = [rule.strip() for value in values for rule in value.split(",")]
-    if not all(rules):  # As from an unset variable. It must not come to mean "serve everything".
+    # An unset shell variable gives an empty rule. Dropping it could leave no rules, which would
+    # serve every tool.
+    if not all(rules):
         raise click.BadParameter("a rule is empty. Write SERVER__TOOL, or 'SERVER__*'.")
     return rules
 
@@ -415,7 +513,8 @@ def _read_groups(
     "--http",
     metavar="[HOST:]PORT",
     callback=_read_address,
-    help="Serve at /mcp on this port, and not on stdio. HOST is 127.0.0.1 by default. "
+    help="Serve at /mcp on this port, and not on stdio. HOST is 127.0.0.1 by default, "
+    "and port 0 picks a free port. "
     "Clients send a bearer token: TRIO_MCP_HOST_TOKEN, or else one that is made and kept.",
 )
 @click.option("--no-token", is_flag=True, help="With --http, let in every account on this machine.")
@@ -437,12 +536,22 @@ def _read_groups(
     multiple=True,
     metavar="RULE",
     callback=_read_served,
-    help="Serve only SERVER__TOOL, or 'SERVER__*'. May be repeated.",
+    help="Serve only SERVER__TOOL, 'SERVER__*' or SERVER. By default, every tool is served. "
+    "May be repeated.",
 )
 @click.option(
-    "--deny", multiple=True, metavar="RULE", callback=_read_served, help="Never serve these."
+    "--deny",
+    multiple=True,
+    metavar="RULE",
+    callback=_read_served,
+    help="Never serve these tools, even if --allow has them.",
 )
-@click.option("--users", metavar="FILE", help="Let in the users of this file. See `users`.")
+@click.option(
+    "--users",
+    metavar="FILE",
+    help="With --http, also let in the users of this file, and follow its edits. "
+    "See `users`. Needs the serve extra.",
+)
 @click.option(
     "--group",
     multiple=True,
@@ -450,16 +559,30 @@ def _read_groups(
     callback=_read_groups,
     help="Serve only these tools at /mcp/NAME. May be repeated.",
 )
-@click.option("--public-url", metavar="URL", help="The address of /mcp, as clients see it.")
+@click.option(
+    "--public-url",
+    metavar="URL",
+    help="The address of /mcp as clients see it, for links and for signing in. "
+    "Its host is accepted as by --allow-host.",
+)
 @click.option("--search", is_flag=True, help="Serve two tools: one to find, and one to call.")
-@click.option("--embeddings", is_flag=True, help="As --search, ranked by meaning too.")
+@click.option(
+    "--embeddings",
+    is_flag=True,
+    help="As --search, ranked by meaning too. Needs the embeddings extra.",
+)
 @_code_option
-@click.option("--lazy", is_flag=True, help="Start a known server only at its first call.")
+@click.option(
+    "--lazy",
+    is_flag=True,
+    help="Start a server only at its first call, if its tools are known from an earlier run.",
+)
 @click.option(
     "--idle-stop",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="Stop a server that has had no call for this long, and keep its tools.",
+    help="Stop a server that has had no call for this long, and keep its tools. The server "
+    "loses its state, so a client's next call that may change something is refused once.",
 )
 @click.option(
     "--root",
@@ -468,7 +591,11 @@ def _read_groups(
     metavar="FOLDER",
     help="Give servers only those of a client's roots that lie in this folder. May be repeated.",
 )
-@click.option("--share", is_flag=True, help="Run each server once, for all clients.")
+@click.option(
+    "--share",
+    is_flag=True,
+    help="Run each server once for all clients, in place of an instance for each.",
+)
 @click.option(
     "--max-instances",
     type=click.IntRange(min=1),
@@ -477,7 +604,12 @@ def _read_groups(
     metavar="COUNT",
     help="How many processes and sessions may be run for single clients.",
 )
-@click.option("--watch", is_flag=True, help="Apply edits of the config file as they are saved.")
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Apply edits of the config file and of Claude Code's settings as they are saved. "
+    "A file that cannot be read changes nothing. Needs the serve extra.",
+)
 @click.option("--log", metavar="FILE", help="Append a line of JSON to this file for each call.")
 @click.option("--log-arguments", is_flag=True, help="With --log, add each call's arguments.")
 @click.option(
@@ -491,7 +623,10 @@ def _read_groups(
 def serve(**flags: Any) -> None:
     """Offer all the servers as one MCP server.
 
-    Tools and prompts are named SERVER__NAME.
+    Tools and prompts are named SERVER__NAME. Servers that fail are reported on stderr. With --http,
+    the URL and an entry for your editor are printed there too.
+
+    HUP reloads the config and the users. TERM lets running calls finish, and then stops.
     """
     from .serve import Flags, serve_all
 
@@ -515,7 +650,10 @@ def restart(server: str, gateway: str) -> None:
 @cli.command()
 @_common_options
 def token() -> None:
-    """Print the bearer token of serve --http."""
+    """Print the bearer token of serve --http.
+
+    The token is made and stored if there is none yet.
+    """
     from .serve import print_token
 
     _launch(print_token)
@@ -542,7 +680,10 @@ _users_option = click.option(
 )
 @click.option("--deny", multiple=True, metavar="RULE", callback=_read_served, help="Never these.")
 def add_user(name: str, file: str, allow: list[str], deny: list[str]) -> None:
-    """Add a user, and print their new token."""
+    """Add a user, and print their new token.
+
+    The token is shown only this once. The file is made if it is not there, readable only by you.
+    """
     from .users import add_user
 
     _launch(add_user, file, name, allow, deny)

@@ -1,8 +1,8 @@
-"""The question that comes before any server of a project's `.mcp.json` is started or contacted.
+"""This module asks the user before a server of a project's `.mcp.json` is started or contacted.
 
-A masked value may be a password or a command, and its text does not say which. So a secret is
-printed only when a person at a terminal asks for it, and that person can approve only what has been
-shown whole.
+Entries are first shown with likely secrets masked. A mask could hide a command as easily as a
+password, so the user can approve a masked entry only after choosing to see it whole. Secrets are
+thus printed only when a person at a terminal asks for them.
 """
 
 import json
@@ -18,20 +18,27 @@ from trio_mcp_host import ConfigError, ProjectServer
 from .questions import announce, choose
 from .terminal import Terminal
 from .text import count, exact, one_line
-from .trust_store import Answer, TrustStore, project_at
+from .trust_store import TrustAnswer, TrustStore, project_at
 
 
 class Consent:
-    """Decides on a project's servers, from stored answers or by asking."""
+    """The command line's `approve_project` callback. It uses stored answers, or asks the user.
+
+    Attributes:
+        has_asked: Whether the user has been asked a question.
+        is_serving: Set by `serve` once it is running. From then on, an entry with no answer is left
+            out, and does not end the command.
+    """
 
     def __init__(self, terminal: Terminal, *, may_ask_again: bool = False) -> None:
-        """`may_ask_again` says that the keyboard is free when the config is reloaded."""
+        """`may_ask_again` says that stdin is free for questions when the config is reloaded."""
         self._terminal = terminal
         self._may_ask_again = may_ask_again
         self._store = TrustStore()
-        self._left_out: set[tuple[str, str]] = set()  # Already reported, by name and digest.
+        # The entries already reported as left out, by name and digest.
+        self._left_out: set[tuple[str, str]] = set()
         self.has_asked = False
-        self.is_serving = False  # From then on, an unanswered entry does not end the command.
+        self.is_serving = False
 
     async def __call__(self, servers: Sequence[ProjectServer]) -> list[str]:
         project = await project_at()
@@ -58,7 +65,14 @@ class Consent:
         self._left_out = {(server.name, server.digest) for server in left_out}
         return [name for name, approved in verdicts.items() if approved]
 
-    async def _ask(self, project: str, new: list[ProjectServer], changed: set[str]) -> list[Answer]:
+    async def _ask(
+        self, project: str, new: list[ProjectServer], changed: set[str]
+    ) -> list[TrustAnswer]:
+        """Show the `new` entries and ask about them. `changed` names those with an older answer.
+
+        Raises:
+            ConfigError: There is no answer, and `is_serving` is not set.
+        """
         terminal = self._terminal
         file = one_line(os.path.join(project, ".mcp.json"), 1000)
         lines = [line for server in new for line in describe(server, server.name in changed)]
@@ -75,7 +89,7 @@ class Consent:
             terminal.tell(Text(f"{file} wants to run or contact:"), *lines)
         if verdicts is not None:
             pairs = zip(new, verdicts, strict=True)
-            return [Answer(project, server.name, server.digest, yes) for server, yes in pairs]
+            return [TrustAnswer(project, server.name, server.digest, yes) for server, yes in pairs]
         if self.is_serving:
             return []
         cause = "you gave no answer" if terminal.can_ask else "there is no terminal to ask on"
@@ -87,7 +101,7 @@ class Consent:
         )
 
     async def _interview(self, new: list[ProjectServer]) -> list[bool] | None:
-        """A verdict for each server, or None after Ctrl-D."""
+        """Whether the user approves each server, in order, or None after Ctrl-D."""
         shown = new
         if masked := [server for server in new if _has_masks(server)]:
             question = f"Show the masked text of {_names(masked)}? (no declines the entry)"
@@ -102,7 +116,7 @@ class Consent:
 
     async def _choose_among(self, servers: list[ProjectServer]) -> list[str] | None:
         """The names of the approved servers, or None after Ctrl-D."""
-        # The names are said again, as a long entry may have pushed another off the screen.
+        # The question repeats the names, as a long entry may have pushed others off the screen.
         choices = ["yes", "no", "choose"] if servers[1:] else ["yes", "no"]
         if not (
             answer := await choose(self._terminal, f"Approve {_names(servers)}?", choices, "no")
@@ -117,7 +131,7 @@ class Consent:
             approved += chosen
         return approved
 
-    async def _remember(self, answers: list[Answer]) -> None:
+    async def _remember(self, answers: list[TrustAnswer]) -> None:
         try:
             if answers:
                 await trio.to_thread.run_sync(self._store.save, answers)
@@ -128,7 +142,10 @@ class Consent:
 def describe(
     server: ProjectServer, has_changed: bool = False, *, unmasked: bool = False
 ) -> list[Text]:
-    """The whole entry, uncut. A value is one line of JSON, so it cannot pose as ours."""
+    """The lines that show a whole entry, with nothing cut.
+
+    Each value is one line of JSON, so the entry's text cannot imitate a line of our own.
+    """
 
     def literal(value: object) -> str:
         return exact(json.dumps(value, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""`conversations`: what `run` has stored for the current folder."""
+"""This module runs the command `conversations`, on what `run` has stored for this folder."""
 
 import datetime
 import json
@@ -29,7 +29,8 @@ async def manage_conversations(
 ) -> int:
     store = SqliteSessionStore()
     known = await list_sessions_from_store(store)
-    chosen = [_choose(known, id) for id in ids]  # All first, so that a slip deletes nothing.
+    # Look up every id first, so that nothing is deleted if one of them is mistyped.
+    chosen = [_choose(known, id) for id in ids]
     if delete:
         for id in dict.fromkeys(chosen):
             await delete_session_via_store(store, id)
@@ -46,16 +47,18 @@ async def manage_conversations(
 
 
 async def find(store: SqliteSessionStore, id: str) -> str:
-    """The whole id of the conversation whose id starts so."""
+    """The whole id of the conversation whose id starts with `id`."""
     return id if len(id) == FULL_ID else _choose(await list_sessions_from_store(store), id)
 
 
 async def latest(store: SqliteSessionStore) -> SDKSessionInfo | None:
+    """The conversation that was last used in this folder."""
     listed = await list_sessions_from_store(store, limit=1)
     return listed[0] if listed else None
 
 
 def _choose(known: list[SDKSessionInfo], start: str) -> str:
+    """The only id that begins with `start`. Raises `UnknownNameError` for none or several."""
     ids = [each.session_id for each in known]
     match [id for id in ids if start and id.lower().startswith(start.lower())]:
         case [id]:

@@ -1,4 +1,4 @@
-"""Runs a command's work, and turns each way of ending into a message and an exit code."""
+"""This module runs a command's work, and turns its errors into messages and exit codes."""
 
 import contextlib
 import logging
@@ -13,11 +13,12 @@ from .sources import Sources
 from .terminal import OutputError, ReportedError, Terminal
 
 FAILED = 1
-MISTAKE = 2  # As click exits for a bad command line.
-PIPE_CLOSED = 141  # As a shell reports a program that SIGPIPE ended.
+MISTAKE = 2  # The code that click gives for a bad command line.
+PIPE_CLOSED = 141  # The code that a shell reports for a program that SIGPIPE ended.
 
 
 def launch(work: Callable[..., Awaitable[int]], sources: Sources, *arguments: object) -> int:
+    """Run `work` under Trio and return its exit code. Ctrl-C or TERM cancels it, then exits."""
     terminal = Terminal()
 
     async def main() -> int:
@@ -41,12 +42,15 @@ def launch(work: Callable[..., Awaitable[int]], sources: Sources, *arguments: ob
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group and in any groups nested in it."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
     return [error]
 
 
 class _Warnings(logging.Handler):
+    """Shows logged warnings on the terminal, with their control characters escaped."""
+
     def __init__(self, terminal: Terminal) -> None:
         super().__init__(logging.WARNING)
         self._terminal = terminal
@@ -58,7 +62,8 @@ class _Warnings(logging.Handler):
 
 @contextlib.contextmanager
 def _showing_logs(terminal: Terminal) -> Iterator[None]:
-    # On the root logger: `mcp` quotes servers too, and Python would print its warnings raw.
+    # The handler goes on the root logger because `mcp` also logs servers' text. Python's fallback
+    # handler would print that text without escaping it.
     handler = _Warnings(terminal)
     logging.root.addHandler(handler)
     try:

@@ -1,4 +1,4 @@
-"""`lock`: recording what the servers list, and showing how they have changed since."""
+"""This module runs the command `lock`, which records servers' tools and shows their changes."""
 
 import difflib
 import json
@@ -11,22 +11,23 @@ from rich.text import Text
 
 from trio_mcp_host import Host, HostOptions, LockChange, ServerStatus, open_host
 
+from .elicitation import refuse_question
 from .problems import describe
-from .questions import refuse_question
 from .sources import Sources
 from .status import Timeline, without_lock_warnings
 from .terminal import Terminal
 from .text import count, exact
 
-MAX_LINES_TO_ALIGN = 2000  # Aligning takes quadratic time. Longer texts are shown whole.
+MAX_LINES_TO_ALIGN = 2000  # A diff takes quadratic time, so longer texts are shown whole.
 _STYLES = {"+": "green", "-": "red"}
 
 
 async def lock(terminal: Terminal, sources: Sources, names: Sequence[str], check: bool) -> int:
     options = attrs.evolve(
         HostOptions(lazy=True, **sources.options(terminal)),
-        # Some servers list more tools to a client that can answer. The lock must have those too,
-        # and must be the same with and without a terminal.
+        # Some servers list more tools to a client that can answer questions or has roots. Declare
+        # all of these, so that the lock has those tools and is the same with and without a
+        # terminal.
         on_elicitation=refuse_question,
         on_sampling=refuse_question,
         roots=["."],
@@ -49,7 +50,7 @@ async def lock(terminal: Terminal, sources: Sources, names: Sequence[str], check
         lines += [Text()] if lines else []
         differing = {change.server for change in changes}
         lines += [Text(f"{exact(name)}: as locked") for name in up if name not in differing]
-        return lines + _accepted(accepted) + _left(left, absent, sources)
+        return lines + _accepted(accepted) + _unaccepted(left, absent, sources)
 
     if lines := await trio.to_thread.run_sync(report, abandon_on_cancel=True):
         await terminal.write_report(lines)
@@ -82,7 +83,7 @@ async def _compare(
 
 
 def _left_out(host: Host, names: Sequence[str]) -> list[str]:
-    """The servers that were not named, and share a config with one that was."""
+    """The servers that were not named, but that the new lock file will cover."""
     scopes = {server.scope for server in host.servers.values() if server.name in names}
     return [s.name for s in host.servers.values() if s.scope in scopes and s.name not in names]
 
@@ -101,6 +102,7 @@ def _command(sources: Sources, names: Sequence[str]) -> str:
 
 
 def _accepted(changes: Sequence[LockChange]) -> list[Text]:
+    """One line for each server whose changes were written to a lock file."""
     lines = []
     for (server, file), its in _by_server(changes).items():
         if (its[0].part, its[0].kind) == ("server", "removed"):
@@ -113,7 +115,8 @@ def _accepted(changes: Sequence[LockChange]) -> list[Text]:
     return lines
 
 
-def _left(changes: Sequence[LockChange], absent: set[Path], sources: Sources) -> list[Text]:
+def _unaccepted(changes: Sequence[LockChange], absent: set[Path], sources: Sources) -> list[Text]:
+    """The lines about the changes that were not accepted, with the command that accepts them."""
     lines = [
         Text(exact(f"There is no {file}. To write it: {sources.command('lock')}"), "yellow")
         for file in sorted(absent.intersection(change.file for change in changes))
@@ -133,11 +136,12 @@ def _by_server(changes: Sequence[LockChange]) -> dict[tuple[str, str], list[Lock
 
 
 def _literal(value: object) -> str:
-    """One line of JSON, so that it cannot pose as a line of ours."""
+    """`value` as one line of JSON, so that a server's text cannot imitate a line of our own."""
     return exact(json.dumps(value, ensure_ascii=False))
 
 
 def _difference(change: LockChange) -> Iterator[Text]:
+    """A heading for one change, and a diff of the locked and the listed definition."""
     if change.part == "server":
         what = "not in the lock" if change.kind == "new" else "in the lock, and not in the config"
     elif change.part == "tool":
@@ -161,7 +165,7 @@ def _difference(change: LockChange) -> Iterator[Text]:
 
 
 def _flattened(value: object, path: str) -> Iterator[str]:
-    """A line for each value and for each line of prose, with the keys that lead to it."""
+    """Spell out JSON for a diff: a `path: value` line for each value and each line of text."""
     label = f"{path}: " if path else ""
     if isinstance(value, dict) and value:
         for key in sorted(value):

@@ -1,4 +1,4 @@
-"""`login` and `logout`."""
+"""This module runs the commands `login` and `logout`."""
 
 import webbrowser
 
@@ -21,7 +21,7 @@ async def sign_in(terminal: Terminal, sources: Sources, server: str, browser: bo
         terminal.note("To sign in, open this address in a browser on this machine:")
         terminal.tell(Text(f"  {one_line(url, 2000)}", "cyan"))
         if browser:
-            terminal.hide()  # It may be a text browser, which takes over the terminal.
+            terminal.hide()  # The browser may be a text browser, which takes over the terminal.
             await trio.to_thread.run_sync(webbrowser.open, url, abandon_on_cancel=True)
         terminal.show_busy(lambda: Text("waiting for you to sign in", "dim"))
 

@@ -1,4 +1,4 @@
-"""`status --gateway` and `restart`: the operator's side of a running gateway."""
+"""This module runs `status --gateway` and `restart`, which talk to a running gateway over HTTP."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from rich.text import Text
 from trio_mcp_host import ConfigError, HostError
 
 from .problems import BROKEN, STYLES
-from .serve import TOKEN, own_token
+from .serve import TOKEN_VARIABLE, own_token
 from .sources import Sources
 from .terminal import Terminal, clip
 from .text import count, exact, one_line
@@ -32,6 +32,8 @@ _Json = dict[str, Any]
 
 
 class _Gateway:
+    """A client for the `/status` and `/restart` endpoints of a gateway."""
+
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -42,14 +44,24 @@ class _Gateway:
             raise ConfigError("--gateway takes a URL such as http://127.0.0.1:8000/mcp")
         self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/mcp')}"
         self._is_local = parts.hostname in _LOOPBACK
-        self._token = os.environ.get(TOKEN)
-        if not (self._is_local or self._token):  # A mistyped name must not get the stored token.
-            raise ConfigError(f"set {TOKEN} to the token of the gateway at {parts.hostname}")
+        self._token = os.environ.get(TOKEN_VARIABLE)
+        # The stored token goes only to this machine, so that a mistyped host name cannot receive
+        # it.
+        if not (self._is_local or self._token):
+            raise ConfigError(
+                f"set {TOKEN_VARIABLE} to the token of the gateway at {parts.hostname}"
+            )
 
     def client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(timeout=None, trust_env=not self._is_local)
 
     async def ask(self, http: httpx2.AsyncClient, path: str, body: _Json | None = None) -> _Json:
+        """GET `path`, or POST `body` to it, and return the JSON reply.
+
+        Raises:
+            HostError: The request failed, or the reply is not a gateway's.
+            ConfigError: The token cannot be sent in a header.
+        """
         self._token = self._token or await own_token()
         headers = {"authorization": f"Bearer {self._token}"}
         method, limit = ("POST", RESTART_TIMEOUT) if body else ("GET", TIMEOUT)
@@ -63,12 +75,13 @@ class _Gateway:
                             raise HostError(f"{self.url} sent more than {MAX_REPLY >> 20} MiB")
         except trio.TooSlowError:
             raise HostError(f"{self.url} did not answer within {limit:g} s") from None
-        except (httpx2.LocalProtocolError, UnicodeEncodeError):  # Their text would show it.
-            raise ConfigError(f"{TOKEN} must be ASCII with no spaces") from None
+        # The text of these errors would show the token.
+        except (httpx2.LocalProtocolError, UnicodeEncodeError):
+            raise ConfigError(f"{TOKEN_VARIABLE} must be ASCII with no spaces") from None
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise HostError(f"cannot reach a gateway at {self.url}: {error}") from None
         if got.status_code == 401:
-            raise HostError(f"{self.url} refused the token; set {TOKEN} to the operator's")
+            raise HostError(f"{self.url} refused the token; set {TOKEN_VARIABLE} to the operator's")
         try:
             reply: _Json = json.loads(received)
             if got.status_code != 200:
@@ -110,7 +123,7 @@ async def show_gateway(
 async def _follow(
     terminal: Terminal, gateway: _Gateway, http: httpx2.AsyncClient, status: _Json
 ) -> None:
-    """Until Ctrl-C, and through a restart of the gateway."""
+    """Keep the live view up to date until Ctrl-C, even while the gateway restarts."""
     problem = ""
 
     def view() -> Text:
@@ -130,7 +143,7 @@ async def _follow(
 
 
 def _report(url: str, status: _Json, console: Console, *, rows: int | None) -> list[Text]:
-    """`rows` is how many each table may have."""
+    """The tables of servers, clients and latest calls. `rows` limits the length of each."""
     hours, seconds = divmod(status["uptime"], 3600)
     title = Text.assemble((one_line(url), "bold"), f"  up {hours} h {seconds // 60} min")
     if status["draining"]:
@@ -188,7 +201,7 @@ def _table(names: list[str], body: list[list[Text]], rows: int | None) -> list[T
 
 
 def _cell(value: object, style: str = "", limit: int = WIDEST_CELL) -> Text:
-    """Clients choose their own names and those of the tools that they ask for."""
+    """A table cell, escaped and cut short, since much of the text is chosen by clients."""
     return Text("-" if value is None else exact(one_line(str(value), limit)), style)
 
 
@@ -197,10 +210,12 @@ def _who(entry: _Json) -> str | None:
 
 
 def _ending(entry: _Json) -> str:
+    """The text for the Outcome column."""
     if entry["event"] == "withheld":
         return f"withheld: {entry['outcome']}"
     return ": ".join(filter(None, [entry["outcome"], entry.get("reason")]))
 
 
 def _clock(moment: str | None) -> str | None:
+    """An ISO timestamp as the local time of day."""
     return moment and f"{datetime.fromisoformat(moment).astimezone():%H:%M:%S}"

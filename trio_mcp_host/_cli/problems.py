@@ -1,4 +1,4 @@
-"""A server's failure on the screen: the cause, the server's own last words, and a fix."""
+"""This module describes a server's failure: its cause, the end of its output, and a fix."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ BROKEN = ("failed", "needs-auth")
 STYLES = {"connected": "green", "failed": "red", "needs-auth": "yellow", "pending": "cyan"}
 MAX_OUTPUT_LINES = 12
 
-# For the kinds of failure that come without a fix of their own.
+# Advice for the kinds of failure where the library sets no `Failure.fix`.
 _FIXES = {
     "bad-config": "Correct that entry.",
     "cwd-not-found": 'Create that folder, or correct "cwd" in its entry.',
@@ -31,6 +31,7 @@ _FIXES = {
 # Python draws an exception group's members inside a margin of `|`, between rules of `+---`.
 _GROUP_MARGIN = re.compile(r"^ +\| ?")
 _PYTHON_FRAME = re.compile(r' *File ".*", line \d+')
+# Blank lines, JavaScript's and Java's stack frames, and the headings of Python's tracebacks.
 _NOISE = re.compile(
     r"\s*$|\s+at \S|\s+\.\.\. \d+ more$| *\+-[-+ \d]*$|[ +]*(Exception Group )?Traceback \(most"
     r"|During handling of the above exception|The above exception was the direct cause"
@@ -42,6 +43,8 @@ def cause_of(server: ServerStatus) -> str:
 
 
 def describe(server: ServerStatus, sources: Sources, console: Console) -> list[Text]:
+    """The lines that `status` prints for a server that has failed or was refused a host."""
+
     def field(label: str, body: str, style: str = "") -> Text:
         return hanging(Text(f"  {label:<8}", "dim"), Text(inert(body), style), console)
 
@@ -55,13 +58,13 @@ def describe(server: ServerStatus, sources: Sources, console: Console) -> list[T
         lines.append(field("stderr" if failure.stderr else "output", "\n".join(output), "dim"))
     advice, _, to_paste = fix_for(server, failure, sources).partition("\n")
     lines.append(field("fix", advice))
-    if to_paste:  # Not wrapped, or it would be pasted as several lines.
+    if to_paste:  # This line is not wrapped, or it would be pasted as several lines.
         lines.append(Text(f"{'':10}{one_line(to_paste, 1000)}", "cyan"))
     return lines
 
 
 def fix_for(server: ServerStatus, failure: Failure, sources: Sources) -> str:
-    """Advice, and perhaps a second line to paste."""
+    """Advice on a failure. A second line, if there is one, is a command or URL to copy."""
     if failure.kind == "auth" and server.can_sign_in:
         return f"Sign in with: {sources.command('login', server.name)}"
     if failure.fix:
@@ -93,9 +96,14 @@ def _capitalised(text: str) -> str:
 
 
 def _without_frames(output: str) -> list[str]:
-    """The end of a program's output. A Python traceback gives its exception, which comes first."""
+    """The last lines of a program's output, without stack frames.
+
+    If the output has a Python traceback, its last exception is moved to the top.
+    """
     lines: list[str] = []
+    # Where the last exception's message is in `lines`.
     exception = slice(0, 0)
+    # The indent of the current frame's `File` line, while we are inside a traceback.
     frame_indent = None
     for drawn in click.unstyle(output).splitlines():
         line = _GROUP_MARGIN.sub("", drawn)

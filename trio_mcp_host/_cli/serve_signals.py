@@ -1,4 +1,4 @@
-"""What HUP and TERM mean to `serve`."""
+"""This module handles signals for `serve`: HUP reloads, and TERM lets calls finish first."""
 
 import contextlib
 import signal
@@ -14,8 +14,8 @@ from .terminal import Terminal
 
 
 @contextlib.contextmanager
-def noting_term() -> Iterator[trio.Event]:
-    """The first TERM sets the event, and takes its usual effect only when the block has ended."""
+def delaying_term() -> Iterator[trio.Event]:
+    """Delay the first TERM until the block ends, and yield an event that it sets."""
     token, terminated, received = trio.lowlevel.current_trio_token(), trio.Event(), []
 
     def note() -> None:
@@ -23,7 +23,7 @@ def noting_term() -> Iterator[trio.Event]:
         token.run_sync_soon(terminated.set)
 
     try:
-        with signals.first(signal.SIGTERM, note):
+        with signals.intercept_first(signal.SIGTERM, note):
             yield terminated
     finally:
         if received:
@@ -37,6 +37,7 @@ async def stop_when_drained(
     serving: trio.CancelScope,
     terminal: Terminal,
 ) -> None:
+    """After TERM, give running calls `grace` seconds to finish, and then cancel `serving`."""
     await terminated.wait()
     with trio.move_on_after(grace) as waiting:
         await gateway.drain()
@@ -48,6 +49,7 @@ async def stop_when_drained(
 async def reload_on_hangup(
     reload: Callable[[], Awaitable[None]], *, task_status: trio.TaskStatus[None]
 ) -> None:
+    """Call `reload` at each HUP, unless the HUP means that our terminal was closed."""
     if sys.platform == "win32":
         task_status.started()
         return
@@ -55,7 +57,7 @@ async def reload_on_hangup(
     with trio.open_signal_receiver(signal.SIGHUP) as hangups:
         task_status.started()
         async for _ in hangups:
-            if had_terminal and not sys.stderr.isatty():  # Its window was closed.
+            if had_terminal and not sys.stderr.isatty():  # The terminal was closed.
                 signal.raise_signal(signal.SIGTERM)
             else:
                 await reload()

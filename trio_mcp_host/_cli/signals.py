@@ -1,7 +1,8 @@
-"""Ctrl-C and TERM.
+"""This module handles Ctrl-C and TERM without turning either into an exception.
 
-Neither becomes an exception. A `KeyboardInterrupt` can land anywhere, and in the middle of an
-import it comes out as some other error, with a traceback.
+A `KeyboardInterrupt` can be raised anywhere. In the middle of an import, it comes out as some other
+error with a traceback. So the handlers here either exit at once, or cancel the work and exit after
+it has cleaned up.
 """
 
 import contextlib
@@ -15,8 +16,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _exit(number: int, frame: object = None) -> NoReturn:
-    # Only death by the signal makes a shell stop its loop or script too. And a normal exit would
-    # flush stdout, for as long as a pager does not read it.
+    # Die of the signal itself, since only that makes a shell stop its loop or script too. A normal
+    # exit would also flush stdout, which blocks for as long as a pager does not read.
     if os.name == "posix":
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -24,14 +25,14 @@ def _exit(number: int, frame: object = None) -> NoReturn:
 
 
 def exit_at_once() -> None:
-    """For as long as there is nothing to clean up."""
+    """Make Ctrl-C and TERM end the process at once. Use it while nothing needs cleaning up."""
     for number in _SIGNALS:
         signal.signal(number, _exit)
 
 
 @contextlib.contextmanager
-def first(number: int, callback: Callable[[], object]) -> Iterator[None]:
-    """In the block, one signal calls `callback`. A second does what it did before."""
+def intercept_first(number: int, callback: Callable[[], object]) -> Iterator[None]:
+    """In the block, the first signal `number` only calls `callback`. Later ones act as usual."""
 
     def handle(number: int, frame: object) -> None:
         signal.signal(number, before)
@@ -46,12 +47,15 @@ def first(number: int, callback: Callable[[], object]) -> Iterator[None]:
             signal.signal(number, before)
 
 
-first_ctrl_c = functools.partial(first, signal.SIGINT)
+intercept_first_ctrl_c = functools.partial(intercept_first, signal.SIGINT)
 
 
 @contextlib.contextmanager
 def exit_after_block(cancel: Callable[[], object]) -> Iterator[None]:
-    """A signal calls `cancel`, and the process exits when the block ends, or on a second one."""
+    """In the block, Ctrl-C or TERM calls `cancel`, and the process exits when the block ends.
+
+    A second signal exits at once.
+    """
     received: list[int] = []
 
     def handle(number: int, frame: object) -> None:

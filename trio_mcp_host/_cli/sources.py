@@ -1,4 +1,4 @@
-"""Which servers a command works on: the options that all commands share."""
+"""This module turns the options that all commands share into a host's options."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import attrs
 from trio_mcp_host import ConfigError, Host, HostOptions, open_host
 
 from .consent import Consent
-from .questions import answer_server
+from .elicitation import answer_server
 from .terminal import Terminal
 from .text import one_line
 
@@ -27,6 +27,8 @@ _EXAMPLE = """\
 
 @attrs.frozen(kw_only=True)
 class Sources:
+    """Where a command finds its servers: `--config` and `--scope`, with `--sandbox` and `-v`."""
+
     config: str | None = None
     scopes: tuple[str, ...] = ()
     sandbox: bool = False
@@ -42,7 +44,7 @@ class Sources:
         return "project" in self._scopes
 
     def options(self, terminal: Terminal) -> dict[str, Any]:
-        """As arguments for `HostOptions` or `AgentOptions`."""
+        """The keyword arguments for `HostOptions` or `AgentOptions`."""
 
         def show_stderr(line: str) -> None:
             terminal.note(line, "stderr: ", "dim")
@@ -55,24 +57,27 @@ class Sources:
             "approve_project": Consent(terminal),
             "sandbox_servers": self.sandbox,
             "stderr": show_stderr if self.verbose else None,
-            # Whatever the command, since some servers list other tools to a client that can ask.
+            # Every command sets this, since some servers list more tools to a client that can
+            # answer their questions.
             "on_elicitation": partial(answer_server, terminal) if terminal.can_ask else None,
         }
 
     @contextlib.asynccontextmanager
     async def open(self, terminal: Terminal) -> AsyncIterator[Host]:
-        """A host that has started nothing yet."""
+        """Open a lazy host, which starts each server only when the command needs it."""
         async with open_host(HostOptions(lazy=True, **self.options(terminal))) as host:
             self.check_for_servers(host, terminal)
             yield host
 
     def check_for_servers(self, host: Host, terminal: Terminal) -> None:
+        """Warn if the host has no servers. Raises `ConfigError` if there is no config file."""
         if not host.servers:
             if not self._files():
                 raise ConfigError(self.explain_no_servers())
             terminal.warn(self.explain_no_servers())
 
     def candidates(self) -> list[str]:
+        """The config files that this command reads, whether or not they exist."""
         personal = os.path.expanduser("~/.claude.json")
         files = [".mcp.json" if scope == "project" else personal for scope in self._scopes]
         return list(dict.fromkeys(filter(None, [self.config, *files])))
@@ -103,7 +108,7 @@ class Sources:
         return "\n".join(lines)
 
     def command(self, *words: str, servers: Sequence[str] = ()) -> str:
-        """A command line that the user can paste, and that will see the same servers."""
+        """A command line for the user to paste, with the flags that select the same servers."""
         flags = ["--config", self.config] if self.config else []
         flags += [word for scope in self.scopes for word in ("--scope", scope)]
         flags += ["--sandbox"] if self.sandbox else []

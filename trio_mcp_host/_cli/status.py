@@ -1,4 +1,4 @@
-"""`status`: which server is slow or broken, and why."""
+"""This module runs the command `status`, which shows which servers are slow or broken."""
 
 import collections
 import contextlib
@@ -22,11 +22,14 @@ LONGEST_BAR = 60
 
 
 class Timeline:
-    """Connects servers at once, all of them unless some are named, and draws how long each took."""
+    """Connects several servers at once, and draws a table of how long each took.
+
+    It covers the servers in `names`, or all of the host's.
+    """
 
     def __init__(self, host: Host, terminal: Terminal, names: Sequence[str] = ()) -> None:
         self._names = list(dict.fromkeys(names or host.servers))
-        self.seconds: dict[str, float] = {}  # Until each server that was started had settled.
+        self.seconds: dict[str, float] = {}  # How long each started server took to connect or fail.
         self._host = host
         self._terminal = terminal
         self._began = trio.current_time()
@@ -37,20 +40,23 @@ class Timeline:
         return [known[name] for name in self._names]
 
     async def connect_all(self) -> None:
+        """Wait until every server has connected or failed, with a live table meanwhile."""
+
         async def connect(name: str) -> None:
             await self._host.wait_ready(name)
             self.seconds[name] = trio.current_time() - self._began
 
         for name in self._names:
             if name not in self._host.servers:
-                await self._host.wait_ready(name)  # It raises, and suggests a name.
+                await self._host.wait_ready(name)  # Raises, with a suggested name.
         pending = [s.name for s in self.servers if s.status == "pending"]
         async with self._terminal.animating():
             self._terminal.show(lambda: Text("\n").join(self.table(self._terminal.err)))
             async with trio.open_nursery() as nursery:
                 for name in pending:
                     nursery.start_soon(connect, name)
-            for name in pending:  # One may have dropped while a slower one was connecting.
+            # A server may have lost its connection while a slower one was still connecting.
+            for name in pending:
                 if self._host.servers[name].status == "pending":
                     await connect(name)
 
@@ -74,7 +80,8 @@ class Timeline:
         head = row(indent, Text("Server"), "Scope", Text("Status"), "Tools", "Start-up")
         head.stylize("bold")
         room = min(max(console.width - head.cell_len - 2, 8), LONGEST_BAR)
-        scale = max([1.0, *seconds.values()])  # So that a quick server looks quick.
+        # A full bar is at least one second, so that fast servers get short bars.
+        scale = max([1.0, *seconds.values()])
         lines = [head]
         for server, name in zip(servers, names, strict=True):
             style = STYLES.get(server.status, "dim")
@@ -101,7 +108,7 @@ class Timeline:
 
 @contextlib.contextmanager
 def without_lock_warnings() -> Iterator[None]:
-    """For a command that reports what is withheld itself."""
+    """Silence the log's warnings on withheld tools, for a command that reports them itself."""
     logger = logging.getLogger("trio_mcp_host.lock")
     logger.disabled = True
     try:
@@ -125,7 +132,8 @@ async def _show_status(
         try:
             await timeline.connect_all()
         except BaseException:
-            # Whoever gives up on a server that hangs still wants to hear about the others.
+            # After Ctrl-C, still print the report: the user may have given up on one server that
+            # hangs, and wants to hear about the others.
             if trio.current_effective_deadline() == -math.inf and terminal.err.is_terminal:
                 terminal.tell(Text(), *_report(timeline, sources, terminal.err))
             raise
@@ -139,6 +147,7 @@ async def _show_status(
 
 
 def _entry(server: ServerStatus, timeline: Timeline, sources: Sources) -> dict[str, Any]:
+    """One server's object in the output of `--json`."""
     entry = server.to_dict()
     if server.name in timeline.seconds:
         entry["startupMs"] = round(timeline.seconds[server.name] * 1000)
@@ -148,6 +157,7 @@ def _entry(server: ServerStatus, timeline: Timeline, sources: Sources) -> dict[s
 
 
 def _withheld(server: ServerStatus, sources: Sources) -> list[Text]:
+    """The lines about the tools that a lock file withholds from `server`."""
     lines = [
         Text.assemble((one_line(server.name), "bold"), ": ", ("withheld by its lock", "yellow"))
     ]

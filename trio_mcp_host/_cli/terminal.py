@@ -1,4 +1,9 @@
-"""Results go to stdout and the rest to stderr. Each is plain unless it is a terminal."""
+"""This module is the commands' only way to stdin, stdout and stderr.
+
+Results go to stdout, and everything else goes to stderr. A stream gets colours and live views only
+if it is a terminal. Text from servers and models is escaped before it reaches a terminal (see
+`text.py`).
+"""
 
 import contextlib
 import io
@@ -18,7 +23,8 @@ from rich.text import Text
 
 from .text import inert
 
-FRAME = 0.1
+# Seconds between two drawings of a live view.
+FRAME_INTERVAL = 0.1
 PLAIN_WIDTH = 80
 MAX_TYPED = 4096
 MAX_UNREAD_LINES = 1024
@@ -27,18 +33,20 @@ _BRACKETED_PASTE_OFF = b"\x1b[?2004l"
 
 
 class OutputError(Exception):
-    """Stdout refused a result, as on a full disk."""
+    """A result could not be written to stdout, for example because the disk is full."""
 
 
 class ReportedError(Exception):
-    """The command has failed, and has said why."""
+    """The command has failed, and has already printed the reason."""
 
 
 class _Console(Console):
+    """A rich console that takes all text literally, with no markup or highlighting."""
+
     def __init__(self, stream: TextIO) -> None:
         terminal = stream.isatty()
         if isinstance(stream, io.TextIOWrapper):
-            # A terminal has its own encoding. Anything else gets one that loses nothing.
+            # A terminal keeps its own encoding. A pipe or file gets UTF-8.
             stream.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
         super().__init__(
             file=stream,
@@ -51,17 +59,21 @@ class _Console(Console):
         )
 
     def show_cursor(self, show: bool = True) -> bool:
-        """It is never hidden, since Ctrl-Z or a kill would leave it so."""
+        """Never hide the cursor, since Ctrl-Z or a kill would leave it hidden."""
         return False
 
     def on_broken_pipe(self) -> None:
-        """Only stderr is written through rich, and the work can go on without it."""
+        """Go on silently where rich would exit. Only stderr is written through rich."""
         self.quiet = True
         _discard_output(self.file.fileno())
 
 
-class _Spool(io.TextIOBase):
-    """Writes to a stream in a thread, and drops the lines that its reader is too far behind for."""
+class _NonblockingStream(io.TextIOBase):
+    """A stream whose `write` never blocks.
+
+    A thread passes the text on to the real stream. If that stream's reader falls `MAX_UNREAD_LINES`
+    behind, further lines are dropped.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -75,31 +87,33 @@ class _Spool(io.TextIOBase):
         return len(text)
 
     def _write_out(self) -> None:
-        # Not through its buffer, whose lock Python must be able to take at exit.
+        # Bypass the stream's buffer. This thread may block while it writes, and Python needs the
+        # buffer's lock at exit.
         raw = getattr(self._stream.buffer, "raw", self._stream.buffer)
         with contextlib.suppress(OSError):
             for text in iter(self._unwritten.get, None):
                 raw.write(text.encode(self._stream.encoding, "backslashreplace"))
 
     def finish(self) -> None:
+        """Give the thread a moment to write what is queued."""
         with contextlib.suppress(queue.Full):
             self._unwritten.put_nowait(None)
         self._writer.join(TIME_FOR_LAST_LINES)
 
 
 def _discard_output(descriptor: int) -> None:
-    """Or Python tries once more to flush it at exit, and complains."""
+    """Point a broken stream at the null device, so Python's flush at exit does not fail."""
     with open(os.devnull, "wb") as null:
         os.dup2(null.fileno(), descriptor)
 
 
 def can_draw(console: Console) -> bool:
-    """Whether characters beyond ASCII are welcome."""
+    """Whether the console is a terminal that can show characters beyond ASCII."""
     return console.is_terminal and not console.options.ascii_only
 
 
 def clip(text: Text, width: int, console: Console) -> Text:
-    """Cut to `width` cells. Rich's own ellipsis is not in every encoding."""
+    """Cut `text` to `width` cells, in place, with an ellipsis that the console can encode."""
     if text.cell_len > width:
         mark = "…" if can_draw(console) else "..."
         text.truncate(max(width - len(mark), 0))
@@ -108,6 +122,7 @@ def clip(text: Text, width: int, console: Console) -> Text:
 
 
 def bar(fraction: float, width: int, console: Console) -> str:
+    """A horizontal bar that fills `fraction` of `width` cells."""
     halves = max(round(fraction * width * 2), 1)
     if can_draw(console):
         return "━" * (halves // 2) + "╸" * (halves % 2)
@@ -115,7 +130,11 @@ def bar(fraction: float, width: int, console: Console) -> str:
 
 
 def hanging(label: Text, body: Text, console: Console) -> Text:
-    """`body` after `label`, with its further lines indented, so that none can pose as ours."""
+    """`label` and then `body`, whose further lines are indented to match.
+
+    Because of the indent, a line break in a server's text cannot start what looks like our own
+    line.
+    """
     if console.is_terminal:
         lines = body.wrap(console, max(console.width - label.cell_len, 20))
     else:
@@ -129,12 +148,15 @@ async def _read_line() -> bytes:
     descriptor = sys.stdin.fileno()
     if sys.platform == "win32":
         return await trio.to_thread.run_sync(os.read, descriptor, MAX_TYPED, abandon_on_cancel=True)
-    # Not in a thread, which would outlive a withdrawn question and take the answer to the next.
+    # Do not read in a thread. If the question is cancelled, the thread would live on and take the
+    # answer to the next question.
     await trio.lowlevel.wait_readable(descriptor)
     return os.read(descriptor, MAX_TYPED)
 
 
 class Terminal:
+    """A command's standard streams, with questions to the user and a live view on stderr."""
+
     def __init__(self) -> None:
         self.out = _Console(sys.stdout)
         self.err = _Console(sys.stderr)
@@ -146,16 +168,17 @@ class Terminal:
     # Stdout
 
     async def write(self, text: str) -> None:
-        """A server's or a model's text: inert on a terminal, and as it came anywhere else."""
+        """Write a server's or a model's text: escaped on a terminal, and unchanged elsewhere."""
         await self._send(inert(text) if self.out.is_terminal else text)
 
     async def write_line(self, text: str) -> None:
         await self.write(text if text.endswith("\n") else f"{text}\n")
 
     async def write_json(self, value: object) -> None:
-        await self._send(json.dumps(value, indent=2) + "\n")  # Printable ASCII, so inert too.
+        await self._send(json.dumps(value, indent=2) + "\n")  # It is printable ASCII already.
 
     async def write_report(self, lines: list[Text]) -> None:
+        """Write styled lines. The caller has already escaped any outside text in them."""
         styled = self.out.color_system is not None
         page = Console(
             file=io.StringIO(), force_terminal=styled, color_system="standard" if styled else None
@@ -168,16 +191,19 @@ class Terminal:
         await self.write_bytes(text.encode(self.out.encoding, "backslashreplace"))
 
     async def write_bytes(self, data: bytes) -> None:
+        """Write to stdout. Raises `BrokenPipeError` or `OutputError` if that fails."""
+
         def send() -> None:
             stream = self.out.file
             assert isinstance(stream, io.TextIOWrapper)
             rest = memoryview(data)
-            while rest:  # Under PYTHONUNBUFFERED, `stream.write` drops what one write leaves over.
+            while rest:  # Under PYTHONUNBUFFERED, one write may take only a part of the data.
                 rest = rest[stream.buffer.write(rest) :]
             stream.buffer.flush()
 
         try:
-            # A pager may not read for hours, and the servers must be served meanwhile.
+            # Write in a thread: a pager may not read for hours, and the event loop must keep
+            # answering the servers.
             await trio.to_thread.run_sync(send, abandon_on_cancel=True)
         except OSError as error:
             _discard_output(self.out.file.fileno())
@@ -188,10 +214,10 @@ class Terminal:
     # Stderr
 
     @contextlib.contextmanager
-    def never_waiting(self) -> Iterator[None]:
-        """In the block, a stderr that is not read loses lines and holds nothing up."""
+    def nonblocking_stderr(self) -> Iterator[None]:
+        """In the block, writing to stderr never blocks. Lines are dropped if nobody reads them."""
         stream = cast(TextIO, self.err.file)
-        self.err.file = cast(TextIO, spool := _Spool(stream))
+        self.err.file = cast(TextIO, spool := _NonblockingStream(stream))
         try:
             yield
         finally:
@@ -199,11 +225,12 @@ class Terminal:
             spool.finish()
 
     def tell(self, *lines: Text, end: str = "\n") -> None:
-        """For lines whose foreign parts are already inert."""
+        """Print lines on stderr. The caller has already escaped any outside text in them."""
         for line in lines:
             self.err.print(line, soft_wrap=True, end=end)
 
     def note(self, message: str, label: str = "", style: str = "") -> None:
+        """Print `message` on stderr, escaped, after a `label` in the given `style`."""
         self.tell(hanging(Text(label, style), Text(inert(message)), self.err))
 
     def warn(self, message: str) -> None:
@@ -220,14 +247,14 @@ class Terminal:
 
     @property
     def is_in_foreground(self) -> bool:
-        """A background job that reads its terminal is stopped."""
+        """Whether we may read the terminal. A background job that tried would be stopped."""
         with contextlib.suppress(OSError):
             return sys.platform == "win32" or os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
         return False
 
     @contextlib.asynccontextmanager
     async def interview(self) -> AsyncIterator[None]:
-        """The screen and keyboard for one run of questions. The live view waits for its end."""
+        """Reserve the screen and keyboard for a series of questions, and pause the live view."""
         async with self._interview:
             self._stop_live()
             try:
@@ -236,9 +263,10 @@ class Terminal:
                 self._start_live()
 
     async def ask(self, prompt: Text, *, typeahead: bool = False) -> str | None:
-        """One line. None stands for Ctrl-D.
+        """Show `prompt` and read one line. Returns None after Ctrl-D.
 
-        Unless `typeahead` is set, keys pressed before the prompt appeared are no answer to it.
+        Unless `typeahead` is set, keys that were pressed before the prompt appeared are discarded,
+        so that they cannot approve something unseen.
         """
         if not typeahead and sys.platform != "win32":
             import termios
@@ -256,14 +284,15 @@ class Terminal:
     async def edit_line(self, prompt: str) -> str | None:
         """Like `ask`, with the editing keys and history of `readline`, where Python has it.
 
-        Its thread cannot be stopped, so this may be cancelled only as the command ends.
+        The reading thread cannot be stopped, so cancel this only when the command is ending.
         """
 
         def read() -> str | None:
             with contextlib.suppress(ImportError):
                 import readline
 
-                if "libedit" not in (readline.__doc__ or ""):  # Many pasted lines are one prompt.
+                # Make several pasted lines one prompt. This setting is GNU readline's.
+                if "libedit" not in (readline.__doc__ or ""):
                     readline.parse_and_bind("set enable-bracketed-paste on")
             try:
                 return input(prompt)
@@ -279,7 +308,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def _restoring_modes(self) -> Iterator[None]:
-        """If `readline` is abandoned, it leaves the terminal with no echo."""
+        """Restore the terminal on an error, since an abandoned `readline` leaves echo off."""
         if sys.platform == "win32":
             yield
             return
@@ -294,11 +323,11 @@ class Terminal:
                 os.write(sys.stderr.fileno(), _BRACKETED_PASTE_OFF + b"\n")
             raise
 
-    # A live view, on a terminal only. It leaves no trace.
+    # The live view. It appears only on a terminal, and is erased when it ends.
 
     @contextlib.asynccontextmanager
     async def animating(self) -> AsyncIterator[None]:
-        """The block in which `show` may be used."""
+        """Redraw the live view during the block. Call `show` and `show_busy` only inside it."""
         async with trio.open_nursery() as nursery:
             if self.err.is_interactive:
                 nursery.start_soon(self._animate)
@@ -310,11 +339,12 @@ class Terminal:
 
     async def _animate(self) -> None:
         while True:
-            await trio.sleep(FRAME)
+            await trio.sleep(FRAME_INTERVAL)
             if self._live:
                 self._live.refresh()
 
     def show(self, view: Callable[[], RenderableType]) -> None:
+        """Make `view` the live view. It is called for each frame."""
         self.hide()
         self._view = view
         if not self._interview.locked():
@@ -333,6 +363,7 @@ class Terminal:
             self._live.start(refresh=True)
 
     def show_busy(self, describe: Callable[[], Text]) -> None:
+        """Show a spinner, the text from `describe`, and after two seconds the time so far."""
         began = trio.current_time()
 
         def view() -> Text:

@@ -1,14 +1,16 @@
-"""Foreign text, made fit for a terminal.
+"""This module escapes text from servers, models and files, so a terminal will not act on it.
 
-Each character is judged alone, so it makes no difference where a stream is cut into pieces.
+Each character is escaped on its own, so streamed text may be passed in pieces of any size.
 """
 
 import re
 import unicodedata
 
 _UNUSUAL = re.compile(r"[^\n -~]")
-# Controls; invisible formatting, such as bidi overrides; lone surrogates; other line breaks.
+# The Unicode categories to escape: controls, invisible formatting such as bidi overrides, lone
+# surrogates, and line and paragraph separators.
 _ACTIVE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+# These are in those categories, but ordinary text and emoji need them.
 _PART_OF_PROSE = "\t\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
@@ -24,7 +26,7 @@ def inert(text: str) -> str:
 
 
 def exact(text: str) -> str:
-    """Stricter than `inert`, for what the user must approve: nothing in it is invisible."""
+    """Like `inert`, but every invisible character is escaped. For text that the user approves."""
 
     def show(match: re.Match[str]) -> str:
         char = match[0]
@@ -36,10 +38,11 @@ def exact(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    """Inert, and unable to pose as a line of ours."""
+    """Like `inert`, with the text joined into one line and cut to `limit` characters."""
     line = " ".join(text.split(maxsplit=limit))
     return inert(line if len(line) <= limit else f"{line[: limit - 3]}...")
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 tool" or "1,200 tools"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""`tools`: list them, search them, or describe one."""
+"""This module runs the command `tools`, which lists or searches the tools, or describes one."""
 
 import json
 import math
@@ -24,7 +24,8 @@ async def show_tools(
 ) -> int:
     async with sources.open(terminal) as host:
         for server in host.servers:
-            if query.startswith(f"mcp__{server}__"):  # Then the others need not be waited for.
+            # If the query is a tool's full name, only that tool's server has to start.
+            if query.startswith(f"mcp__{server}__"):
                 await host.wait_ready(server)
         if query not in host.tools:
             await Timeline(host, terminal).connect_all()
@@ -57,11 +58,13 @@ def _definition(tool: ToolInfo) -> dict[str, Any]:
 
 
 def _tokens(tool: ToolInfo) -> int:
+    """An estimate of the tokens that the tool's definition takes in a request."""
     text = json.dumps(_definition(tool), ensure_ascii=False, separators=(",", ":"))
     return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
 
 
 def _entry(tool: ToolInfo) -> dict[str, Any]:
+    """One tool's object in the output of `--json`."""
     entry = {"server": tool.server, "tool": tool.tool, "tokens": _tokens(tool)}
     entry = _definition(tool) | entry | {"annotations": tool.annotations}
     return entry | ({"outputSchema": tool.output_schema} if tool.output_schema else {})
@@ -75,8 +78,8 @@ def _listing(tools: list[ToolInfo], console: Console, *, searched: bool) -> list
 
 
 def _table(tools: list[ToolInfo], console: Console) -> list[Text]:
-    """One line to a tool. Names are never cut, since they are what people copy."""
-    # A few long names stick out, rather than take the room of every description.
+    """A table with one line for each tool. Names stay whole, as people copy them."""
+    # The column fits nine names in ten, so that a few long ones do not widen every row.
     width = sorted(len(tool.name) for tool in tools)[len(tools) * 9 // 10]
     lines = [Text(f"Tokens  {'Tool':<{width}}  Description", "bold")]
     for tool in tools:
@@ -96,7 +99,7 @@ def _heading(tool: ToolInfo) -> Text:
 
 
 def _matches(tools: list[ToolInfo], console: Console) -> list[Text]:
-    """Matches are few, so there is room for more of each description."""
+    """The results of a search. They are few, so each gets more of its description."""
     lines = []
     for tool in tools:
         lines.append(_heading(tool))
@@ -106,6 +109,8 @@ def _matches(tools: list[ToolInfo], console: Console) -> list[Text]:
 
 
 def _details(tool: ToolInfo, console: Console) -> list[Text]:
+    """One tool's description and arguments."""
+
     def paragraph(indent: int, text: object) -> list[Text]:
         if not isinstance(text, str) or not text.strip():
             return []

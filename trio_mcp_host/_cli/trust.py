@@ -1,4 +1,4 @@
-"""`trust`: approves a project's servers without a question, lists the answers, and revokes them."""
+"""This module runs the command `trust`, which stores, lists and revokes approvals of servers."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -13,10 +13,11 @@ from .consent import describe
 from .sources import Sources
 from .terminal import Terminal
 from .text import count, one_line
-from .trust_store import Answer, TrustStore, project_at
+from .trust_store import TrustAnswer, TrustStore, project_at
 
 
 async def approve(terminal: Terminal, sources: Sources, names: Sequence[str]) -> int:
+    """Approve the named entries of `.mcp.json`, or all of them, without starting any."""
     found: list[ProjectServer] = []
 
     async def approve_none(servers: Sequence[ProjectServer]) -> list[str]:
@@ -35,7 +36,7 @@ async def approve(terminal: Terminal, sources: Sources, names: Sequence[str]) ->
     _check_names(names, [server.name for server in found], "there is no server named")
     chosen = [server for server in found if not names or server.name in names]
     project = await project_at()
-    answers = [Answer(project, server.name, server.digest, True) for server in chosen]
+    answers = [TrustAnswer(project, server.name, server.digest, True) for server in chosen]
     await trio.to_thread.run_sync(TrustStore().save, answers)
     terminal.tell(*(line for server in chosen for line in describe(server)))
     terminal.note(f"Approved {count(len(chosen), 'server')} in {one_line(project, 1000)}.")

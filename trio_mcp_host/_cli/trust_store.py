@@ -1,7 +1,9 @@
-"""The user's answers about projects' servers, kept outside every project.
+"""This module stores the user's answers about projects' servers.
 
-Each answer is a file of its own, which is replaced whole. So processes need no lock, and none can
-lose another's answer. A file that cannot be understood is no answer, and the user is asked again.
+The answers are in the user's data folder, so a project cannot ship its own approval. Each answer is
+a JSON file, named by a hash of its project and server, and is replaced atomically. Processes
+therefore need no lock, and cannot overwrite each other's answers about other servers. A file that
+cannot be understood is ignored, and the user is asked again.
 """
 
 import contextlib
@@ -26,15 +28,17 @@ _TEXT = attrs.validators.instance_of(str)
 
 
 @attrs.frozen(order=True)
-class Answer:
+class TrustAnswer:
+    """The user's decision on one entry of one project. Its fields are the stored format."""
+
     project: str = attrs.field(validator=_TEXT)  # The folder, with its links resolved.
     server: str = attrs.field(validator=_TEXT)
-    digest: str = attrs.field(validator=_TEXT)  # Of the entry that the answer was about.
+    digest: str = attrs.field(validator=_TEXT)  # The entry's digest when the user answered.
     approved: bool = attrs.field(validator=attrs.validators.instance_of(bool))
 
 
 class TrustStore:
-    """Every method blocks, and raises `ConfigError` if the folder cannot be used."""
+    """The folder of answers. Every method blocks, and may raise `ConfigError`."""
 
     def __init__(self) -> None:
         self.folder = platformdirs.user_data_path("trio-mcp-host") / "trust"
@@ -43,16 +47,17 @@ class TrustStore:
         with self._checked():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def find(self, project: str, servers: list[str]) -> dict[str, Answer]:
+    def find(self, project: str, servers: list[str]) -> dict[str, TrustAnswer]:
+        """The stored answers about these servers of `project`, by server name."""
         with self._checked():
             answers = [_read(self._path(project, server)) for server in servers]
         return {each.server: each for each in answers if each and each.project == project}
 
-    def everything(self) -> list[Answer]:
+    def everything(self) -> list[TrustAnswer]:
         with self._checked():
             return sorted(filter(None, map(_read, self.folder.glob("*.json"))))
 
-    def save(self, answers: list[Answer]) -> None:
+    def save(self, answers: list[TrustAnswer]) -> None:
         self.create()
         with self._checked():
             for answer in answers:
@@ -64,7 +69,7 @@ class TrustStore:
                 finally:
                     Path(draft).unlink(missing_ok=True)
 
-    def forget(self, answers: list[Answer]) -> None:
+    def forget(self, answers: list[TrustAnswer]) -> None:
         with self._checked():
             for answer in answers:
                 self._path(answer.project, answer.server).unlink(missing_ok=True)
@@ -75,6 +80,7 @@ class TrustStore:
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
+        """Refuse a folder that others can write to, and turn `OSError` into `ConfigError`."""
         try:
             if sys.platform != "win32" and self.folder.exists():
                 status = self.folder.stat()
@@ -92,14 +98,14 @@ class TrustStore:
 
 
 async def project_at(folder: str = ".") -> str:
-    """The name that answers about `folder` are kept under."""
+    """The real path of `folder`, which is the key for the answers about it."""
     return await trio.to_thread.run_sync(os.path.realpath, folder)
 
 
-def _read(path: Path) -> Answer | None:
+def _read(path: Path) -> TrustAnswer | None:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         with path.open("rb") as file:
             record = json.loads(file.read(MAX_FILE_SIZE))
         if isinstance(record, dict) and record.pop("format", None) == FORMAT:
-            return Answer(**record)
+            return TrustAnswer(**record)
     return None

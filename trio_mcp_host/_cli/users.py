@@ -1,4 +1,4 @@
-"""`users`: adding, removing and listing those of `serve --users FILE`."""
+"""This module runs the command `users`, which edits the file of `serve --users FILE`."""
 
 from functools import partial
 

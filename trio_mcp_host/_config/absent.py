@@ -1,4 +1,4 @@
-"""The error for an option that does not exist, with the name that was probably meant."""
+"""This module refuses an option that does not exist, and suggests the likely name."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,21 +8,27 @@ import attrs
 
 
 class ExplainsAbsentOptions:
-    """A base for the options, whose error for an unknown option says what to do."""
+    """A base class for options that rejects unknown names, with a suggestion.
+
+    An unknown keyword of the constructor raises `TypeError`. Assigning to an unknown attribute
+    raises `AttributeError`.
+    """
 
     __slots__ = ()
 
     if not TYPE_CHECKING:  # Type checkers go by the `__init__` that attrs writes.
 
         def __new__(cls, *arguments, **keywords):
-            if "__attrs_attrs__" in vars(cls):  # Any other subclass has keywords of its own.
+            # Only an attrs class is checked. A plain subclass may take other keywords.
+            if "__attrs_attrs__" in vars(cls):
                 known = [field.alias for field in attrs.fields(cls)]
                 for name in sorted(keywords.keys() - known):
                     raise TypeError(f"{cls.__name__} has no option {name!r}{_advice(name, known)}")
             return super().__new__(cls)
 
         def __setattr__(self, name, value):
-            # A misspelt `disallowed_tools` would otherwise be ignored. A subclass may add its own.
+            # Without this check, assigning to a misspelt `disallowed_tools` would silently deny
+            # nothing. The application's own subclasses may add attributes.
             kind = type(self)
             if kind.__module__.startswith("trio_mcp_host.") and not name.startswith("_"):
                 if name not in (known := kind.__dataclass_fields__):

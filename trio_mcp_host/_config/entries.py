@@ -1,4 +1,14 @@
-"""From one entry, as people write it, to a `ServerConfig`. A bad entry fails alone."""
+"""This module turns one server's entry, as people write it, into a `ServerConfig`.
+
+An entry is first rewritten from other hosts' keys to ours (`dialects/`), and then each field is
+checked (`read/`). A mistake raises nothing here. It is stored in `ServerConfig.error`, so that only
+that server fails.
+
+Some common variations are accepted for any host. `transport` or `transportType` may stand for
+`type`, `streamable-http` for `http`, `serverUrl` or `httpUrl` for `url`, and `"enabled": false` for
+`disabled`. Numbers and booleans count as text in `args`, `env` and `headers`. A null value counts
+as an absent key, except that in `env` it unsets the variable.
+"""
 
 import contextlib
 import re
@@ -27,6 +37,7 @@ from .servers import (
 )
 from .settings import Settings
 
+# Each accepted spelling of `type`, in lower case and without `-`, `_` or spaces.
 _TYPES: dict[str, ServerType] = {
     "stdio": "stdio",
     "local": "stdio",
@@ -49,12 +60,13 @@ _COMMON_KEYS = (
 )
 _STDIO_KEYS = ("command", "args", "env", "envFile", "env_vars", "cwd")
 _REMOTE_KEYS = (*URL_KEYS, "headers", "headersHelper", "oauth")
+# These keys hold Python objects, so a file cannot give them.
 _CODE_KEYS = ("auth", "instance")
 _PREFIX = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
 
 
 def parse_code_entry(name: str, entry: ServerEntry, settings: Settings) -> ServerConfig:
-    """One entry that the application passed. Nothing in it is expanded."""
+    """Parse an entry that the application passed in code. Variables are not expanded."""
     if isinstance(entry, StandIn):
         return entry._as_config(name)
     if isinstance(entry, StdioServer | RemoteServer):
@@ -68,7 +80,9 @@ def parse_code_entry(name: str, entry: ServerEntry, settings: Settings) -> Serve
 def parse_entry(
     name: str, scope: Scope, written: object, fields: Fields, settings: Settings
 ) -> ServerConfig:
-    # `server` grows step by step, so that a failure keeps what was known before it.
+    """Parse the entry `written`. If it is bad, the result has its `error` set."""
+    # `server` is filled in step by step, so that a bad entry still reports its type and whether it
+    # is disabled.
     server = ServerConfig(name=str(name), scope=scope)
     try:
         if not isinstance(written, Mapping):
@@ -77,7 +91,8 @@ def parse_entry(
                 + (', or {"type": "sdk", "instance": server}.' if fields.from_code else ".")
             )
         server = attrs.evolve(server, type=_implied_type(written))
-        with contextlib.suppress(BadEntry):  # A broken entry may well be one that was turned off.
+        # Read `disabled` early: a broken entry that is turned off should not show as failed.
+        with contextlib.suppress(BadEntry):
             server = attrs.evolve(server, disabled=is_disabled(written, fields))
         if stated := _stated_type(written):
             server = attrs.evolve(server, type=stated)
@@ -87,7 +102,8 @@ def parse_entry(
         entry = fields.table("the entry", written)
         cline.translate(entry, fields)
         opencode.translate(entry, fields)
-        # Before Codex's keys are translated, since their names give the unit.
+        # This must come before Codex's keys are translated. Their names state the unit, so a small
+        # value there is meant as written.
         _read_small_timeouts_as_seconds(entry, fields)
         for dialect in (zed, mcpproxy, codex, copilot):
             dialect.translate(entry, fields)
@@ -114,7 +130,7 @@ def parse_entry(
             server = read_stdio(server, entry, fields, settings, inherited)
     except BadEntry as error:
         server = attrs.evolve(server, error=f"{fields.where}: {error}")
-    if fields.variables is None:
+    if fields.variables is None:  # The entry is from code.
         personal = {**server.headers, **server.env}
     else:
         used = {name: fields.variables.get(name, "") for name in fields.variables_used}
@@ -123,6 +139,7 @@ def parse_entry(
 
 
 def _implied_type(entry: Mapping[str, Any]) -> ServerType:
+    """The type that the entry's keys suggest, for when it has no `type`."""
     if entry.get("instance") is not None:
         return "sdk"
     urls = [str(entry[key]) for key in URL_KEYS if entry.get(key) is not None]
@@ -132,8 +149,10 @@ def _implied_type(entry: Mapping[str, Any]) -> ServerType:
 
 
 def _stated_type(entry: Mapping[str, Any]) -> ServerType | None:
+    """The type that the entry names, or None if it leaves the transport to be detected."""
     for key in _TYPE_KEYS:
-        if (value := entry.get(key)) in (None, "remote", "auto"):  # opencode's and MCPProxy's.
+        # opencode's "remote" and MCPProxy's "auto" name no particular transport.
+        if (value := entry.get(key)) in (None, "remote", "auto"):
             continue
         word = re.sub(r"[-_\s]", "", value.lower()) if isinstance(value, str) else ""
         if word in _TYPES:
@@ -145,6 +164,7 @@ def _stated_type(entry: Mapping[str, Any]) -> ServerType | None:
 
 
 def _check_keys(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) -> None:
+    """Refuse keys that are misspelt or contradict each other, and warn of unused keys."""
     url_key = next((key for key in URL_KEYS if entry.get(key)), None)
     if url_key and entry.get("command"):
         raise BadEntry(f"it has both command and {url_key}. Keep the one that you mean.")
@@ -169,7 +189,11 @@ def _check_keys(server: ServerConfig, entry: Mapping[str, Any], fields: Fields) 
 
 
 def _read_small_timeouts_as_seconds(entry: dict[str, Any], fields: Fields) -> None:
-    """Several hosts' files count in seconds, and nobody gives a server less than one."""
+    """Take a timeout under 1,000 in a file for seconds, and warn about it.
+
+    Our unit is milliseconds, but several other hosts count in seconds. A timeout of less than one
+    second is very unlikely to be what the author meant.
+    """
     for key in () if fields.from_code else ("timeout", "startupTimeout"):
         value = as_number(entry.get(key))
         if is_number(value) and 0 < value < 1000:
@@ -187,6 +211,7 @@ def _prefix(value: object) -> str | None:
 
 
 def _seconds(key: str, entry: Mapping[str, Any], fields: Fields) -> float | None:
+    """Read the field `key`, which is in milliseconds, as seconds."""
     if (value := as_number(entry.get(key))) is None:
         return None
     if not is_number(value) or not value > 0:

@@ -1,7 +1,11 @@
-"""What a file forbids: servers that may not start, and tools that may not be called.
+"""This module applies what config files forbid: starting a server, or calling a tool.
 
 A restriction is followed or refused, never ignored. If a restriction cannot be read, every server
 that it might apply to fails.
+
+Restrictions come from three places: the entry itself (`entry_rules`), the keys around the entries
+in the same file (`Restrictions`), and Claude Code's settings, which apply to every server
+(`ClaudeSettings`). The modules in `dialects/` know each host's keys.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +30,10 @@ _FILE_KEYS = frozenset(
 
 
 def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> Policy:
-    """The rules in one entry. They give a tool's own name, or its `mcp__server__tool` name."""
+    """The policy that an entry sets for its own tools, with keys such as `excludeTools`.
+
+    A rule may give the server's own name for a tool, or the tool's `mcp__server__tool` name.
+    """
     refuse_unknown_restrictions({k: v for k, v in entry.items() if k not in SANDBOX_KEYS})
 
     def names(key: str) -> list[str]:
@@ -44,13 +51,23 @@ def entry_rules(server: str, entry: Mapping[str, Any], fields: Fields) -> Policy
 def _policy_of(
     lists: Sequence[RuleList], server: str, servers: Collection[str], fields: Fields
 ) -> Policy:
+    """Combine the lists that have rules into one policy for `server`.
+
+    `servers` are the other servers' names. They help to tell a misspelt rule for this server from a
+    correct rule for another.
+    """
     every = frozenset({server, *servers})
     return Policy(tuple(e.with_readings(server, every, fields.where) for e in lists if e.rules))
 
 
 @attrs.frozen
 class Restrictions:
-    """The keys around a file's entries, or a settings file that has no entries of its own."""
+    """The restricting keys of one file, other than those inside its entries.
+
+    Attributes:
+        origin: The file's name, for messages.
+        document: The keys around the file's entries, or the whole of a settings file.
+    """
 
     origin: str
     document: FileObject = attrs.field(repr=False)
@@ -63,8 +80,14 @@ class Restrictions:
         *,
         in_mcp_json: bool,
     ) -> ServerConfig:
-        """`servers` has every name that a rule may mean. `in_mcp_json` says that the entry is in
-        the project's `.mcp.json`.
+        """Return `server` with this file's rules added, and disabled if the file forbids it.
+
+        Args:
+            server: The server to restrict. Its `error` is set if the rules cannot be read.
+            servers: The name of every server that a rule could refer to.
+            variables: The values for `${VAR}` in the rules.
+            in_mcp_json: Whether the entry is in the project's `.mcp.json`. `disabledMcpjsonServers`
+                applies only to those entries.
         """
         fields = Fields(self.origin, variables)
         try:
@@ -72,7 +95,8 @@ class Restrictions:
             if not in_mcp_json:
                 document.pop("disabledMcpjsonServers", None)
             disabled = server.disabled or (
-                # Not `or`: a broken list is an error even if the other host turns the server off.
+                # `|` and not `or`, so that a broken Gemini list is reported even when Claude Code's
+                # keys have already turned the server off.
                 claude_code.turns_off(server, servers, document, fields)
                 | gemini.turns_off(server, servers, document, fields)
             )
@@ -93,17 +117,30 @@ class Restrictions:
 
 @attrs.frozen
 class ClaudeSettings:
-    """What Claude Code's settings forbid. They hold no servers, but restrict every server."""
+    """What Claude Code's settings files forbid. They hold no servers, but restrict all servers.
+
+    Attributes:
+        files: The restrictions of each file that was read.
+        variables: The values for `${VAR}` in their rules.
+        hooks: The `PreToolUse` hooks for particular servers. We cannot run them, so each denies the
+            tools that it was written for, or warns.
+        hooks_for_agents: The hooks for every server's tools. These deny the tools to an agent, and
+            restrict no other caller.
+        denied_local_tools: The rules against the host's own tools, skills and subagents.
+        web: The rules against `WebSearch` and `WebFetch`.
+        error: Why a file cannot be read. If this is set, every server fails.
+    """
 
     files: tuple[Restrictions, ...] = ()
     variables: Mapping[str, str] = attrs.field(factory=dict, repr=False)
     hooks: tuple[claude_code.HookNotRun, ...] = ()
-    hooks_for_agents: tuple[claude_code.HookNotRun, ...] = ()  # These restrict no other caller.
+    hooks_for_agents: tuple[claude_code.HookNotRun, ...] = ()
     denied_local_tools: frozenset[str] = frozenset()
     web: tuple[Clause, ...] = ()
-    error: str | None = None  # Why a file cannot be read.
+    error: str | None = None
 
     def with_file(self, origin: str, document: FileObject) -> "ClaudeSettings":
+        """Return these settings with one more file's. Raises `ConfigError` if it is malformed."""
         if not document:
             return self
         fields = Fields(origin, self.variables)
@@ -134,6 +171,7 @@ class ClaudeSettings:
     def apply(
         self, server: ServerConfig, servers: Collection[str], *, in_mcp_json: bool = False
     ) -> ServerConfig:
+        """Return `server` under every file's rules. See `Restrictions.apply` for the arguments."""
         if self.error:
             problem = (
                 f"the restrictions on it cannot be read. {self.error} Correct the file, or leave "

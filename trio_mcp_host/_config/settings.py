@@ -1,4 +1,8 @@
-"""A host's settings: typed options over variables over defaults, checked once."""
+"""This module checks a host's options, and works out the value in force for each.
+
+A typed option wins over its environment variable, which wins over the default. Everything is
+checked once, before any server starts, so the rest of the package can trust `Settings`.
+"""
 
 import math
 import os
@@ -28,7 +32,8 @@ from .servers import ServerConfig
 
 Options = TypeVar("Options", bound=HostOptions)
 
-# The host's own credentials. No server gets one unless its own entry passes it on.
+# The variables that hold the host's own credentials. A server inherits none of them, and gets one
+# only if its own entry names it in `env`.
 GATEWAY_TOKEN = "TRIO_MCP_HOST_TOKEN"
 MODEL_HEADERS = frozenset({"ANTHROPIC_CUSTOM_HEADERS", "OPENAI_CUSTOM_HEADERS"})
 MODEL_KEYS = MODEL_HEADERS | frozenset(
@@ -47,7 +52,7 @@ STDIO_IDLE_TIMEOUT = 30 * 60.0
 def is_host_credential(name: str, value: str) -> bool:
     """Whether a variable gives access to the model or to our gateway.
 
-    A model's URL does if it has a user, a password or a query.
+    A model's base URL counts as a credential if it has a user, a password or a query in it.
     """
     if name in MODEL_KEYS or name == GATEWAY_TOKEN:
         return True
@@ -56,7 +61,10 @@ def is_host_credential(name: str, value: str) -> bool:
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """The value in force of each option that has a default or a variable. Times are in seconds."""
+    """The value in force for each option that has a default or an environment variable.
+
+    Times are in seconds. `env` is the process environment with `HostOptions.env` laid over it.
+    """
 
     env: Mapping[str, str] = attrs.field(repr=False)
     cwd: Path
@@ -84,12 +92,15 @@ class Settings:
         if self.tool_idle_timeout is not None:
             idle = self.tool_idle_timeout or math.inf
         elif chosen is not None or server.type == "sdk":
-            idle = math.inf  # Whoever allows a call an hour does not want it cut at five minutes.
+            # The default idle limit must not cut short a timeout that the application chose. An
+            # in-process server has no default either.
+            idle = math.inf
         else:
             idle = REMOTE_IDLE_TIMEOUT if server.is_remote else STDIO_IDLE_TIMEOUT
         return DEFAULT_TOOL_TIMEOUT if chosen is None else chosen, idle
 
     def child_env(self, server: ServerConfig) -> dict[str, str]:
+        """The environment for the process of a stdio server."""
         inherited = {
             name: value
             for name, value in self.env.items()
@@ -99,13 +110,17 @@ class Settings:
 
 
 @attrs.frozen
-class _Rule:
+class _OptionRule:
+    """What an option must be: a description for the error message, and a test of the value."""
+
     expected: str
     accepts: Callable[[Any], bool]
 
 
-def _list_of(expected: str, accepts: Callable[[Any], bool]) -> _Rule:
-    return _Rule(f"a list of {expected}", lambda value: is_list(value) and all(map(accepts, value)))
+def _list_of(expected: str, accepts: Callable[[Any], bool]) -> _OptionRule:
+    return _OptionRule(
+        f"a list of {expected}", lambda value: is_list(value) and all(map(accepts, value))
+    )
 
 
 def _is_plugin(value: object) -> bool:
@@ -116,18 +131,19 @@ def _is_plugin(value: object) -> bool:
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
-_WAIT = _Rule("a number of seconds, 0 or more", lambda v: is_number(v) and v >= 0)
-_DEADLINE = _Rule("a number of seconds above 0", lambda v: is_number(v) and v > 0)
-_GRACE = _Rule(
+_WAIT = _OptionRule("a number of seconds, 0 or more", lambda v: is_number(v) and v >= 0)
+_DEADLINE = _OptionRule("a number of seconds above 0", lambda v: is_number(v) and v > 0)
+_GRACE = _OptionRule(
     "a finite number of seconds, 0 or more", lambda v: is_number(v) and 0 <= v < math.inf
 )
-_COUNT = _Rule("a whole number above 0", lambda v: type(v) is int and v > 0)
-_BOOL = _Rule("True or False", lambda v: isinstance(v, bool))
-_PATH = _Rule("a path", is_path)
-_CALLBACK = _Rule("a function", callable)
+_COUNT = _OptionRule("a whole number above 0", lambda v: type(v) is int and v > 0)
+_BOOL = _OptionRule("True or False", lambda v: isinstance(v, bool))
+_PATH = _OptionRule("a path", is_path)
+_CALLBACK = _OptionRule("a function", callable)
 
+# The rule for each option that has no environment variable.
 _OPTIONS = {
-    "mcp_servers": _Rule(
+    "mcp_servers": _OptionRule(
         "a mapping from names to servers, or the path of a JSON file",
         lambda v: isinstance(v, Mapping) or is_path(v),
     ),
@@ -136,7 +152,7 @@ _OPTIONS = {
     ),
     "strict_mcp_config": _BOOL,
     "plugins": _list_of('{"type": "local", "path": ...}', _is_plugin),
-    "env": _Rule("a mapping from names to strings", lambda v: isinstance(v, Mapping)),
+    "env": _OptionRule("a mapping from names to strings", lambda v: isinstance(v, Mapping)),
     "cwd": _PATH,
     "sandbox_servers": _BOOL,
     "lock_file": _PATH,
@@ -149,13 +165,13 @@ _OPTIONS = {
     "output_dir": _PATH,
     "cache_dir": _PATH,
     "token_dir": _PATH,
-    "ssl_context": _Rule("an ssl.SSLContext", lambda v: isinstance(v, ssl.SSLContext)),
+    "ssl_context": _OptionRule("an ssl.SSLContext", lambda v: isinstance(v, ssl.SSLContext)),
     "stderr": _CALLBACK,
     "roots": _list_of("paths", is_path),
     "approve_project": _CALLBACK,
     "on_elicitation": _CALLBACK,
     "on_sampling": _CALLBACK,
-    "extensions": _Rule(
+    "extensions": _OptionRule(
         'a mapping from identifiers to settings, such as {"com.example/name": {}}',
         lambda v: (
             isinstance(v, Mapping)
@@ -163,9 +179,10 @@ _OPTIONS = {
         ),
     ),
     "on_log": _CALLBACK,
-    "log_level": _Rule(f"one of {', '.join(LOG_LEVELS)}", lambda v: v in LOG_LEVELS),
+    "log_level": _OptionRule(f"one of {', '.join(LOG_LEVELS)}", lambda v: v in LOG_LEVELS),
 }
 
+# The other options, each with its variable and its rule.
 VARIABLES = {
     "mcp_timeout": ("MCP_TIMEOUT", _DEADLINE),
     "startup_wait": ("CLAUDE_CODE_MCP_STARTUP_WAIT_MS", _WAIT),
@@ -179,7 +196,8 @@ VARIABLES = {
 }
 
 
-# A child has its parent's servers, hooks and folders by other means than a copy of the option.
+# These options are not copied to a child host, which gets its parent's servers, hooks and folders
+# from the parent itself.
 _NOT_INHERITED = {"setting_sources", "hooks", "output_dir", "cache_dir", "token_dir"}
 _UNSET_BY_DEFAULT = {field.name for field in attrs.fields(HostOptions) if field.default is None}
 
@@ -212,6 +230,7 @@ def inherit(options: Options, ancestors: Sequence[HostOptions], parent: Settings
             "The option sandbox_servers cannot be followed: the host that was given runs its "
             "servers without it. Set it on that host, or set sandboxEnabled on single entries."
         )
+    # A variable that the child sets in `env` wins over the parent's typed option.
     by_variable = {
         option
         for option, (variable, _) in VARIABLES.items()
@@ -223,17 +242,20 @@ def inherit(options: Options, ancestors: Sequence[HostOptions], parent: Settings
         if getattr(options, option) is None
     }
     inherited |= {"env": {**ancestors[0].env, **options.env}, "cwd": options.cwd or parent.cwd}
-    if parent.sandbox_servers:  # No child can turn it off.
+    if parent.sandbox_servers:  # A child cannot turn the sandbox off.
         inherited["sandbox_servers"] = True
-    for source in ("setting_sources", "plugins"):  # No config file is read unasked, or twice.
+    # A child reads config files only if it asks for them, and not again with an ancestor's value.
+    for source in ("setting_sources", "plugins"):
         if getattr(options, source) in (None, *(getattr(other, source) for other in ancestors)):
             inherited[source] = []
-    if options.lock_file in (None, ancestors[0].lock_file):  # It follows the parent's reading.
+    # The parent has read this lock file already, and the child goes by the parent's copy.
+    if options.lock_file in (None, ancestors[0].lock_file):
         inherited["lock_file"] = None
     return attrs.evolve(options, **inherited)
 
 
 def _check(options: HostOptions) -> None:
+    """Raise `ConfigError` if any option has a value of the wrong type or range."""
     if not isinstance(options, HostOptions):
         raise ConfigError(f"options must be a HostOptions, not a {type(options).__name__}.")
     rules = _OPTIONS | {option: rule for option, (_, rule) in VARIABLES.items()}
@@ -249,6 +271,7 @@ def _check(options: HostOptions) -> None:
 
 
 def _environment(overlay: Mapping[str, str]) -> dict[str, str]:
+    """The process environment with `overlay` checked and laid over it."""
     env = original_environ()
     for name, value in overlay.items():
         if not is_env_name(name):
@@ -263,7 +286,8 @@ def _environment(overlay: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
-def _read_variable(variable: str, text: str, rule: _Rule) -> float:
+def _read_variable(variable: str, text: str, rule: _OptionRule) -> float:
+    """Parse a variable's text as a switch, a count, or milliseconds that become seconds."""
     if rule is _BOOL:
         if variable == "ENABLE_TOOL_SEARCH" and re.fullmatch(r"auto(:[0-9]+)?", text.lower()):
             return True

@@ -1,4 +1,10 @@
-"""Where servers come from, and which source wins a name."""
+"""This module finds all of a host's servers, and decides which source supplies each name.
+
+From highest to lowest, the sources are the option `mcp_servers`, the scopes `local`, `project` and
+`user`, and the plugins. The highest source that has a name supplies the whole entry. `load_servers`
+reads the entries, applies Claude Code's settings to them, and also finds the folders of skills and
+the lock files, since those depend on the same sources.
+"""
 
 import os
 import shlex
@@ -18,7 +24,7 @@ from .read.fields import Fields
 from .read.files import FileObject, is_entry, member, parse_document, read_document
 from .read.sandbox import with_file_denials, without_approval
 from .restrictions import ClaudeSettings, Restrictions
-from .servers import Scope, ServerConfig, Written
+from .servers import Scope, ServerConfig, WrittenEntry
 from .settings import Settings
 from .wrappers import entries_in
 
@@ -28,17 +34,31 @@ _OPTION = "The option mcp_servers"
 
 @attrs.frozen
 class _Source:
+    """A table of entries from one file, or from JSON text.
+
+    Attributes:
+        scope: The scope that its servers report.
+        origin: The name of the file or option, for messages.
+        entries: The entries as written, by name.
+        prefix: What goes before each server's name. Only a plugin has one.
+        plugin_root: The plugin's folder, if the source is part of a plugin.
+        restrictions: The restricting keys around the entries, in the same file.
+        sandbox: The `sandbox` key at the top of the same file.
+        file: The file's path, or None for JSON text.
+    """
+
     scope: Scope
     origin: str
     entries: FileObject = attrs.field(repr=False)
     prefix: str = ""
     plugin_root: str | None = None
-    restrictions: tuple[Restrictions, ...] = ()  # Those around the entries, in the same file.
-    sandbox: object = None  # Likewise.
+    restrictions: tuple[Restrictions, ...] = ()
+    sandbox: object = None
     file: Path | None = None
 
     @classmethod
     def of(cls, scope: Scope, file: Path | None, document: FileObject) -> "_Source":
+        """Split a whole config file into its entries and the keys around them."""
         origin = str(file or _OPTION)
         entries = entries_in(document, origin)
         # In a file with no wrapper, "tools" or "permissions" may be the name of a server.
@@ -48,9 +68,11 @@ class _Source:
         return cls(scope, origin, entries, restrictions=restrictions, sandbox=sandbox, file=file)
 
     def lock_paths(self, cwd: Path) -> tuple[Path, ...]:
+        """The places where a lock file for this source's servers may be."""
         return paths_beside(self.file, cwd if self.scope == "local" else None) if self.file else ()
 
-    def step_to_lock(self, name: str) -> str:
+    def how_to_lock(self, name: str) -> str:
+        """The command or call that accepts this server's tools, for use in a message."""
         if self.scope == "plugin":  # The command line reads no plugins.
             return f"await host.update_lock({name!r})"
         flags = {"dynamic": ["--config", self.origin], "project": []}
@@ -59,23 +81,32 @@ class _Source:
 
 
 class SkillsFolder(NamedTuple):
-    """A folder that has skills in it, or that is one."""
+    """A folder that has skills in it, or that is itself a skill."""
 
     path: Path
-    within: Path | None  # The project or plugin, which no link may lead out of.
-    prefix: str = ""  # Of each skill's name.
-    by_default: bool = True  # If not, only an agent with the option `skills` is offered them.
+    within: Path | None  # The project's or plugin's folder. A symbolic link may not lead out of it.
+    prefix: str = ""  # What goes before each skill's name.
+    # If false, the skills are offered only to an agent that sets the option `skills`.
+    by_default: bool = True
 
 
 class Loaded(NamedTuple):
+    """Everything that `load_servers` found."""
+
     servers: list[ServerConfig]  # Highest source first.
-    claude_settings: ClaudeSettings  # For the servers that come later, and those of child hosts.
+    # Kept to restrict servers that are added later, and the servers of child hosts.
+    claude_settings: ClaudeSettings
     skills_folders: Sequence[SkillsFolder] = ()  # Highest first.
     locks: Locks = Locks()
 
 
 def load_servers(options: HostOptions, settings: Settings) -> Loaded:
-    """Raises `ConfigError` if a file of servers cannot be used."""
+    """Read every source that `options` asks for. This blocks on the file system.
+
+    Raises:
+        ConfigError: A file of servers cannot be used. A bad entry raises nothing, and has its
+            `error` set.
+    """
     servers: dict[str, ServerConfig] = {}
     if isinstance(options.mcp_servers, Mapping):
         entries: Any = options.mcp_servers
@@ -84,6 +115,7 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
         for name, entry in entries.items():
             servers[name] = parse_code_entry(name, entry, settings)
 
+    # The variables that `${...}` can refer to in any file.
     common = {
         "CLAUDE_PROJECT_DIR": str(settings.cwd),
         **settings.env,
@@ -98,12 +130,13 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
     if options.strict_mcp_config:
         wanted.clear()
     path = Path(home(settings.env), ".claude.json")
-    personal = _Personal(path, read_document(path) if wanted - {"project"} else FileObject([]))
+    claude_json = _ClaudeJson(path, read_document(path) if wanted - {"project"} else FileObject([]))
 
     from_files: dict[str, _Entry] = {}
     mcp_json = os.path.normpath(settings.cwd / ".mcp.json")
+    # Each place where a lock file may be, with the names of the entries that it would cover.
     beside: dict[Path, frozenset[str]] = {}
-    for source in _sources(options, settings, wanted, personal):
+    for source in _sources(options, settings, wanted, claude_json):
         for lock in source.lock_paths(settings.cwd):
             beside[lock] = beside.get(lock, frozenset()).union(source.entries)
         names = [source.prefix + key for key in source.entries]
@@ -119,7 +152,7 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
 
     claude = ClaudeSettings(variables=common)
     try:
-        for origin, document in _settings_files(options, settings, personal):
+        for origin, document in _settings_files(options, settings, claude_json):
             claude = claude.with_file(origin, document)
     except ConfigError as error:
         claude = attrs.evolve(claude, error=str(error))
@@ -135,17 +168,24 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
 
 @attrs.frozen(repr=False)
 class _Entry:
-    """One entry of a file, with all that it takes to read it."""
+    """One entry of a file, with everything needed to read it.
+
+    It is kept after the first reading, since a gateway reads the entry again with each user's own
+    variables.
+    """
 
     source: _Source
     key: str
+    # The names of all the servers in the same source.
     neighbours: Sequence[str]
-    in_mcp_json: bool  # Not the scope: `mcp_servers` may give that file's path.
+    # This does not follow from the scope, as `mcp_servers` may give the path of `.mcp.json`.
+    in_mcp_json: bool
     fields: Fields
     options: HostOptions
     settings: Settings
 
     def read(self) -> ServerConfig:
+        """Parse the entry, and apply the restrictions of its own file."""
         source, key, fields, settings = self.source, self.key, self.fields, self.settings
         name, entry = source.prefix + key, source.entries[key]
         if key in source.entries.repeated:
@@ -153,11 +193,12 @@ class _Entry:
             server = ServerConfig(name=name, scope=source.scope, error=error)
         else:
             server = parse_entry(name, source.scope, entry, fields, settings)
-        server = _confined(server, source, fields, self.options, settings)
+        server = _adjust_sandbox(server, source, fields, self.options, settings)
         if source.scope == "project":
-            if server.command and source.sandbox:  # An approval must lapse if that changes.
+            # The file's `sandbox` affects this server, so a change to it needs a new approval.
+            if server.command and source.sandbox:
                 entry = {**entry, "sandbox, at the top of the file": source.sandbox}
-            written = Written(entry, fields.variables_used, fields.env_file)
+            written = WrittenEntry(entry, fields.variables_used, fields.env_file)
             server = attrs.evolve(server, written=written)
         if (root := source.plugin_root) and (server.command or server.headers_helper):
             cwd = root if server.headers_helper else server.cwd
@@ -166,14 +207,14 @@ class _Entry:
             server = restrictions.apply(
                 server, self.neighbours, fields.variables or {}, in_mcp_json=self.in_mcp_json
             )
-        step = source.step_to_lock(name)
+        step = source.how_to_lock(name)
         places = tuple(Pin(lock, key, step) for lock in source.lock_paths(settings.cwd))
         return attrs.evolve(server, lock_places=places)
 
     def restricted(
         self, server: ServerConfig, claude: ClaudeSettings, names: Collection[str]
     ) -> ServerConfig:
-        """What `read` gave, under Claude Code's settings."""
+        """Apply Claude Code's settings to the result of `read`, and set its `for_user`."""
 
         def for_user(theirs: frozenset[str], values: Mapping[str, str]) -> ServerConfig:
             def filled(variables: Mapping[str, str]) -> dict[str, str]:
@@ -182,7 +223,8 @@ class _Entry:
             fields = Fields(
                 self.fields.where,
                 filled(self.fields.variables or {}),
-                env_file=dict(self.fields.env_file),  # As it was approved.
+                # Reuse the `envFile` that was approved. The file may have changed since.
+                env_file=dict(self.fields.env_file),
                 user_variables=theirs,
             )
             settings = attrs.evolve(self.settings, env=filled(self.settings.env))
@@ -194,6 +236,7 @@ class _Entry:
 
 
 def _locks(options: HostOptions, settings: Settings, beside: dict[Path, frozenset[str]]) -> Locks:
+    """Read the lock files beside the config files, and the one that `lock_file` names."""
     if options.lock_file is None:
         return Locks(read_locks(beside), None, beside)
     given = absolute(options.lock_file, settings.cwd, settings.env)
@@ -201,10 +244,10 @@ def _locks(options: HostOptions, settings: Settings, beside: dict[Path, frozense
     return Locks(read_locks([*beside, named]), named, beside)
 
 
-def _confined(
+def _adjust_sandbox(
     server: ServerConfig, source: _Source, fields: Fields, options: HostOptions, settings: Settings
 ) -> ServerConfig:
-    """Add to a server's sandbox what follows from where its entry is."""
+    """Adjust a server's sandbox for its source: a plugin, no approval, or the file's denials."""
     plugin = Path(source.plugin_root) if source.plugin_root else None
     if server.sandbox and plugin:
         server = attrs.evolve(server, sandbox=attrs.evolve(server.sandbox, plugin=plugin))
@@ -216,7 +259,9 @@ def _confined(
 
 
 def _skills_folders(options: HostOptions, settings: Settings) -> Iterator[SkillsFolder]:
-    default = ("user", "project") if options._asks_for_skills() else ("project",)  # As in the SDK.
+    """The folders where skills may be, highest first. They need not exist."""
+    # These defaults are those of `claude_agent_sdk`.
+    default = ("user", "project") if options._asks_for_skills() else ("project",)
     wanted = default if options.setting_sources is None else options.setting_sources
     if "user" in wanted:
         yield SkillsFolder(Path(home(settings.env), ".claude", "skills"), None)
@@ -237,8 +282,8 @@ def _skills_folders(options: HostOptions, settings: Settings) -> Iterator[Skills
 
 
 @attrs.frozen
-class _Personal:
-    """`~/.claude.json`, which is read only if the scope `local` or `user` is wanted."""
+class _ClaudeJson:
+    """The file `~/.claude.json`. It is read only if the scope `local` or `user` is wanted."""
 
     path: Path
     document: FileObject = attrs.field(repr=False)
@@ -251,42 +296,50 @@ class _Personal:
 
 
 def _settings_files(
-    options: HostOptions, settings: Settings, personal: _Personal
+    options: HostOptions, settings: Settings, claude_json: _ClaudeJson
 ) -> Iterator[tuple[str, FileObject]]:
-    """Claude Code's settings. As in its SDK, all are read unless `setting_sources` says which."""
+    """The name and contents of each of Claude Code's settings files that applies.
+
+    As in `claude_agent_sdk`, the project's and the user's are read unless `setting_sources` is set.
+    """
     wanted = {"user", "project"} if options.setting_sources is None else {*options.setting_sources}
     paths = []
     if wanted & {"project", "local"}:
         paths += [settings.cwd / ".claude" / n for n in ("settings.json", "settings.local.json")]
     # A service often keeps the HOME of the account that started it, and cannot enter that folder.
+    # `lexists` is false then, so the service counts as having no user settings.
     if "user" in wanted and os.path.lexists(folder := Path(home(settings.env), ".claude")):
         paths.append(folder / "settings.json")
     for path in dict.fromkeys(paths):  # The project may be the home folder.
         yield str(path), read_document(path)
-    for project in personal.projects(settings.cwd):
-        yield str(personal.path), project
+    for project in claude_json.projects(settings.cwd):
+        yield str(claude_json.path), project
 
 
 def _sources(
-    options: HostOptions, settings: Settings, wanted: set[str], personal: _Personal
+    options: HostOptions, settings: Settings, wanted: set[str], claude_json: _ClaudeJson
 ) -> Iterator[_Source]:
+    """The sources that are files or JSON text, highest first."""
     given = options.mcp_servers
     if isinstance(given, str) and given.lstrip().startswith("{"):
         yield _Source.of("dynamic", None, parse_document(given, _OPTION))
     elif not isinstance(given, Mapping):
         yield _file("dynamic", absolute(given, settings.cwd, settings.env), required=True)
 
-    origin = str(personal.path)
+    origin = str(claude_json.path)
     if "local" in wanted:
-        for project in personal.projects(settings.cwd):
+        for project in claude_json.projects(settings.cwd):
             yield _Source(
-                "local", origin, member(project, "mcpServers", origin), file=personal.path
+                "local", origin, member(project, "mcpServers", origin), file=claude_json.path
             )
     if "project" in wanted:
         yield _file("project", settings.cwd / ".mcp.json")
     if "user" in wanted:
         yield _Source(
-            "user", origin, member(personal.document, "mcpServers", origin), file=personal.path
+            "user",
+            origin,
+            member(claude_json.document, "mcpServers", origin),
+            file=claude_json.path,
         )
 
     roots: dict[str, Path] = {}

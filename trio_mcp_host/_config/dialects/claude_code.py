@@ -1,4 +1,8 @@
-"""Claude Code: its lists of allowed and denied servers, its permission rules and its hooks."""
+"""This module reads Claude Code's lists of servers, its permission rules and its hooks.
+
+The lists are `disabledMcpServers`, `disabledMcpjsonServers`, `allowedMcpServers` and
+`deniedMcpServers`. The rules are `deny` and `ask` under `permissions`, and `disallowedTools`.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,10 +28,12 @@ FILE_KEYS = (*_SERVER_KEYS, "permissions", "disallowedTools")
 
 
 def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
+    """The `ask` and `deny` rules for the tools of `server`. Rules to allow are not read."""
     permissions = section(document, "permissions", fields)
     asked, denied = (names(permissions, key, fields, "permissions.") for key in ("ask", "deny"))
     denied += names(document, "disallowedTools", fields)
-    bare = set(map(folded, prefixes(server, "mcp__{}")))  # These stand for all the server's tools.
+    # A rule such as `mcp__db` stands for all of that server's tools.
+    bare = set(map(folded, prefixes(server, "mcp__{}")))
     found = tuple(
         (f"{rule}__*" if folded(rule) in bare else rule, verdict)
         for listed, verdict in ((asked, Verdict.CONFIRM), (denied, Verdict.HIDE))
@@ -37,9 +43,10 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
 
 
 def denied_local_tools(document: Mapping[str, Any], fields: Fields) -> frozenset[str]:
+    """The rules that deny one of the host's own tools, a skill or a subagent."""
     permissions = section(document, "permissions", fields)
     denied, asked = names(permissions, "deny", fields), permissions.get("ask")
-    # Nobody is asked before a skill or a subagent is used, so one that needs asking is denied.
+    # This host cannot ask before a skill or a subagent is used, so a rule to ask denies it.
     rules = [*denied, *map(str, asked if isinstance(asked, list) else [asked])]
     overrides = section(document, "skillOverrides", fields)
     rules += [f"Skill({name})" for name, to in overrides.items() if to not in ("on", "name-only")]
@@ -50,14 +57,17 @@ def denied_local_tools(document: Mapping[str, Any], fields: Fields) -> frozenset
 
 @attrs.frozen
 class HookNotRun(Clause):
-    """A `PreToolUse` hook in a settings file. It might block a call, and this host cannot run it.
+    """A `PreToolUse` hook in a settings file, which this host cannot run.
 
-    A matcher that says `mcp` was written to guard servers' tools, so those tools are denied. Any
-    other matcher, such as one for everything, denies nothing.
+    The hook might have blocked a call, so ignoring it would be unsafe. What happens depends on its
+    matcher:
 
-    A matcher for every server's tools, such as `mcp__.*`, denies them only to our own agent. It
-    also picks them under the names that a gateway gives them, so Claude Code runs the hook itself
-    when it is the gateway's client. It would not run a hook for `mcp__db__.*` there.
+    - A matcher that has `mcp` in it was written to guard servers' tools, so the tools that it
+      matches are denied.
+    - A matcher for every server's tools, such as `mcp__.*`, denies them only to our own agent. It
+      also matches the names that a gateway gives those tools, so Claude Code runs the hook itself
+      when it is the gateway's client. That is not true of `mcp__db__.*`.
+    - Any other matcher, such as `*`, denies nothing and gets a warning.
     """
 
     matcher: str
@@ -69,6 +79,7 @@ class HookNotRun(Clause):
 
     @property
     def picks_every_server(self) -> bool:
+        """Whether the matcher accepts a made-up name, and so probably any server's tool."""
         return _hooks.matches(self.matcher, ["mcp__0__0"])
 
     @property
@@ -107,6 +118,7 @@ def web_restrictions(document: Mapping[str, Any], fields: Fields) -> Iterator[We
 
 
 def hooks_not_run(document: Mapping[str, Any], fields: Fields) -> Iterator[HookNotRun]:
+    """The file's `PreToolUse` hooks that could block a call."""
     if document.get("disableAllHooks") is True:
         return
     for item in fields.items(
@@ -131,6 +143,7 @@ def hooks_not_run(document: Mapping[str, Any], fields: Fields) -> Iterator[HookN
 def turns_off(
     server: ServerConfig, servers: Collection[str], document: Mapping[str, Any], fields: Fields
 ) -> bool:
+    """Whether the file's lists of disabled, denied or allowed servers forbid `server` to start."""
     disabled = [name for key in _DISABLING_KEYS for name in names(document, key, fields)]
     return is_among(server.name, disabled, servers, fields) or not _passes_lists(
         server, document, fields
@@ -162,7 +175,8 @@ def _passes_lists(server: ServerConfig, document: Mapping[str, Any], fields: Fie
         return False
     if "allowedMcpServers" not in document or server.type == "sdk":
         return True
-    # Any server can take any name, so names count only if the list has no URL or command.
+    # A name proves nothing about what a server runs. So names on the list count only if it has no
+    # URL (for a remote server) or no command (for a stdio server).
     allowed = items("allowedMcpServers")
     exact = "serverUrl" if server.is_remote else "serverCommand"
     allowed = [item for item in allowed if item[0] == exact] or allowed
@@ -170,9 +184,14 @@ def _passes_lists(server: ServerConfig, document: Mapping[str, Any], fields: Fie
 
 
 def _url_matches(pattern: str, url: str) -> bool:
-    """The host and the path match separately, so that no path can pose as a host."""
+    """Whether `url` matches a `serverUrl` pattern.
+
+    The origin and the path are matched separately. Otherwise `https://*.example.com` would match
+    `https://other.test/.example.com`.
+    """
 
     def parts(text: str) -> tuple[str, str]:
+        """Split a URL into its origin, in a normal form, and the rest."""
         scheme, _, rest = (text if "://" in text else f"*://{text}").partition("://")
         authority, path = re.findall(r"([^/?#]*)(.*)", rest, re.DOTALL)[0]
         host = re.sub(r"\.(?=:|$)", "", authority.rpartition("@")[2])
@@ -181,5 +200,5 @@ def _url_matches(pattern: str, url: str) -> bool:
 
     (origin_pattern, path_pattern), (origin, path) = parts(pattern), parts(url)
     if origin_pattern.endswith(":*") and not re.search(r":[0-9]+$", origin):
-        origin += ":"  # Any port includes the default.
+        origin += ":"  # `:*` also matches a URL with no port.
     return matches(origin_pattern, origin) and matches(path_pattern or "*", path or "/")

@@ -1,4 +1,8 @@
-"""Cline, and the hosts whose entries are shaped like its own: Roo Code, Kiro and Windsurf."""
+"""This module reads the entries of Cline, and the similar ones of Roo Code, Kiro and Windsurf.
+
+`disabledTools` is our `excludeTools`. `autoApprove` and `alwaysAllow` grant nothing, but beside
+either of them a `timeout` of up to 3,600 is read as seconds.
+"""
 
 from typing import Any
 

@@ -1,4 +1,10 @@
-"""Codex, whose entries are the tables under `mcp_servers` in `config.toml`."""
+"""This module reads Codex's entries, which are the tables under `mcp_servers` in `config.toml`.
+
+It translates `bearer_token_env_var`, `http_headers`, `env_http_headers`, `scopes`,
+`oauth_resource`, `startup_timeout_sec` and `tool_timeout_sec`. It follows the restrictions
+`enabled_tools`, `disabled_tools`, `default_tools_approval_mode`, `tools.NAME.approval_mode` and
+`env_vars`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +16,7 @@ from ..._values import env_name, is_env_name, is_number
 from ..read.fields import BadEntry, Fields, as_number, put, rename
 from ..read.restrictions import is_disabled, refuse_unknown_restrictions
 
-# Our key for each of its keys, and the milliseconds in one of its units.
+# Each of Codex's keys, with our key for it and the milliseconds in its unit.
 _TIMEOUTS = {
     "tool_timeout_sec": ("timeout", 1000),
     "startup_timeout_sec": ("startupTimeout", 1000),
@@ -34,7 +40,7 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
 
 
 def _translate_headers(entry: dict[str, Any], fields: Fields) -> None:
-    """Codex names the variable that holds a header's value."""
+    """Add the headers for which Codex gives a variable's name, as `${NAME}` references."""
 
     def reference(field: str, name: object) -> str:
         if fields.from_code:
@@ -46,7 +52,8 @@ def _translate_headers(entry: dict[str, Any], fields: Fields) -> None:
     added = {}
     for header, name in fields.table("env_http_headers", entry.pop("env_http_headers", {})).items():
         value = reference("env_http_headers", name)
-        if (fields.variables or {}).get(name):  # Codex leaves the header out otherwise.
+        # Codex leaves the header out if the variable is unset.
+        if (fields.variables or {}).get(name):
             added[header] = value
     if (name := entry.pop("bearer_token_env_var", None)) is not None:
         added["Authorization"] = f"Bearer {reference('bearer_token_env_var', name)}"
@@ -58,7 +65,8 @@ def inherited_variables(entry: Mapping[str, Any], fields: Fields) -> set[str] | 
     """The only variables that a stdio server inherits, or `None` if the entry sets no limit."""
     if "env_vars" not in entry:
         return None
-    items = fields.items("env_vars", entry["env_vars"])  # Names, or `{name = ..., source = ...}`.
+    # An item is a name, or a table such as `{name = ..., source = ...}`.
+    items = fields.items("env_vars", entry["env_vars"])
     items = [item.get("name") if isinstance(item, Mapping) else item for item in items]
     return {env_name(fields.literal("each item of env_vars", item)) for item in items}
 

@@ -1,4 +1,4 @@
-"""GitHub Copilot, whose `tools` in an entry lists the tools to offer."""
+"""This module reads GitHub Copilot's `tools` key, which lists the tools that an entry offers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +10,9 @@ from ..read.fields import Fields, put
 def translate(entry: dict[str, Any], fields: Fields) -> None:
     if isinstance(entry.get("tools"), str) or is_list(entry.get("tools")):
         tools = entry.pop("tools")
-        # An entry from a registry has a list here too, of objects that describe the tools and may
-        # mark some as off. That becomes a table as in Codex.
+        # An entry copied from a registry also has a `tools` list, but its items are objects that
+        # describe tools and may mark some as off. Such a list is rewritten as Codex's table of
+        # tools, which `codex.entry_rules` reads.
         if described := [tool for tool in tools if isinstance(tool, Mapping)]:
             entry["tools"] = {
                 str(tool.get("name")): {key: tool.get(key) for key in ("enabled", "disabled")}

@@ -1,4 +1,8 @@
-"""Gemini CLI. In an entry, its `includeTools` and `excludeTools` are the same as ours."""
+"""This module reads the restrictions that Gemini CLI has around its entries.
+
+They are `mcp.allowed`, `mcp.excluded` and `tools.exclude`, and their older names. Inside an entry,
+Gemini's `includeTools` and `excludeTools` are the same as ours.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,6 +19,7 @@ FILE_KEYS = (*_EXCLUDING_KEYS, "mcp", "tools", "allowMCPServers", "excludeMCPSer
 
 
 def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
+    """The tools that the file excludes, under any of Gemini's ways to name a server's tool."""
     excluded = tool_names(section(document, "tools", fields), "exclude", fields, "tools.")
     excluded += [name for key in _EXCLUDING_KEYS for name in tool_names(document, key, fields)]
     found = tuple((name, Verdict.HIDE) for name in excluded)
@@ -24,6 +29,7 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
 def turns_off(
     server: ServerConfig, servers: Collection[str], document: Mapping[str, Any], fields: Fields
 ) -> bool:
+    """Whether the file's lists of allowed and excluded servers forbid `server` to start."""
     # Objects under `mcp` are opencode's servers, and one may be named "excluded".
     mcp = {k: v for k, v in section(document, "mcp", fields).items() if not isinstance(v, Mapping)}
     refused = names(document, "excludeMCPServers", fields) + names(mcp, "excluded", fields, "mcp.")

@@ -1,4 +1,9 @@
-"""MCPProxy, whose `mcpServers` is a list of entries that each have a `name`."""
+"""This module reads MCPProxy's file, whose `mcpServers` is a list of entries with a `name`.
+
+It translates `working_dir` and `oauth.extra_params`, and fails each program that `isolation` or
+`docker_isolation` covers. MCPProxy's `protocol`, `quarantined`, `enabled_tools` and
+`disabled_tools` are read with the other hosts' keys of the same meaning.
+"""
 
 from typing import Any
 
@@ -9,7 +14,7 @@ from ..read.restrictions import is_off
 
 
 def named_entries(document: FileObject, key: str, origin: str) -> FileObject:
-    """The list under `key`, by name."""
+    """Turn the list of entries under `key` into a table by name."""
     if key in document.repeated:
         raise ConfigError(f"{origin} has {key!r} twice. Join the two.")
     pairs = []
@@ -26,9 +31,13 @@ def named_entries(document: FileObject, key: str, origin: str) -> FileObject:
 
 
 def _resolve_isolation(entry: dict[str, Any], of_file: object) -> None:
-    """Leave a key in the entry only if it is to be isolated, which has the entry refused.
+    """Work out whether MCPProxy would run this entry in Docker, and mark the entry if so.
 
-    The entry's setting comes before the file's, and in each `mode` comes before `enabled`.
+    We cannot provide that isolation. The mark is an `isolation` or `docker_isolation` key, which
+    `refuse_unknown_restrictions` later refuses. If the entry would not be isolated, its `isolation`
+    key is removed.
+
+    The entry's own setting wins over `of_file`, the file's. In each, `mode` wins over `enabled`.
     """
     own = entry.get("isolation") or {}
     if not isinstance(own, dict):

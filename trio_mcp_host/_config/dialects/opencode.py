@@ -1,4 +1,10 @@
-"""opencode, versions 1 and 2."""
+"""This module reads the entries and permissions of opencode, versions 1 and 2.
+
+Its entries are under `mcp` or `mcp.servers`, and only there does `{env:NAME}` expand. An entry may
+have `command` as a list, `environment`, `oauth.scope`, and `startup` and `execution` under
+`timeout`. Its rules are in `tools`, `permission` and `permissions`, at the top of the file and in
+the default agent. In those rules, `?` stands for one character.
+"""
 
 import re
 from collections.abc import Mapping
@@ -44,11 +50,11 @@ def server_tables(document: FileObject, origin: str) -> list[FileObject]:
     shared = mcp.get("timeout") if "timeout" in settings else None
     for table in tables:
         for entry in table.values():
-            _adopt(entry, shared)
+            _normalise(entry, shared)
     return tables
 
 
-def _adopt(entry: object, timeouts: object) -> None:
+def _normalise(entry: object, timeouts: object) -> None:
     """Rewrite `{env:NAME}` in the entry as `${NAME}`, and give it the file's shared timeouts."""
     if not isinstance(entry, dict):
         return
@@ -72,7 +78,8 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
     if is_list(command := entry.get("command")) and command:
         entry["command"] = command[0]
         entry["args"] = [*command[1:], *fields.items("args", entry.get("args"))]
-    if isinstance(timeout := entry.get("timeout"), Mapping):  # Version 2 has one for each phase.
+    # Version 2 has a timeout for each phase.
+    if isinstance(timeout := entry.get("timeout"), Mapping):
         del entry["timeout"]
         if "execution" in timeout:
             entry["timeout"] = timeout["execution"]
@@ -85,7 +92,7 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
 
 
 def agent_rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
-    """The rules of the agent that opencode starts with. Its other agents never run here."""
+    """The rules of opencode's default agent. Those of its other agents do not apply here."""
     name = fields.literal("default_agent", document.get("default_agent", "build"))
     return rules(server, section(section(document, "agent", fields), name, fields), fields)
 
@@ -100,7 +107,8 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
     if isinstance(permission := document.get("permission"), str):
         written.append(("*", permission))
     for pattern, effect in section(document, "permission", fields).items():
-        # An object has rules for a built-in tool's input. A server's tool has only `*` there.
+        # An object holds patterns for a built-in tool's input. For a server's tool, only its `*`
+        # pattern has a meaning.
         written.append((pattern, effect.get("*") if isinstance(effect, Mapping) else effect))
     if isinstance(document.get("permissions"), list):
         for rule in (fields.table("each permission", item) for item in document["permissions"]):

@@ -1,4 +1,9 @@
-"""Zed, whose entries are under `context_servers` and whose restrictions are under `agent`."""
+"""This module reads Zed's entries, under `context_servers`, and its rules, under `agent`.
+
+An entry has `timeout` in seconds, and `command` as a string or an object. An extension's entry
+fails, as only Zed can start it. The restrictions are `disable_ai`, `agent.tool_permissions`, and
+the tools of the default profile.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +23,13 @@ _PATTERN_KEYS = {"always_confirm": Verdict.CONFIRM, "always_deny": Verdict.HIDE}
 
 
 def server_tables(document: FileObject, origin: str) -> list[FileObject]:
+    """The entries under `context_servers`, changed in place to follow the file's other keys."""
     if "context_servers" not in document or is_entry(document["context_servers"]):
         return []
     table = member(document, "context_servers", origin)
     for entry in table.values():
         if isinstance(entry, dict):
-            entry.pop("remote", None)  # Which machine runs it, in remote development.
+            entry.pop("remote", None)  # In Zed's remote development, this picks the machine.
             if document.get("disable_ai") is True:  # Zed then starts no server.
                 entry["enabled"] = False
             if not (entry.get("command") or entry.get("url")) and "settings" in entry:
@@ -39,18 +45,18 @@ def translate(entry: dict[str, Any], fields: Fields) -> None:
     if entry.get("source") == "extension" and not entry.get("command"):
         if not is_disabled(entry, fields):
             raise BadEntry("only Zed can start one of its extensions. Give it a command or a url.")
-    if (
-        isinstance(command := entry.get("command"), Mapping) and "path" in command
-    ):  # The older form.
+    # Older versions of Zed have an object as the command: `{"path": ..., "args": ...}`.
+    if isinstance(command := entry.get("command"), Mapping) and "path" in command:
         del entry["command"]
         for key, value in fields.table("command", command).items():
             put(entry, "command" if key == "path" else key, value, f"command.{key}")
+    # Zed writes an empty `settings`, which is not worth a warning.
     if entry.get("settings") == {}:
         del entry["settings"]
 
 
 def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
-    """`agent.tool_permissions`, where a server's tool is named `mcp:server:tool`."""
+    """The rules in `agent.tool_permissions`, where a server's tool is named `mcp:server:tool`."""
     permissions = section(section(document, "agent", fields), "tool_permissions", fields)
 
     def verdict(table: Mapping[str, Any], otherwise: Verdict) -> Verdict:
@@ -65,14 +71,18 @@ def rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
     for name, written in section(permissions, "tools", fields).items():
         if name.lower().startswith("mcp"):  # The others are Zed's own tools.
             rule = fields.table(f"tool_permissions.tools[{name!r}]", written)
-            # A pattern is for some of a tool's calls, and is taken to be for all of them.
+            # Zed's patterns pick calls by their input. We apply them to every call of the tool,
+            # which is the stricter reading.
             verdicts = [v for key, v in _PATTERN_KEYS.items() if rule.get(key)]
             found.append((name, max([verdict(rule, default), *verdicts])))
     return RuleList(tuple(found), prefixes(server, "mcp:{}:"))
 
 
 def profile_rules(server: str, document: Mapping[str, Any], fields: Fields) -> RuleList:
-    """The tools of the profile that Zed starts with. Of its own profiles, `write` has them all."""
+    """The tools that Zed's default profile turns on and off.
+
+    Of Zed's built-in profiles, only `write` enables servers' tools by default.
+    """
     agent = section(document, "agent", fields)
     name = fields.literal("agent.default_profile", agent.get("default_profile", "write"))
     profile = section(section(agent, "profiles", fields), name, fields)

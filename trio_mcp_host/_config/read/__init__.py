@@ -1,1 +1,1 @@
-"""Reading config files and the fields of an entry, as this host spells them."""
+"""This package reads config files, and checks an entry's fields in this host's own spelling."""

@@ -1,4 +1,4 @@
-"""`${VAR}` and `${VAR:-default}` in the strings of a config file."""
+"""This module expands `${VAR}` and `${VAR:-default}` in the strings of a config file."""
 
 import re
 from collections.abc import Mapping
@@ -11,12 +11,13 @@ MAX_NESTING = 8
 
 
 def _balanced(depth: int) -> str:
+    """A regular expression for text whose braces are balanced, and nested up to `depth` deep."""
     return r"[^{}]*+" if depth == 0 else rf"(?:[^{{}}]++|\{{{_balanced(depth - 1)}\}})*+"
 
 
-# A default may hold braces, and so further references. Anything else in `${...}`, such as a
-# script's `${1}` or `${name%.txt}`, is not ours and stays. A second `$` before a reference makes
-# it plain text.
+# A reference to a variable. Its default may hold braces, and so further references. Anything else
+# in `${...}`, such as a script's `${1}` or `${name%.txt}`, does not match and is left as it is. A
+# second `$` before a reference escapes it.
 REFERENCE = re.compile(
     r"\$(?P<escape>\$)?\{(?:"
     rf"(?:env:)?(?P<name>[A-Za-z_][A-Za-z0-9_]*+)(?::-(?P<default>{_balanced(MAX_NESTING)}))?"
@@ -32,12 +33,14 @@ _FOREIGN_REFERENCE = re.compile(
 
 
 def foreign_references(text: str) -> list[tuple[str, str]]:
-    """Each reference in another spelling than ours, as written, with its variable's name."""
+    """Find references in spellings that we do not expand, as pairs of their text and name."""
     return [(match[0], match[match.lastindex or 0]) for match in _FOREIGN_REFERENCE.finditer(text)]
 
 
 @attrs.frozen
 class Expansion:
+    """The expanded text, and the references that were met on the way."""
+
     text: str
     names: tuple[str, ...] = ()  # Every variable that was looked up, set or not.
     unset: tuple[str, ...] = ()  # Those with neither value nor default. Their references stay.
@@ -45,7 +48,7 @@ class Expansion:
 
 
 def expand(text: str, variables: Mapping[str, str]) -> Expansion:
-    """Replace each reference once: what a variable holds is never expanded in turn."""
+    """Replace each reference in `text`. A variable's value is never expanded again."""
     names: list[str] = []
     unset: list[str] = []
     editor: list[str] = []

@@ -1,4 +1,7 @@
-"""Reading one entry's fields: their types, their variables, and errors that name them."""
+"""This module checks the type of each field of an entry, and expands the variables in it.
+
+Every problem is a `BadEntry` whose message names the field.
+"""
 
 import logging
 import os
@@ -33,16 +36,18 @@ _HARMLESS = frozenset(
     "auto_approve_tool_changes reconnect_on_use skip_quarantine source_registry_id "
     "source_registry_provenance".split()
 )
-# Keys of other hosts that only look like misspellings of ours.
+# Real keys of other hosts that would otherwise be reported as misspellings of ours.
 _FOREIGN = frozenset({"auth", "authorizationUrl", "shared", "timeoutMs"})
+# Likely mistakes that are too far from our key for a spelling check to find.
 _OTHER_WORDS = {"arguments": "args", "cmd": "command", "uri": "url"}
 
 
 class BadEntry(Exception):
-    """What is wrong with an entry. It names fields and never shows a value that may be secret."""
+    """An entry is wrong. The message names fields, and never shows a value that may be secret."""
 
 
 def unset_variable(complaint: str) -> BadEntry:
+    """The error for a variable that is not set: `complaint`, followed by the ways to fix it."""
     return BadEntry(
         f"{complaint}. Set it, or give a default as in ${{NAME:-default}}. "
         "If it is the program's own text, as in a script, double the dollar sign: $${NAME}."
@@ -50,13 +55,17 @@ def unset_variable(complaint: str) -> BadEntry:
 
 
 def as_number(value: object) -> Any:
-    """A number that was written in quotes, as a number. Any other value stays as it is."""
+    """Convert a number that was written in quotes. Any other value is returned as it is."""
     is_quoted = isinstance(value, str) and re.fullmatch(r"[0-9]{1,30}(\.[0-9]{1,9})?", value)
     return float(str(value)) if is_quoted else value
 
 
 def put(table: dict[str, Any], ours: str, value: object, theirs: str) -> None:
-    """Set our key to the value that another host's key gave, unless ours has a different value."""
+    """Set the key `ours` to a `value` that came from another host's key, `theirs`.
+
+    Raises:
+        BadEntry: `ours` already has a different value.
+    """
     if table.setdefault(ours, value) != value:
         raise BadEntry(f"{theirs} and {ours} mean the same, and differ. Keep one.")
 
@@ -70,12 +79,27 @@ def rename(table: dict[str, Any], aliases: Mapping[str, str]) -> None:
 
 @attrs.frozen
 class Fields:
-    where: str  # The file and the server.
-    variables: Mapping[str, str] | None  # None for an entry from code, where nothing expands.
+    """A reader for the fields of one entry, which also records the variables that they use.
+
+    Most methods take a field's name, for messages, and its value as written. They return the value
+    as the type that they are named for, or raise `BadEntry`.
+
+    Attributes:
+        where: The file and the server, to put before a message.
+        variables: The values for `${VAR}`. None for an entry from code, where nothing is expanded.
+        secrets: Collects the expanded values that must be masked in errors and logs.
+        variables_used: Collects the names of the variables that were looked up.
+        env_file: Collects the variables of the entry's `envFile`.
+        user_variables: The variables that each user of a gateway sets. `user_values.py` limits
+            where they may be used.
+    """
+
+    where: str
+    variables: Mapping[str, str] | None
     secrets: list[str] = attrs.field(factory=list, repr=False)
     variables_used: list[str] = attrs.field(factory=list)
     env_file: dict[str, str] = attrs.field(factory=dict, repr=False)
-    user_variables: frozenset[str] = frozenset()  # Those that each user of a gateway sets.
+    user_variables: frozenset[str] = frozenset()
 
     @property
     def from_code(self) -> bool:
@@ -87,6 +111,7 @@ class Fields:
     def check_keys(
         self, table: Mapping[str, Any], known: Collection[str], prefix: str = ""
     ) -> None:
+        """Refuse a key that is probably a misspelling, and warn of any other unknown key."""
         for key in table:
             if key in known or key in _HARMLESS or key.startswith(COMMENT_MARKS):
                 continue
@@ -96,7 +121,7 @@ class Fields:
             self.warn(f"{prefix + key!r} is not a field that this host knows, and is ignored.")
 
     def table(self, field: str, value: object) -> dict[str, Any]:
-        """A copy of an object without its nulls, which are the same as leaving the key out."""
+        """A copy of an object. Null values are dropped, as they mean the same as no key."""
         if value is None or value == []:
             return {}
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -121,7 +146,7 @@ class Fields:
         return SWITCHES[str(value).lower()]
 
     def literal(self, field: str, value: object) -> str:
-        """A string as written. Numbers and booleans read as JSON spells them."""
+        """A string, with nothing expanded. A number or a boolean is given as JSON spells it."""
         if isinstance(value, bool):
             return str(value).lower()
         if is_number(value):
@@ -140,13 +165,13 @@ class Fields:
         return value
 
     def text(self, field: str, value: object, *, sent: bool = False) -> str:
-        """A string whose variables must all be set. `sent` means that it leaves this machine."""
-        text, unset = self.partial(field, value, sent=sent)
+        """A string with its variables expanded. All must be set. See `expand_partly` for `sent`."""
+        text, unset = self.expand_partly(field, value, sent=sent)
         if unset:
             raise unset_variable(unset)
         return text
 
-    def partial(
+    def expand_partly(
         self,
         field: str,
         value: object,
@@ -156,11 +181,21 @@ class Fields:
         code: bool = False,
         own: Container[str] = (),
     ) -> tuple[str, str | None]:
-        """A string expanded as far as it goes, and a complaint if a variable was unset.
+        """Expand the variables that are set, and leave the references to the others.
 
-        `script` means that a shell will read it, which has references of its own. `own` are the
-        variables that the entry gives its program, which may expand them, as `mcp-remote` does.
-        `code` means that the program will run it.
+        Args:
+            field: The field's name, for messages.
+            value: The field's value, as written.
+            sent: The text is sent to a remote server, so it may not use a model key or the
+                gateway's token.
+            script: A shell will read the text, so references such as `$VAR` get no warning.
+            code: An interpreter or a remote shell will run the text. Like a script, it may not use
+                a gateway user's variable.
+            own: The variables that the entry sets for its program. A reference to one of them may
+                stay, since programs such as `mcp-remote` expand their own arguments.
+
+        Returns:
+            The text, and a complaint about the first unset variable or else None.
         """
         text = self.literal(field, value)
         if self.variables is None:
@@ -171,7 +206,8 @@ class Fields:
                 "Put the value in an environment variable and write ${NAME}."
             )
         for written, name in () if script else foreign_references(text):
-            # It may be part of a password, which must not be shown.
+            # Text such as `$ABC` may really be part of a password, so the warning quotes it only if
+            # it is clearly a variable's name.
             if name not in self.variables and not looks_secret(name):
                 written, name = written.replace(name, "NAME"), "NAME"
             self.warn(f"{field} has {written}, which stays as it is. Write ${{{name}}}.")
@@ -201,7 +237,8 @@ class Fields:
             if held and (looks_secret(name) or is_host_credential(name, held)):
                 self.secrets.append(held)
             if path := url_path(result.text):
-                # The variable may hold a key, a part of the path with a key in it, or the URL.
+                # Some services put an API key in the URL's path. The variable may hold the key
+                # alone, a part of the path, or the whole URL.
                 parts = (held, *re.split(r"[/?#]", held))
                 self.secrets.extend(part for part in parts if part in path and looks_random(part))
         for name in result.unset:

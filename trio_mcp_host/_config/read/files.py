@@ -1,4 +1,8 @@
-"""Reading a config file as JSON or TOML, with errors that say where it is wrong."""
+"""This module reads a config file as JSON or TOML, with errors that give the line and column.
+
+JSON may have comments and trailing commas, and may be UTF-8, UTF-16 or UTF-32. An error never
+quotes the file, since any line may hold a secret.
+"""
 
 import json
 import re
@@ -19,7 +23,7 @@ _ONLY_COMMENTS = re.compile(r"(?:\s++|//[^\r\n]*+|/\*.*?\*/)*+", re.DOTALL)
 
 
 class FileObject(dict[str, Any]):
-    """An object from a file. Unlike a `dict`, it remembers which names it had twice."""
+    """An object from a file: a `dict` whose `repeated` lists the keys that the file had twice."""
 
     repeated: frozenset[str] = frozenset()
 
@@ -30,6 +34,7 @@ class FileObject(dict[str, Any]):
             self.repeated = frozenset(name for name in counts if counts[name] > 1)
 
     def only(self, names: Collection[str]) -> "FileObject":
+        """A copy with just the keys in `names`."""
         part = FileObject([pair for pair in self.items() if pair[0] in names])
         part.repeated = self.repeated.intersection(names)
         return part
@@ -50,6 +55,7 @@ class _Decimal(float):
 
 
 def repeated(value: object) -> frozenset[str]:
+    """The keys that `value` had twice, if it came from a file."""
     return value.repeated if isinstance(value, FileObject) else frozenset()
 
 
@@ -60,6 +66,7 @@ def read_document(path: Path, *, required: bool = False) -> FileObject:
 
 
 def read_text(path: Path, *, required: bool, limit: int = MAX_FILE_SIZE) -> str:
+    """A file's text, or "" if it is absent and not required. Raises `ConfigError` otherwise."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -100,6 +107,7 @@ def _parse_toml(text: str, origin: str) -> FileObject:
 
 
 def parse_document(text: str, origin: str) -> FileObject:
+    """Parse JSON text that holds an object. `origin` names the text in a `ConfigError`."""
     if _ONLY_COMMENTS.fullmatch(text):
         return FileObject([])
     import jsonyx  # Imported late: a host with no config file does not need it.
@@ -109,7 +117,8 @@ def parse_document(text: str, origin: str) -> FileObject:
     try:
         document = jsonyx.loads(
             text,
-            # JavaScript cuts strings between surrogates, and so they turn up in ~/.claude.json.
+            # JavaScript can cut a string in the middle of a surrogate pair, so lone surrogates turn
+            # up in ~/.claude.json.
             allow=allow.COMMENTS | allow.TRAILING_COMMA | allow.SURROGATES,
             hooks={"object": FileObject, "float": _Decimal},
         )
@@ -152,6 +161,7 @@ def member(parent: FileObject, key: str, origin: str) -> FileObject:
 
 
 def is_entry(value: object) -> bool:
+    """Whether `value` looks like a server's entry: an object with a command or a URL."""
     # Claude Code's settings have objects of the type "command", such as `statusLine`.
     if not isinstance(value, Mapping) or value.get("type") == "command":
         return False

@@ -1,4 +1,4 @@
-"""The fields of an entry that has a URL."""
+"""This module reads the fields of a remote server's entry: its URL, headers and OAuth settings."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,8 @@ _OAUTH_TEXTS = (
 )
 _OAUTH_SWITCHES = {"enabled": True, "assumePkceSupport": False, "sendResource": True}
 _OAUTH_KEYS = (*_OAUTH_TEXTS, *_OAUTH_SWITCHES, "scopes", "callbackPort", "authorizationParams")
-# The flow's security rests on these, or another key sets them.
+# `authorizationParams` may not set these. The flow's security depends on them, or they have a key
+# of their own.
 _RESERVED_PARAMS = frozenset(
     "client_id code_challenge code_challenge_method redirect_uri resource response_type scope "
     "state".split()
@@ -37,6 +38,7 @@ _RESERVED_PARAMS = frozenset(
 def read_remote(
     server: ServerConfig, entry: Mapping[str, Any], fields: Fields, *, typed: bool
 ) -> ServerConfig:
+    """Return `server` with its remote fields. `typed` says that the entry names its `type`."""
     urls = {
         key: fields.text(key, entry[key], sent=True).strip() for key in URL_KEYS if key in entry
     }
@@ -56,10 +58,11 @@ def read_remote(
 
         if not isinstance(auth, httpx2.Auth):
             raise BadEntry("auth must be an httpx2.Auth. A fixed token goes in headers.")
-    # Nothing in it is expanded, or a variable's value would be read as shell code.
+    # The helper is a shell command. If we expanded variables in it, their values would run as code.
     helper = fields.literal("headersHelper", entry.get("headersHelper", ""))
     if helper and fields.from_code:
-        # A service may take entries from its users, checking only that they have no `command`.
+        # A service may accept entries from its users after checking that they have no `command`. A
+        # helper would let those users run a program all the same.
         fields.warn("headersHelper is run only from a file, and is ignored. In code, pass auth.")
         helper = ""
     return attrs.evolve(
@@ -74,7 +77,7 @@ def read_remote(
 
 
 def _check_url(field: str, url: str, schemes: tuple[str, ...]) -> str:
-    """Return the scheme of a usable URL."""
+    """Return the URL's scheme. Raises `BadEntry` if it is malformed or not in `schemes`."""
     if " " in url or not url.isprintable():
         raise BadEntry(f"{field} has a space or a control character in it. Write a space as %20.")
     try:
@@ -90,6 +93,7 @@ def _check_url(field: str, url: str, schemes: tuple[str, ...]) -> str:
 
 
 def read_headers(value: object, fields: Fields) -> dict[str, str]:
+    """Check and expand an object of HTTP headers."""
     headers = {}
     seen = set()
     for name, item in fields.table("headers", value).items():
@@ -114,6 +118,7 @@ def read_headers(value: object, fields: Fields) -> dict[str, str]:
 
 
 def _oauth(value: object, fields: Fields) -> OAuthConfig:
+    """Check and expand an entry's `oauth` object."""
     table = fields.table("oauth", value)
     fields.check_keys(table, _OAUTH_KEYS, "oauth.")
 
@@ -175,6 +180,7 @@ def _oauth(value: object, fields: Fields) -> OAuthConfig:
 
 
 def _redirect_uri(uri: str | None, port: str | None) -> str | None:
+    """The redirect URI that `redirectUri` and `callbackPort` give, or None for the default."""
     if port is not None and not (re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536):
         raise BadEntry("oauth.callbackPort must be a port number, from 1 to 65535.")
     if uri is None:

@@ -1,4 +1,9 @@
-"""Reading the lists of names, and the switches, of which restrictions are made."""
+"""This module has the helpers with which every dialect reads restrictions.
+
+It also detects restrictions that we do not support. A key such as `blockedTools` was written to
+forbid something, so running the server without it would be unsafe. Such keys are recognised by
+their names, and make the entry fail.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,6 +15,7 @@ from ..._tools.names import legal
 from ..._values import SWITCHES, is_list
 from .fields import BadEntry, Fields
 
+# The restricting keys of an entry that we do follow.
 RESTRICTING_KEYS = (
     "quarantined",
     "includeTools",
@@ -18,12 +24,14 @@ RESTRICTING_KEYS = (
     "default_tools_approval_mode",
 )
 
-# What these keys hold is the user's own data, or is read elsewhere.
+# These keys are not searched for restrictions. They hold the user's own data, or are read
+# elsewhere.
 _NOT_SEARCHED = frozenset(
     {*RESTRICTING_KEYS, "args", "env", "headers", "oauth", "instance", "auth"}
 )
 
-# An unknown key that matches this, less its `_` and `-`, is probably some other host's restriction.
+# An unknown key is probably another host's restriction if it matches this, once its `_` and `-` are
+# removed.
 _SOUNDS_RESTRICTING = re.compile(
     r"(allow|den|block|exclu|inclu|disabl|disallow|enabl|forbid|hid|only|white|black)\w*tool"
     r"|tool\w*(filter|list|allow|den|block|config|polic|permission)|experimentalenvironment"
@@ -33,7 +41,8 @@ _SOUNDS_RESTRICTING = re.compile(
     r"|(allow(ed)?|blocked|deny|denied|forbidden)(host|domain|url|path|dir|command|read$|write$)",
     re.IGNORECASE,
 )
-# These keys grant something. So they restrict when they are off, or when they list what is granted.
+# Keys that match this grant something. Such a key restricts if it is turned off, or if it lists the
+# only things that are granted.
 _SOUNDS_GRANTING = re.compile(
     r"allow(ed)?$|allow(read|writ|exec|delet)|(allow|enable)?(network|internet|egress)"
     r"(access|mode|policy|enabled)?$",
@@ -43,7 +52,9 @@ _OFF = ("none", "never", "deny", "disabled", "blocked", "restricted", "isolated"
 
 
 def is_disabled(table: Mapping[str, Any], fields: Fields) -> bool:
-    # Two of these keys are other hosts', but to ignore them would run what the user turned off.
+    """Whether `disabled`, `enabled` or `quarantined` turns this entry or tool off."""
+    # `enabled` and `quarantined` are other hosts' keys. Ignoring them would run a server that the
+    # user turned off.
     off = {"disabled": True, "enabled": False, "quarantined": True}
     return any(fields.switch(k, table[k]) is off[k] for k in off if table.get(k) is not None)
 
@@ -57,9 +68,9 @@ def is_off(value: object) -> bool:
 
 
 def refuse_unknown_restrictions(table: Mapping[str, Any]) -> None:
-    """Look through the keys that this host does not read, and through everything inside them."""
+    """Raise `BadEntry` if an unknown key, at any depth, looks like a restriction."""
     pending = [(key, key, value) for key, value in table.items() if key not in _NOT_SEARCHED]
-    seen = set()  # An entry from code may hold itself.
+    seen = set()  # An entry from code may contain a reference to itself.
     for path, key, value in pending:
         if _is_restriction(re.sub(r"[-_]", "", key), value):
             raise BadEntry(
@@ -80,34 +91,41 @@ def _is_restriction(key: str, value: object) -> bool:
         return is_off(value) or (bool(value) and (isinstance(value, Mapping) or is_list(value)))
     if not (value and _SOUNDS_RESTRICTING.match(key)):
         return False
-    # "none" and "deny" turn isolation off, but they are the strictest of permissions.
+    # The same word can mean opposite things: `"isolation": "none"` restricts nothing, but
+    # `"permissions": "none"` forbids everything.
     is_strict_word = value in _OFF and value != "never" and not re.search("sandbox|isolat", key)
     return is_strict_word or not is_off(value)
 
 
 def names(table: Mapping[str, Any], key: str, fields: Fields, prefix: str = "") -> list[str]:
+    """The list of strings under `key`. `prefix` goes before the key in messages."""
     items = fields.items(prefix + key, table.get(key))
     return [fields.literal(f"each item of {prefix}{key}", name).strip() for name in items]
 
 
 def tool_names(table: Mapping[str, Any], key: str, fields: Fields, prefix: str = "") -> list[str]:
+    """Like `names`, with variables expanded and any `(arguments)` of a rule removed."""
     rules = names(table, key, fields, prefix)
     return [fields.text(prefix + key, without_arguments(rule)) for rule in rules]
 
 
 def prefixes(server: str, *forms: str) -> tuple[str, ...]:
-    """Each of `forms`, filled in with each spelling of the server's name."""
+    """The ways that a rule may start: each of `forms`, with each spelling of the server's name."""
     spellings = (server, legal(server))
     return tuple(dict.fromkeys(form.format(name) for form in forms for name in spellings))
 
 
 def section(document: Mapping[str, Any], key: str, fields: Fields) -> dict[str, Any]:
-    """The object under `key`. Any other type of value is another host's, and gives `{}`."""
+    """The object under `key`, or `{}`. A value of another type is meant for another host."""
     return fields.table(key, document[key]) if isinstance(document.get(key), Mapping) else {}
 
 
 def is_among(server: str, listed: list[str], servers: Collection[str], fields: Fields) -> bool:
-    """Whether a list that forbids servers has the name of `server`, which is one of `servers`."""
+    """Whether `listed`, a list of forbidden servers, names `server`.
+
+    Case is ignored. A listed name that is none of `servers` also counts, with a warning, if it is
+    plainly a misspelling of `server`.
+    """
     if {folded(server), folded(legal(server))} & set(map(folded, listed)):
         return True
     for name in listed:

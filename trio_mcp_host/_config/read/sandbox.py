@@ -1,4 +1,4 @@
-"""An entry's `sandboxEnabled` and `sandbox`, and the `sandbox` at the top of a file."""
+"""This module reads an entry's `sandboxEnabled` and `sandbox`, and a file's top-level `sandbox`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,8 +19,8 @@ _SECTIONS = {
     "filesystem": ("allowRead", "allowWrite", "denyRead", "denyWrite"),
     "network": ("allowedDomains", "deniedDomains"),
 }
-# The variables that tell an entry nothing but where it is.
-_PLACES = frozenset(
+# These variables only give locations and hold no secret, so an unapproved entry may use them.
+_LOCATION_VARIABLES = frozenset(
     "CLAUDE_PLUGIN_ROOT CLAUDE_PROJECT_DIR HOME PATH pathSeparator userHome workspaceFolder "
     "workspaceFolderBasename".split()
 )
@@ -29,7 +29,10 @@ _PLACES = frozenset(
 def read_sandbox(
     server: ServerConfig, entry: Mapping[str, Any], fields: Fields, settings: Settings
 ) -> SandboxRules | None:
-    """None if the server runs unconfined. Rules with no `sandboxEnabled` turn the sandbox on."""
+    """The entry's sandbox rules, or None if the server runs without a sandbox.
+
+    An entry that has rules is sandboxed even if it leaves out `sandboxEnabled`.
+    """
     written = entry.get("sandbox")
     has_rules = written is not None and not is_off(written)
     is_asked = fields.switch("sandboxEnabled", entry.get("sandboxEnabled", has_rules))
@@ -48,7 +51,10 @@ def read_sandbox(
 def with_file_denials(
     server: ServerConfig, written: object, fields: Fields, settings: Settings
 ) -> ServerConfig:
-    """Add what the `sandbox` beside a file's servers denies. As in VS Code, it allows nothing."""
+    """Add the denials of the file's top-level `sandbox` to a server that has a sandbox.
+
+    As in VS Code, the top-level rules can only deny. Any that allow get a warning.
+    """
     if not (own := server.sandbox) or not isinstance(written, Mapping):
         return server
     try:
@@ -67,9 +73,18 @@ def with_file_denials(
 
 
 def without_approval(server: ServerConfig, fields: Fields, folder: Path) -> ServerConfig:
-    """Under `sandbox_servers`, an entry that nobody approved gets a bare sandbox, or fails."""
+    """Restrict an entry that nobody has approved, for a host with `sandbox_servers`.
+
+    The entry comes from the project or plugin in `folder`, which may be hostile. It fails if it
+    asks for anything that reaches outside a default sandbox: more folders or hosts, the user's
+    variables, an `envFile` or a `headersHelper`.
+    """
     variables = fields.variables or {}
-    used = [name for name in fields.variables_used if name in variables and name not in _PLACES]
+    used = [
+        name
+        for name in fields.variables_used
+        if name in variables and name not in _LOCATION_VARIABLES
+    ]
     asked = {
         "folders or hosts in its sandbox": server.sandbox and server.sandbox.grants,
         f"your variables ({', '.join(dict.fromkeys(used))})": used,
@@ -82,7 +97,7 @@ def without_approval(server: ServerConfig, fields: Fields, folder: Path) -> Serv
             f"{fields.where}: it asks for {' and '.join(wants)}, which under sandbox_servers only "
             f"an approved entry gets. To give that, {how}put the entry in mcp_servers."
         )
-        # With no command and no address, nothing can use the entry.
+        # Leave out the command and the URL, so that nothing can start or contact the server.
         return ServerConfig(
             name=server.name,
             scope=server.scope,
@@ -96,6 +111,7 @@ def without_approval(server: ServerConfig, fields: Fields, folder: Path) -> Serv
 
 
 def _rules(written: object, fields: Fields, settings: Settings) -> SandboxRules:
+    """Check and expand a `sandbox` object."""
     lists: dict[str, list[str]] = {}
     sandbox = _table("sandbox", written, tuple(_SECTIONS), fields)
     for name, keys in _SECTIONS.items():
@@ -119,7 +135,8 @@ def _rules(written: object, fields: Fields, settings: Settings) -> SandboxRules:
             try:
                 DomainRule.parse(text)
             except ValueError as error:
-                # What has a slash or an @ may be a URL with a password or a key in it.
+                # An item with a slash or an @ may be a URL with a secret in it, so it is not
+                # quoted.
                 item = f"item {number}" if {*text} & {*"/@"} else repr(text[:200])
                 raise BadEntry(f"{item} of sandbox.network.{key} is wrong: {error}.") from None
         return tuple(lists[key])
@@ -135,7 +152,7 @@ def _rules(written: object, fields: Fields, settings: Settings) -> SandboxRules:
 
 
 def _table(field: str, value: object, known: tuple[str, ...], fields: Fields) -> dict[str, Any]:
-    """An unknown key here may be a restriction, so it is never ignored."""
+    """Read an object and refuse its unknown keys, since any of them may be a restriction."""
     table = fields.table(field, value)
     for key in table:
         if key not in known and not key.startswith(COMMENT_MARKS):

@@ -1,4 +1,4 @@
-"""The fields of an entry that runs a program."""
+"""This module reads the fields of a stdio server's entry: its command, arguments and variables."""
 
 import io
 import os
@@ -20,9 +20,10 @@ from .fields import BadEntry, Fields, unset_variable
 from .files import read_text
 
 _SHELL_OPERATORS = frozenset({"&", "&&", "|", "||", ";", "<", ">", ">>", "2>", "2>&1"})
-_JOINING = frozenset({"cmd", "powershell", "pwsh", "ssh", "wsl"})  # Their arguments make a script.
+# These programs join their arguments into a script, and have a shell run it.
+_SCRIPT_RUNNERS = frozenset({"cmd", "powershell", "pwsh", "ssh", "wsl"})
 _INTERPRETERS = frozenset({"bun", "deno", "node", "perl", "php", "ruby", "tsx"})
-# What a program needs to run at all, on POSIX systems and then on Windows.
+# The variables that any program needs, on POSIX systems and then on Windows.
 ALWAYS_INHERITED = frozenset(
     "HOME LANG LC_ALL LOGNAME PATH SHELL TERM TMPDIR TZ USER APPDATA COMSPEC LOCALAPPDATA PATHEXT "
     "PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP TMP USERNAME USERPROFILE".split()
@@ -36,7 +37,11 @@ def read_stdio(
     settings: Settings,
     inherited: set[str] | None,
 ) -> ServerConfig:
-    """`inherited` limits the host's variables that the server gets to these and the basic ones."""
+    """Return `server` with its stdio fields.
+
+    If `inherited` is not None, the server inherits only those of the host's variables, and the ones
+    in `ALWAYS_INHERITED`.
+    """
     if not isinstance(entry.get("command"), str | os.PathLike):
         raise BadEntry("command must be a string that names a program. Its arguments go in args.")
     written = fields.literal("command", entry["command"]).strip()
@@ -50,10 +55,12 @@ def read_stdio(
     args = _args(command, entry.get("args"), fields, env)
 
     path = env.get("PATH", settings.env.get("PATH"))
+    # People often write a whole command line, such as "npx -y pkg", as the command.
     if not args and re.search(r"[\s\"']", written) and not _exists(command, cwd, path):
         first, *rest = _split(written, fields)
         first = expand_home(first, settings.env)
-        # Otherwise it is a path with spaces that is missing, and the error should show all of it.
+        # If the first word is a path that does not exist, the command is more likely one missing
+        # path with spaces in it. It then stays whole, so that the error shows all of it.
         if not os.path.dirname(first) or _exists(first, cwd, path):
             command, args = first, rest
     return attrs.evolve(
@@ -70,9 +77,12 @@ def read_stdio(
 def _args(command: str, value: object, fields: Fields, env: Mapping[str, str]) -> list[str]:
     args: list[str] = []
     for index, item in enumerate(fields.items("args", value)):
+        # What follows a flag such as `-c`, `-euc`, `/c` or `-Command` is a shell script.
         script = any(re.fullmatch(r"-([a-z]?|[eilux]+)c|/c|-command", arg.lower()) for arg in args)
         code = bool(fields.user_variables) and _is_code([command, *args])
-        text, unset = fields.partial(f"args[{index}]", item, script=script, code=code, own=env)
+        text, unset = fields.expand_partly(
+            f"args[{index}]", item, script=script, code=code, own=env
+        )
         if unset and not script:  # In a script, the reference may be to the shell's own variable.
             raise unset_variable(unset)
         args.append(text)
@@ -83,7 +93,7 @@ def _is_code(before: list[str]) -> bool:
     """Whether the argument that follows these words goes to a shell or an interpreter."""
     programs = {Path(word).stem.lower() for word in before}
     evaluates = before[-1] in ("-e", "-E", "-p", "-r", "--eval", "--print", "eval")
-    return bool(programs & _JOINING) or (evaluates and bool(programs & _INTERPRETERS))
+    return bool(programs & _SCRIPT_RUNNERS) or (evaluates and bool(programs & _INTERPRETERS))
 
 
 def _environment(
@@ -93,7 +103,7 @@ def _environment(
     inherited: set[str] | None,
     env_file: Path | None,
 ) -> tuple[dict[str, str], frozenset[str]]:
-    """The server's own variables, and those of the host's that it does not inherit."""
+    """The variables to set for the server, and the names of those that it must not inherit."""
     env: dict[str, str] = {}
     withheld: set[str] = set()
     if inherited is not None:
@@ -107,15 +117,16 @@ def _environment(
         field = f"env[{name.partition('=')[0]!r}]"
         if not is_env_name(name):
             raise BadEntry(f"{field}: a variable's name is not empty and has no '=' or NUL.")
-        text, unset = fields.partial(field, item)
+        text, unset = fields.expand_partly(field, item)
         if unset:
-            # The host's variable of that name may be a stronger credential than the one meant.
+            # Do not let the server inherit this name instead. The host's value may be a stronger
+            # credential than the one that the entry meant to give.
             withheld.add(env_name(name))
             fields.warn(f"{unset}, so it is left out.")
         else:
             env[env_name(name)] = text
     for name, item in dict(entry.get("env") or {}).items():
-        if item is None:  # How VS Code unsets a variable.
+        if item is None:  # In VS Code's files, null unsets a variable.
             withheld.add(env_name(name))
             env.pop(env_name(name), None)
     return env, frozenset(withheld)
@@ -131,6 +142,7 @@ def _read_env_file(path: Path, fields: Fields) -> dict[str, str]:
     env = {}
     for key, value, original, error_found in parse_stream(io.StringIO(text, newline=None)):
         if error_found or (key and not is_env_name(key)):
+            # The parser's line number is that of any blank lines before the bad one.
             blank = original.string[: -len(original.string.lstrip())].count("\n")
             raise BadEntry(
                 f"line {original.line + blank} of its envFile, {path}, is not NAME=value. "
@@ -146,12 +158,13 @@ def _exists(command: str, cwd: str, path: str | None) -> bool:
 
 
 def _split(line: str, fields: Fields) -> list[str]:
-    """The words of a whole command line that was written as `command`."""
+    """Split a whole command line that was written as `command` into words, and expand each."""
     # Split before expanding, so that a space or quote in a variable's value is only text.
     references = (match[0] for match in REFERENCE.finditer(line))
     lexer = shlex.shlex(REFERENCE.sub("\0", line), posix=True)
     lexer.whitespace_split = True
-    lexer.whitespace += "".join(filter(str.isspace, set(line)))  # No-break spaces, when pasted.
+    # Pasted text may have no-break spaces.
+    lexer.whitespace += "".join(filter(str.isspace, set(line)))
     lexer.commenters = lexer.escape = ""  # A backslash belongs to a Windows path.
     try:
         words = [re.sub("\0", lambda _: next(references), word) for word in lexer]
