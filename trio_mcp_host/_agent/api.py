@@ -1,4 +1,7 @@
-"""The agent's public names. A program that uses only `Host` never loads them."""
+"""This module gathers the agent's public names, so that the package can load them on first use.
+
+A program that uses only `Host` never imports it.
+"""
 
 from .approval import PermissionResult as PermissionResult
 from .approval import PermissionResultAllow as PermissionResultAllow
@@ -37,6 +40,8 @@ from .stores.sessions import list_sessions_from_store as list_sessions_from_stor
 from .stores.sessions import list_subagents_from_store as list_subagents_from_store
 from .stores.sqlite import SqliteSessionStore as SqliteSessionStore
 
-# For programs that were written for claude_agent_sdk.
 ClaudeAgentOptions = AgentOptions
+"""Another name for `AgentOptions`, for programs that were written for `claude_agent_sdk`."""
+
 ClaudeSDKClient = AgentClient
+"""Another name for `AgentClient`, for programs that were written for `claude_agent_sdk`."""

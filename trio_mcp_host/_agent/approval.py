@@ -1,4 +1,8 @@
-"""Asking the application about a call: by `can_use_tool`, or by the permission prompt tool."""
+"""This module asks the application whether a call may run, and defines the possible answers.
+
+The application answers through the callback `can_use_tool`, or through an MCP tool that
+`by_prompt_tool` wraps as such a callback.
+"""
 
 import json
 import logging
@@ -20,7 +24,12 @@ logger = logging.getLogger("trio_mcp_host")
 @also_dataclass
 @attrs.frozen(slots=False)
 class PermissionRuleValue:
-    """A rule in a `PermissionUpdate`."""
+    """A rule in a `PermissionUpdate`.
+
+    Attributes:
+        tool_name: The tool that the rule is about.
+        rule_content: What stands in brackets after the tool's name, if anything.
+    """
 
     tool_name: str
     rule_content: str | None = None
@@ -29,10 +38,19 @@ class PermissionRuleValue:
 @also_dataclass
 @attrs.frozen(slots=False)
 class PermissionUpdate:
-    """A change to the rules, as claude_agent_sdk takes it. The rules here do not change.
+    """A change to the rules, as `claude_agent_sdk` takes it. This package does not apply it.
 
-    So after an update that allows more, `can_use_tool` is asked again the next time. Any other
-    update denies the call that it came with, since ignoring it would allow more than was meant.
+    After an update that would allow more, `can_use_tool` is simply asked again the next time. Any
+    other update denies the call that it came with, since ignoring it would allow more than the
+    application meant.
+
+    Attributes:
+        type: The kind of update, such as `addRules`, `setMode` or `addDirectories`.
+        rules: The rules to add, replace or remove.
+        behavior: What those rules do: `allow`, `deny` or `ask`.
+        mode: The permission mode, for `setMode`.
+        directories: The folders, for `addDirectories`.
+        destination: Where Claude Code would save the update.
     """
 
     type: str
@@ -46,7 +64,13 @@ class PermissionUpdate:
 @also_dataclass
 @attrs.frozen(slots=False)
 class PermissionResultAllow:
-    """Run the call, with `updated_input` in place of its input if that is given."""
+    """An answer from `can_use_tool` that lets the call run. Pass its arguments by keyword.
+
+    Attributes:
+        behavior: Always `allow`.
+        updated_input: Arguments with which to run the call, in place of those that were shown.
+        updated_permissions: Accepted for `claude_agent_sdk` programs. See `PermissionUpdate`.
+    """
 
     behavior: Literal["allow"] = "allow"
     updated_input: dict[str, Any] | None = None
@@ -56,7 +80,13 @@ class PermissionResultAllow:
 @also_dataclass
 @attrs.frozen(slots=False)
 class PermissionResultDeny:
-    """Tell the model `message` instead. With `interrupt`, the whole prompt ends there."""
+    """An answer from `can_use_tool` that refuses the call. Pass its arguments by keyword.
+
+    Attributes:
+        behavior: Always `deny`.
+        message: What the model is told, as the call's error result.
+        interrupt: Whether the whole prompt ends too.
+    """
 
     behavior: Literal["deny"] = "deny"
     message: str = ""
@@ -66,7 +96,14 @@ class PermissionResultDeny:
 @also_dataclass
 @attrs.frozen(slots=False)
 class PermissionResultDefer:
-    """End the prompt with this call as its `deferred_tool_use`, to be decided on a resume."""
+    """An answer from `can_use_tool` that puts off the decision.
+
+    The prompt ends with this call as its `deferred_tool_use`. To decide on the call later, send an
+    empty stream of prompts to the same client, or to a query that resumes the conversation.
+
+    Attributes:
+        behavior: Always `defer`.
+    """
 
     behavior: Literal["defer"] = "defer"
 
@@ -76,8 +113,16 @@ class PermissionResultDefer:
 class ToolPermissionContext:
     """The call that `can_use_tool` is being asked about.
 
-    `title` is the question as a sentence. `display_name` and `description` are the server's own
-    words for the tool. `decision_reason` is the reason that a `PreToolUse` hook gave for asking.
+    Attributes:
+        tool_use_id: The call's id.
+        tool: The tool, as its server lists it.
+        title: The question as a sentence, to show to a person.
+        display_name: The server's title for the tool, or else its name.
+        description: The server's description of the tool.
+        decision_reason: The reason that a `PreToolUse` hook gave for asking.
+        agent_id: The id of the subagent that makes the call, if a subagent does.
+        suggestions, signal, blocked_path, auto_mode_unchecked: Always empty, `None` or `False`.
+            Programs for `claude_agent_sdk` read them.
     """
 
     tool_use_id: str
@@ -87,7 +132,6 @@ class ToolPermissionContext:
     description: str | None = attrs.field(default=None, repr=False)
     decision_reason: str | None = None
     agent_id: str | None = None
-    # These never have another value. Programs for claude_agent_sdk read them.
     suggestions: list[Any] = attrs.field(factory=list, repr=False)
     signal: None = attrs.field(default=None, repr=False)
     blocked_path: str | None = attrs.field(default=None, repr=False)
@@ -95,13 +139,16 @@ class ToolPermissionContext:
 
 
 PermissionResult: TypeAlias = PermissionResultAllow | PermissionResultDeny | PermissionResultDefer
+"""What `can_use_tool` returns."""
+
 CanUseTool: TypeAlias = Callable[
     [str, dict[str, Any], ToolPermissionContext], Awaitable[PermissionResult]
 ]
+"""An async callback that takes a tool's name, the call's arguments and a context, and decides."""
 
 
 async def ask(can_use_tool: CanUseTool, call: Call) -> Allow | Deny | Defer:
-    """Anything but a clear allow or deferral is a denial."""
+    """Ask the callback about `call`. An exception or an answer of another type is a denial."""
     name, context = call.name, _context_of(call)
     try:
         answer: object = await can_use_tool(name, as_json(call.arguments), context)
@@ -126,6 +173,7 @@ async def ask(can_use_tool: CanUseTool, call: Call) -> Allow | Deny | Defer:
 
 
 def _only_allows(update: PermissionUpdate) -> bool:
+    """Whether an update could only widen what is permitted, so that ignoring it is safe."""
     if update.type == "setMode":
         return update.mode in ("acceptEdits", "bypassPermissions")
     return update.type == "addDirectories" or (update.type, update.behavior) == (
@@ -147,7 +195,11 @@ def _context_of(call: Call) -> ToolPermissionContext:
 
 
 def by_prompt_tool(toolset: Callable[[], Toolset], prompt_tool: str) -> CanUseTool:
-    """`toolset` gives the application's own, under which no rule applies to the prompt tool."""
+    """A `can_use_tool` callback that puts each question to the MCP tool `prompt_tool`.
+
+    `toolset` returns the application's own toolset. The agent's would not do, since its policy
+    hides the prompt tool.
+    """
 
     async def can_use_tool(name: str, input: JsonObject, context: ToolPermissionContext) -> Any:
         asked = {"tool_name": name, "input": input, "tool_use_id": context.tool_use_id}
@@ -157,6 +209,7 @@ def by_prompt_tool(toolset: Callable[[], Toolset], prompt_tool: str) -> CanUseTo
 
 
 def _read_answer(result: JsonObject) -> PermissionResult | None:
+    """The prompt tool's answer, or `None` if it gave no clear one."""
     texts = [block["text"] for block in result["content"] if block["type"] == "text"]
     if result["isError"]:
         return None

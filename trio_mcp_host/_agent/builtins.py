@@ -1,4 +1,8 @@
-"""The local tools that only a conversation has: searching, and waiting for servers."""
+"""This module names a conversation's built-in tools, and implements two of them.
+
+`ToolSearch` finds tools and loads their definitions. `WaitForMcpServers` is offered when search is
+off, so that the model can wait for servers that are still connecting.
+"""
 
 import json
 from functools import partial
@@ -19,9 +23,10 @@ SEARCH = "ToolSearch"
 WAIT = "WaitForMcpServers"
 READ_OUTPUT: str = local.READ_OUTPUT["name"]
 RESOURCE_TOOLS = reads.LIST_RESOURCES.name, reads.READ_RESOURCE.name
-AGENT = "Agent"  # Defined by `agents`.
-STRUCTURED_OUTPUT = "StructuredOutput"  # Defined by `output_format`.
+AGENT = "Agent"  # Implemented in `delegation.py`.
+STRUCTURED_OUTPUT = "StructuredOutput"  # Implemented in `structured.py`.
 
+# Seconds that a search waits for servers whose tools are not known yet.
 SEARCH_WAIT = 5.0
 MAX_SCHEMA_SHOWN = 2000  # Characters.
 
@@ -32,6 +37,7 @@ _WAIT = define(WAIT, "Wait for the MCP servers that are still connecting, to get
 
 
 def local_tools(outputs: Outputs, ranker: Ranker | None) -> list[LocalTool]:
+    """The built-in tools that every conversation can run. `Toolbox` chooses which to offer."""
     return [
         local_tool(_SEARCH, partial(_search, ranker=ranker), rewrite_detail=_hits_left),
         local_tool(_WAIT, _wait),
@@ -48,6 +54,7 @@ async def _search(
     newcomers = [name for name, s in servers.items() if not (s.has_settled or s.status.cached)]
     await toolset.fleet.wait_settled(newcomers, SEARCH_WAIT)
     hits, further = await toolset.search(query, max_results, ranker)
+    # A program in code mode gets data, and loads no definitions.
     if call.within:
         return local.hits_as_data(hits)
     lines = ["You can now call:" if hits else "No tool matches. Try other words."]
@@ -73,7 +80,10 @@ def _output_of(hit: ToolInfo) -> str:
 
 
 def _hits_left(call: Call, result: JsonObject, blocks: list[content.Block]) -> Extras:
-    """Loading a hit whose line a hook has changed or removed would show what the hook hid."""
+    """The hits to load after a hook has rewritten a search's result.
+
+    A hit whose line the hook changed or removed is not loaded, as that would show what it hid.
+    """
     lines = {line.rstrip() for line in content.text_of(blocks).splitlines()}
     hits = result.get(DETAIL, Extras()).found
     return Extras(found=[hit for hit in hits if _line_of(hit).rstrip() in lines])

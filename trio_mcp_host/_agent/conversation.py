@@ -1,4 +1,7 @@
-"""A conversation's parts: its host, its models and its transcript."""
+"""This module has `Conversation`, the state that lasts from one prompt to the next.
+
+`opening.py` makes a conversation, and `run.py` takes one prompt through it.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -39,7 +42,10 @@ if TYPE_CHECKING:
 
 @attrs.define
 class ModelClients:
-    """Opens the clients that a conversation asks for by name. An object is its owner's to open."""
+    """Opens a client for each model name that a conversation uses, and closes them with it.
+
+    A model that the application gives as an object is the application's to open and close.
+    """
 
     _settings: Settings
     _stack: contextlib.AsyncExitStack
@@ -47,6 +53,7 @@ class ModelClients:
     _by_name: dict[str | None, Model] = attrs.field(factory=dict, init=False)
 
     async def get(self, given: str | Model | None) -> Model:
+        """The model to use. Raises `ConfigError` if a budget needs its price and none is known."""
         model = await self._open(given)
         await self.ledger.admit(model, name_of_model(model))
         return model
@@ -64,6 +71,12 @@ class ModelClients:
 
 
 class Conversation:
+    """Holds together a conversation's host, models, tools, permissions and transcript.
+
+    It builds the `Caller` under which the model's calls run, and keeps the transcript up to date
+    with the host. `Subagent` overrides the parts that depend on a parent.
+    """
+
     def __init__(
         self,
         host: Host,
@@ -85,18 +98,20 @@ class Conversation:
         self.output_format = output_format
         self.journal = journal
         self.transcript = journal.transcript
-        # Each prompt brings its own of these four. A tool that makes calls may use them.
+        # `Run` replaces these four at the start of each prompt. They are kept here so that tools
+        # which make calls of their own, `Agent` and `RunCode`, can reach them.
         self.writer = Writer(journal)
         self.emit = Outbox(_no_reader)
         self.interrupt: Callable[[], None] = lambda: None
         self.permission_denials: list[dict[str, Any]] = []
         self.session_id = journal.session_id
         self.prompt_id = ""
-        self.can_wait = True  # Otherwise a deferral refuses its call.
+        self.can_wait = True  # If false, a call that is deferred is refused instead.
         self.settings = settings
         self.models = models
-        self.subagents: set[Conversation] = set()  # Those that it has started, and that still run.
+        self.subagents: set[Conversation] = set()  # Its direct subagents that still run.
         self.agent_fields: dict[str, str] = {}  # A subagent's `agent_id` and `agent_type`.
+        # Held while the application is asked about a call, so it gets one question at a time.
         self._turn_to_ask = trio.Lock()
 
         fleet = host._fleet
@@ -115,6 +130,7 @@ class Conversation:
         self.toolset = Toolset(fleet, caller, local)
         self.skills = Library(self.toolset, options.skills)
         self.toolbox = Toolbox(self.toolset, self.transcript, search=settings.tool_search)
+        # `reserved` is a policy that hides the permission prompt tool from the model.
         self._can_use_tool, self.reserved = options.can_use_tool, Policy()
         if prompt_tool := options.permission_prompt_tool_name:
             self._can_use_tool = approval.by_prompt_tool(host._toolset, prompt_tool)
@@ -132,11 +148,13 @@ class Conversation:
         return Hooks(layers, self.settings.cwd, self._fields_for_hooks)
 
     def set_permission_mode(self, mode: PermissionMode) -> None:
+        """Rebuild the caller's policy for `mode`, here and in every running subagent."""
         self.mode, self.toolset.caller = mode, self._caller_under(mode)
         for subagent in self.subagents:
             subagent.set_permission_mode(mode)
 
     def _caller_under(self, mode: PermissionMode) -> Caller:
+        """The caller whose policy combines the options' rules, the config files' and `mode`."""
         options, toolset = self.options, self.toolset
         self._denials = toolset.fleet.agent_policy(options.disallowed_tools)
         clauses: list[Clause] = [ServerMarks(), *self._denials.clauses]
@@ -156,21 +174,23 @@ class Conversation:
         return {**ids, "permission_mode": self.mode}
 
     async def _record_start(self, call: Call) -> None:
-        """A call that can have an effect runs only once the store has taken an entry saying so.
+        """Store a `begun` entry before a call that can have an effect. Raises if that fails.
 
-        Of two processes that go on from the same entry, only one can store that. And whoever
-        resumes the conversation later can tell the model which calls may have run.
+        If two processes go on from the same entry, only one can store the next, so only one runs
+        the call. And whoever resumes the conversation can tell the model which calls may have run.
         """
         if self._must_be_stored(call):
             was_waiting = self.transcript.waiting
             self._add_begun(call)
             await self.writer.try_flush(verify=True)
-            if self.writer.failure and was_waiting:  # So that its approval can be repeated.
+            # The call keeps waiting, so that it can be approved again.
+            if self.writer.failure and was_waiting:
                 raise call.deferred("the conversation could not be stored")
             if self.writer.failure:
                 raise HostError("The call did not run: the conversation could not be stored.")
 
     def _must_be_stored(self, call: Call) -> bool:
+        """Whether a call needs a `begun` entry. A deferred call always does, to end its wait."""
         local = self.toolset.local[call.name] if call.is_local else None
         has_effect = local is None or local.makes_calls or local.has_effect
         return has_effect or bool(self.transcript.waiting)
@@ -185,6 +205,7 @@ class Conversation:
         self.model = await self.models.get(model)
 
     def follow_reload(self) -> None:
+        """Rebuild the policy if the host's config has been reloaded with other denials."""
         if self._denials != self.toolset.fleet.agent_policy(self.options.disallowed_tools):
             self.set_permission_mode(self.mode)
 
@@ -193,13 +214,18 @@ class Conversation:
         await self.skills.refresh()
 
     async def catch_up(self) -> None:
-        """Bring the transcript up to date with the host, so that a prompt can follow."""
+        """Add entries that tell the model what has changed in the host and in the options.
+
+        In a new conversation, this adds the opening entry.
+        """
         transcript, system_prompt = self.transcript, self.options.system_prompt
         self.follow_reload()
         if not transcript.entries:
             transcript.add("opening", **await self.opening())
             return
-        if transcript.waiting:  # An entry now would overtake a process that has the answer.
+        # Add nothing while a call waits. Another process may be about to store the call's answer,
+        # and would lose to an entry that was stored first.
+        if transcript.waiting:
             return
         transcript.close_open_calls("The conversation was cut off before this call had a result")
         if system_prompt is not None and system_prompt != (transcript.system_prompt or ""):
@@ -209,7 +235,7 @@ class Conversation:
         self._announce_output_format()
 
     def _announce_output_format(self) -> None:
-        """A resumed conversation may have had another format, or none."""
+        """Tell the model if `output_format` is not the one in the transcript, as on a resume."""
         transcript, name = self.transcript, builtins.STRUCTURED_OUTPUT
         known = None if name in transcript.gone else transcript.tools.get(name)
         offer = self.output_format.offer if self.output_format else None
@@ -226,7 +252,10 @@ class Conversation:
             transcript.add("notice", text=f"From now on, answer through {name}.", tools=[offer])
 
     async def opening(self, found: Sequence[str] = ()) -> dict[str, Any]:
-        """The fields of an entry that starts afresh, with the tools `found` among the open ones."""
+        """The fields of the entry that starts the conversation, or restarts it after a summary.
+
+        `found` names tools that the model has searched for, which stay loaded.
+        """
         transcript = self.transcript
         fixed = transcript.fixed_tools or has_fixed_tools(self.model)
         fields = await skill_notices.with_skills(await self.toolbox.opening(found), self.skills)
@@ -240,6 +269,7 @@ class Conversation:
         }
 
     async def init_message(self) -> SystemMessage:
+        """The `SystemMessage` that starts each prompt."""
         servers = self.host.servers.values()
         answering = [builtins.STRUCTURED_OUTPUT] if self.output_format else []
         data = {
@@ -266,4 +296,5 @@ def name_of_model(model: Model) -> str:
 
 
 def has_fixed_tools(model: Model) -> bool:
+    """Whether the model's list of tools must stay the same for a whole conversation."""
     return getattr(model, "fixed_tools", False) is True

@@ -1,4 +1,4 @@
-"""Subagents as an application defines them, and which of them a conversation may start."""
+"""This module defines `AgentDefinition`, with which an application describes a subagent."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,17 +17,54 @@ from ..models import Model
 from ..models._prices import is_amount
 
 EffortLevel: TypeAlias = Literal["low", "medium", "high", "xhigh", "max"]
+"""How much work a model puts into a reply."""
 
-_NAME = re.compile(r"[^\s,()]+( [^\s,()]+)*")  # A rule lists names: `Agent(one, other)`.
+
+# A name has no comma or bracket, because a rule lists names as in `Agent(one, other)`.
+_NAME = re.compile(r"[^\s,()]+( [^\s,()]+)*")
 
 
 @also_dataclass
 @attrs.define(slots=False, on_setattr=attrs.setters.NO_OP)
 class AgentDefinition:
-    """A subagent. `description` tells the model when to use it, and `prompt` is its system prompt.
+    """A type of subagent, for the option `agents`.
 
-    `tools`, `disallowedTools`, `mcpServers` and `permissionMode` only narrow what the agent that
-    starts it may do. The fields but `maxBudgetUsd` are those of `claude_agent_sdk`.
+    A subagent never has more rights than its parent, the agent that starts it. `tools`,
+    `disallowedTools`, `mcpServers` and `permissionMode` can only narrow them.
+
+    Attributes:
+        description: Tells the parent's model when to use this subagent.
+        prompt: The subagent's system prompt.
+        tools: The only tools that it has, written as in `allowed_tools`; by default, all of its
+            parent's. Listing a tool does not permit it. `mcp__db` also gives that server's
+            resources. `Agent` or `Agent(one, other)` lets it start subagents itself. If every tool
+            is named exactly, the tools are offered without a search. A name that its parent lacks
+            gives nothing, and neither does a web tool that its model lacks.
+        disallowedTools: Tools that it does not have, written as in `disallowed_tools`.
+        model: As in `AgentOptions`; by default, or with `"inherit"`, its parent's. A name such as
+            `haiku` is Anthropic's, whichever API the parent uses.
+        skills: The only skills that it has, which are loaded before it starts. If its parent lacks
+            one, the `Agent` call fails. If `tools` is set, a server's skill needs `mcp__SERVER`
+            there. By default it can load its parent's skills, if it has `Skill`.
+        memory: Not supported. Setting it is a `ConfigError`.
+        mcpServers: The only servers that it sees. Each item is the name of a server of its
+            parent's, or `{"NAME": ENTRY}` for a server that starts and stops with the subagent.
+        initialPrompt: No effect, since a definition never runs as the main agent.
+        maxTurns: The most replies of its model; 100 by default. The option `max_turns` does not
+            count a subagent's replies.
+        background: No effect, since the parent always waits.
+        effort: As in `AgentOptions`; by default, its parent's. A number is a `ConfigError`.
+        permissionMode: A mode that holds as well as its parent's mode.
+        maxBudgetUsd: A budget for each subagent of this type, together with those below it.
+            `claude_agent_sdk` lacks this field.
+
+    Example:
+        analyst = AgentDefinition(
+            description="Answers one question from the database.",
+            prompt="Report the figures, and the SQL that gave them.",
+            tools=["mcp__db__query"],
+        )
+        options = AgentOptions(agents={"analyst": analyst}, allowed_tools=["mcp__db__*"])
     """
 
     description: str
@@ -49,22 +86,24 @@ class AgentDefinition:
 
 
 def own_model(agent: AgentDefinition) -> str | Model | None:
+    """The subagent's model, or `None` if it uses its parent's."""
     return None if agent.model == "inherit" else agent.model
 
 
 def own_servers(agent: AgentDefinition) -> dict[str, Any]:
-    """The entries of the servers that are started for it alone."""
+    """The entries of the servers that are started for this subagent alone, by name."""
     inline = (each for each in agent.mcpServers or () if isinstance(each, Mapping))
     return {name: entry for each in inline for name, entry in each.items()}
 
 
 def server_names(agent: AgentDefinition) -> frozenset[str]:
+    """The names of all the servers that the subagent's `mcpServers` lists."""
     named = (each for each in agent.mcpServers or () if isinstance(each, str))
     return frozenset((*named, *own_servers(agent)))
 
 
 def named_by(rules: Iterable[str], agents: Collection[str]) -> set[str]:
-    """Those of `agents` that a rule names. `Agent` alone names them all."""
+    """The types among `agents` that any of `rules` names. The rule `Agent` names them all."""
     patterns = [pattern for rule in rules for pattern in agents_meant(rule)]
     return {name for name in agents if any(fnmatchcase(name.casefold(), p) for p in patterns)}
 

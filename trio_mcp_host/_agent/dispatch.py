@@ -1,4 +1,8 @@
-"""Running one reply's calls. Whatever goes wrong with a call is its result, for the model."""
+"""This module runs the calls of a model's reply, and adds their results to the transcript.
+
+Each call goes through the conversation's `Toolset`. A call that fails, is denied or names no tool
+gets an error result, so that the model can try something else.
+"""
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -22,11 +26,12 @@ from .deferral import DecisionOrder, matched_to_waiting
 from .messages import Message
 from .transcript.calls import ToolUse
 
+# Is awaited once a call has been permitted, just before it runs.
 _Start: TypeAlias = Callable[[Call], Awaitable[None]]
 
 
 class Unavailable(Exception):
-    """A waiting call's tool cannot be reached, so the call has not been decided and waits on."""
+    """A deferred call's tool cannot be reached, so the call stays undecided."""
 
 
 class _CallResult(NamedTuple):
@@ -35,7 +40,7 @@ class _CallResult(NamedTuple):
 
 
 class Dispatch:
-    """The calls of one prompt."""
+    """Runs the calls of one prompt, reply by reply."""
 
     def __init__(self, conversation: Conversation, interrupt: Callable[[], None]) -> None:
         self.denials: list[dict[str, Any]] = []
@@ -46,12 +51,13 @@ class Dispatch:
         self._interrupt = interrupt
         self._order = DecisionOrder(
             (), None, may_defer=False
-        )  # Of the reply whose calls are running.
+        )  # `run` makes a new one for each reply.
 
     async def run(self, uses: Sequence[ToolUse]) -> None:
-        """Give each a result, up to the first that is deferred.
+        """Give each call a result, up to the first call that is deferred.
 
-        If the store fails, calls under way go on, and no other begins.
+        Neighbouring calls run together if their tools allow it. If the store fails, the calls that
+        are under way go on, and no other call begins.
         """
         conversation, caller = self._conversation, self._toolset.caller
         has_guard = bool(caller.hooks.matching("PreToolUse")) or caller.has_someone_to_ask
@@ -70,7 +76,8 @@ class Dispatch:
                         nursery.start_soon(self._work_through, queue)
             else:
                 await self._work_through(group)
-        if caller.hooks.stop_reason is None:  # Otherwise the calls that are left get that reason.
+        # If a hook has ended the prompt, nothing waits: the open calls get the hook's reason.
+        if caller.hooks.stop_reason is None:
             self._order.record(conversation.transcript)
         # If a call changed its server's tools, the next turn should see that.
         with trio.move_on_after(REFRESH_WAIT):
@@ -78,6 +85,7 @@ class Dispatch:
                 await server.wait_refreshed()
 
     async def _work_through(self, uses: Iterable[ToolUse]) -> None:
+        """Run calls one after another. Several tasks may share one iterator of `uses`."""
         conversation = self._conversation
         for use in uses:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -98,9 +106,10 @@ class Dispatch:
             await conversation.writer.try_flush()
             if message:
                 await conversation.emit(message)
-            await conversation.root.emit.flush()  # A subagent's end.
+            await conversation.root.emit.flush()  # Send what a subagent posted as it ended.
 
     async def _start(self, use: ToolUse, call: Call) -> None:
+        """The last step before a permitted call runs. Raises `Deferred` if it must wait."""
         now = matched_to_waiting(call, self._conversation.transcript.waiting)
         if now.shown_id != call.shown_id:
             raise now.deferred("its tool has changed since it was approved")
@@ -109,8 +118,13 @@ class Dispatch:
         self._end_any_wait()
 
     def _end_any_wait(self) -> None:
-        """A call that has waited runs even if its server has restarted, as in a new process it
-        has. The model hears of that with the results. Other servers keep their check."""
+        """If a deferred call's server has restarted, note that for the model.
+
+        A call is normally refused until the model has been told of its server's restart. A deferred
+        call is often approved in a new process, where every server has restarted. So the notice is
+        added now, which lets the call run, and the model reads it with the results. Calls to other
+        servers are still checked.
+        """
         waiting, fleet = self._conversation.transcript.waiting, self._toolset.fleet
         if waiting and (tool := fleet.catalogue.tools.get(waiting["name"])):
             servers = {tool.server: fleet.server(tool.server)}
@@ -119,6 +133,7 @@ class Dispatch:
     async def _result_of(
         self, use: ToolUse, start: _Start, *, may_wait: bool = True
     ) -> _CallResult:
+        """Run one call. Raises `Deferred` if the call is deferred and is able to wait."""
         conversation = self._conversation
         if use.name == builtins.STRUCTURED_OUTPUT and conversation.output_format:
             return _CallResult(await conversation.output_format.result_of(use.input))
@@ -141,7 +156,8 @@ class Dispatch:
             return _CallResult({"content": [text_block(str(error))], "is_error": True})
         blocks, is_error = content.of_result(result), result["isError"]
         if notice := await self._limited(call, blocks, is_error=is_error):
-            blocks, is_error = notice, is_error or len(notice) == 1  # The rest is still of use.
+            # A notice alone is an error. If some blocks were kept beside it, the result stands.
+            blocks, is_error = notice, is_error or len(notice) == 1
         detail = result.get(DETAIL)
         extras = detail if isinstance(detail, reports.Extras) else reports.Extras()
         self.structured[use.id] = extras.tool_use_result or result.get("structuredContent")
@@ -152,18 +168,20 @@ class Dispatch:
     async def _limited(
         self, call: Call, blocks: list[content.Block], *, is_error: bool
     ) -> list[content.Block] | None:
-        """What the model gets in place of a result that is too large."""
+        """What the model gets in place of a result that is too large, or `None` if it fits."""
         tool = call.tool
         if self._toolset.makes_calls(call):
-            tool = attrs.evolve(tool, annotations={})  # Its calls may not have been read-only.
+            # Drop `readOnlyHint`, so that the notice tells the model not to repeat the call.
+            tool = attrs.evolve(tool, annotations={})
         elif not (call.server or self._toolset.local[call.name].has_long_results):
             return None
         return await self._conversation.outputs.limit(tool, blocks, is_error=is_error)
 
     async def _list_all_resources(self, use: ToolUse, start: _Start) -> _CallResult:
-        """Each server's list is a call of its own, which meets that server's rules and hooks.
+        """List the resources of every server, with one call for each.
 
-        One of several cannot wait, as deciding again would repeat the others.
+        That way each list meets its own server's rules and hooks. If there are several servers,
+        none of these calls can be deferred, since deciding again would repeat the others.
         """
         names, blocks = resource_servers(self._toolset), []
         if len(names) == 1:
@@ -179,6 +197,10 @@ class Dispatch:
         return _CallResult({"content": blocks, "is_error": bool(notice) or None})
 
     async def _find_or_wait_on(self, use: ToolUse) -> Call:
+        """Find the call's tool. For a deferred call, ask the server for its list again first.
+
+        Raises `Unavailable` if a deferred call's tool is not there.
+        """
         waiting = self._conversation.transcript.waiting
         if not (waiting and waiting["tool_use_id"] == use.id):
             return await self._find(use)
@@ -191,6 +213,10 @@ class Dispatch:
             raise Unavailable(f"{use.name} is still waiting. {error}") from None
 
     async def _find(self, use: ToolUse) -> Call:
+        """Find the call's tool, and turn the model's arguments into those that its server takes.
+
+        Raises `HostError`, with a message for the model, if the call cannot be made.
+        """
         toolbox = self._conversation.toolbox
         if use.input is None:
             raise HostError("The call did not run: its arguments were cut off or malformed.")

@@ -1,4 +1,8 @@
-"""Messages from the loop to its consumer, with the loop never running ahead."""
+"""This module passes messages from the agent's task to the application's.
+
+The agent must never run ahead of its reader, or a tool could be called after the application had
+left its loop. So sending a message returns only when the reader asks for the one after it.
+"""
 
 import collections
 
@@ -8,6 +12,8 @@ from .messages import Emit, Message
 
 
 class Handoff:
+    """A queue from one producer, which waits until a reader asks for more."""
+
     def __init__(self) -> None:
         self._messages: collections.deque[Message | Exception] = collections.deque()
         self._consumers = trio.lowlevel.ParkingLot()
@@ -15,14 +21,14 @@ class Handoff:
         self._closed = False
 
     def post(self, message: Message | Exception) -> None:
-        """Leave a message without waiting: for a last one. An exception is raised to its taker."""
+        """Queue a message without waiting. If it is an exception, `take` raises it."""
         self._messages.append(message)
         self._consumers.unpark()
 
     async def emit(self, message: Message) -> None:
-        """Return when the consumer has taken `message` and asked for the next.
+        """Queue `message`, and return when a reader has taken it and asked for the next.
 
-        A channel would return as soon as it was taken, and a tool could then run after a `break`.
+        A memory channel would return as soon as the message was taken, which is too early.
         """
         self.post(message)
         await self._producer.park()
@@ -51,9 +57,10 @@ class Handoff:
 
 
 class Outbox:
-    """An `Emit` for the tasks of one prompt's calls, none of which may run ahead of the consumer.
+    """Lets the many tasks of one prompt share an `Emit`, which takes one sender at a time.
 
-    Messages leave once and in order. That of a task which is cancelled goes ahead of the next.
+    Each message is sent once and in order. If a task is cancelled before its message is sent, the
+    next task to flush sends that message ahead of its own.
     """
 
     def __init__(self, emit: Emit) -> None:
@@ -67,6 +74,7 @@ class Outbox:
         self._unsent.append(message)
 
     async def flush(self) -> None:
+        """Send every message that has been posted so far."""
         if self._unsent:
             due = self._sent + len(self._unsent)
             async with self._turn:

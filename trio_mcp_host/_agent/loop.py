@@ -1,7 +1,10 @@
-"""The agent loop: take the step that the transcript calls for, until that is to finish.
+"""This module has the agent loop, which takes the steps that the transcript calls for.
 
-It is a plain coroutine that hands each message to `emit`, and not a generator, because a generator
-must not yield from inside a nursery or a cancel scope.
+`next_step` reads the transcript and says what to do, such as to ask the model or to run calls. Each
+step appends entries, until the step is to finish.
+
+The loop is a plain coroutine that hands each message to `emit`. It is not a generator, because a
+generator must not yield from inside a nursery or a cancel scope.
 """
 
 import collections
@@ -31,22 +34,23 @@ from .transcript.steps import (
 )
 from .transcript.turns import Turn, Turns
 
-MAX_OBJECTIONS = 8  # In a row, by `Stop` hooks, with no call in between.
-MAX_COMPACTIONS = 3  # For one request. Each keeps less than the one before.
+MAX_OBJECTIONS = 8  # How often `Stop` hooks may send an answer back with no call in between.
+MAX_COMPACTIONS = 3  # For one request that is too long. Each keeps less than the last.
 
 INTERRUPTED = "The call was interrupted"
 
+# Adds a message that the user sent meanwhile to the running prompt.
 _Join: TypeAlias = Callable[[Emit], Awaitable[None]]
 
 
 class Loop:
-    """The steps of one prompt."""
+    """Takes the steps of one prompt."""
 
     def __init__(self, conversation: Conversation, interrupt: Callable[[], None]) -> None:
         self.asker = ModelAsker(conversation)
         self.dispatch = Dispatch(conversation, interrupt)
         self.compactor = Compactor(conversation, self.asker)
-        self.turns = Turns()  # The transcript's, once the prompt is in it.
+        self.turns = Turns()  # Empty until `begin` replaces it with the transcript's turns.
         self._conversation = conversation
         self._transcript = conversation.transcript
         self._hooks = conversation.hooks
@@ -55,21 +59,23 @@ class Loop:
         self._steering: collections.deque[_Join] = collections.deque()
 
     def begin(self, prompt: Entry | None) -> None:
-        """Take on the transcript's last prompt, which may have had turns in another process."""
+        """Start on the transcript's last prompt, which may have had turns in another process."""
         self.compactor.prompt, self.turns = prompt, self._transcript.turns
         self._reported = set(self.turns.last.results if self.turns.last else ())
 
     def steer(self, join: _Join) -> None:
-        """If the prompt is calling tools, await `join` before its next turn, should it have one."""
+        """If the prompt is calling tools, await `join` before the model is next asked."""
         if self._is_calling_tools:
             self._steering.append(join)
 
     async def compact_on_request(self, instructions: str, emit: Emit) -> Finish:
+        """Carry out the command `/compact`."""
         has_compacted = await self.compactor.compact("manual", instructions or None, emit)
         await self.relay_hooks(emit)
         return Finish("completed", text="" if has_compacted else "There is nothing to compact.")
 
     async def take_steps(self, emit: Emit) -> Finish:
+        """Take steps until the prompt ends. A deferred call is first decided on again."""
         max_turns = self._conversation.options.max_turns
         if self._transcript.waiting and self.turns.last:
             self._conversation.ledger.check()
@@ -104,13 +110,15 @@ class Loop:
     async def _run_calls(self, calls: list[ToolUse], emit: Emit) -> None:
         before, self._is_calling_tools = self._transcript.last_uuid, True
         await self.dispatch.run(calls)
-        if self._transcript.last_uuid == before:  # The call waits on, so nothing is stored.
+        # The call was deferred again, which must store nothing, not even a hook's context.
+        if self._transcript.last_uuid == before:
             self._hooks.for_model.clear()
         await self.report_results(emit)
         await self.relay_hooks(emit)
         self._is_calling_tools = False
 
     async def _ask_model(self, emit: Emit) -> None:
+        """Get the model's next reply, store it and emit it."""
         reply = await self._next_reply(emit)
         blocks, malformed = read_reply(reply, self._transcript.call_ids)
         entry = self._transcript.add(
@@ -129,12 +137,14 @@ class Loop:
         await self._conversation.writer.flush()
 
     async def _next_reply(self, emit: Emit) -> ModelReply:
+        """Ask the model, and compact the conversation if the request is too long for it."""
         conversation = self._conversation
 
         async def pass_on(event: dict[str, Any]) -> None:
             await emit(StreamEvent(new_id(), conversation.session_id, event))
 
-        if self._transcript.entries[-1]["type"] != "reply":  # A paused turn goes on as it is.
+        # A reply that the API paused must be continued with nothing after it.
+        if self._transcript.entries[-1]["type"] != "reply":
             await conversation.catch_up()
         on_event = pass_on if conversation.options.include_partial_messages else None
         await self.compactor.if_nearly_full(emit)
@@ -156,7 +166,11 @@ class Loop:
             compactions += 1
 
     async def report_results(self, emit: Emit) -> None:
-        """Emit the results of the last reply's calls, once. Any that has none was interrupted."""
+        """Emit the last reply's results that have not been emitted yet.
+
+        A call that still has no result, and was not deferred, gets one that says it was
+        interrupted.
+        """
         await self._conversation.emit.flush()
         if not (turn := self.turns.last):
             return
@@ -169,7 +183,10 @@ class Loop:
             await self.relay_hooks(emit)
 
     async def _accepted_answer(self, turn: Turn, emit: Emit) -> str | None:
-        """The result's text, or `None` once a notice has sent the model back."""
+        """Check the answer against `output_format` and the `Stop` hooks.
+
+        Returns the result's text, or `None` if a notice now asks the model for another answer.
+        """
         text = turn.text
         if output_format := self._conversation.output_format:
             if (answer := turn.answer or await output_format.answer_in(text)) is None:
@@ -184,7 +201,7 @@ class Loop:
         return None if turn.was_objected_to else text
 
     async def relay_hooks(self, emit: Emit, *, is_objection: bool = False) -> None:
-        """Pass on what hooks have had to say to the model, and to the user."""
+        """Pass on what hooks have said: a notice to the model, and messages to the user."""
         for_model, for_user = self._hooks.take_remarks()
         if for_model:
             text = "\n\n".join(for_model)

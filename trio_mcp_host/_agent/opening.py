@@ -1,4 +1,8 @@
-"""Opens a conversation from an application's options, for `query` and for `AgentClient`."""
+"""This module opens a conversation from an application's options.
+
+`query` and `AgentClient` both start here. The options, the models and the stored conversation are
+checked first, so that a mistake in any of them is reported before a server starts.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -28,7 +32,11 @@ if TYPE_CHECKING:
 async def open_conversation(
     options: AgentOptions, host: Host | None
 ) -> AsyncIterator[tuple[Conversation, Delegation]]:
-    """Everything that can be wrong with the options is found before any server starts."""
+    """Yield a conversation that has all its built-in tools, and the owner of its subagents.
+
+    Its servers are started here, unless `host` is given. If the options bring more servers than
+    `host` has, those run in a child of that host.
+    """
     agent_options.check(options)
     await check_code_mode(options.code_mode, options.code_limits)
     opens_host = host is None
@@ -41,7 +49,9 @@ async def open_conversation(
     async with contextlib.AsyncExitStack() as stack:
         output_format = await _read_output_format(options)
         if options.on_elicitation or options.on_sampling:
-            await preload("mcp_types")  # Their questions need it, within a call's deadline.
+            # Load it now, so that a server's question does not spend a call's deadline on the
+            # import.
+            await preload("mcp_types")
         models = ModelClients(settings, stack, Ledger(options.prices, options.max_budget_usd))
         model = await models.get(options.model)
         web.check(options, model)
@@ -72,6 +82,7 @@ async def open_conversation(
 
 
 async def _read_output_format(options: AgentOptions) -> "OutputFormat | None":
+    """The checked `output_format`. Its module is imported late, as `jsonschema` is slow to load."""
     if options.output_format is None:
         return None
     await preload(f"{__package__}.structured")

@@ -1,4 +1,4 @@
-"""What an application can ask of an agent."""
+"""This module defines `AgentOptions`, checks it, and merges it with a shared host's options."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,8 @@ from .skills.library import check as check_skills
 from .stores.project import DEFAULT_TIMEOUT_MS
 from .stores.protocol import SessionStore
 
-# Programs for claude_agent_sdk name these in `tools`. Here other options decide on them.
+# Programs for claude_agent_sdk list these in `tools`, so they are accepted there. That has no
+# effect: other options decide whether the model gets them.
 _OFFERED_UNLISTED = "Agent Task Skill ToolSearch ListMcpResourcesTool ReadMcpResourceTool".split()
 _THINKING_TYPES = ("adaptive", "enabled", "disabled", "between_tools")
 # The host's options that each query on a shared host may set for itself.
@@ -34,12 +35,77 @@ _PER_QUERY = {"env", "tool_search", "max_output_tokens", "hooks", "on_elicitatio
 @also_dataclass
 @attrs.define(kw_only=True, slots=False, on_setattr=attrs.setters.NO_OP)
 class AgentOptions(SdkOptions, HostOptions):
-    """A host's options, and beside them the model and what it may do."""
+    """The model, what it may do, and the servers that it uses.
+
+    It takes every argument of `HostOptions` as well as those below, all by keyword. The values are
+    checked when a query starts or a client connects, and a bad one raises `ConfigError` there.
+
+    Attributes:
+        model: A name of Anthropic's, `openai:NAME`, `openai-responses:NAME`, or a `Model` object.
+            The default is an Anthropic model.
+        fallback_model: Takes over for the rest of a prompt if `model` is unavailable.
+        thinking: `{"type": "adaptive"}`, `{"type": "enabled", "budget_tokens": N}` or `{"type":
+            "disabled"}`, optionally with `display`. The default is the model's own.
+        max_thinking_tokens: A budget for thinking, used if `thinking` is unset. 0 turns it off.
+        effort: How much work the model puts into a reply. The default is the model's own.
+        betas: Values for the `anthropic-beta` header.
+        system_prompt: Text that the model gets before the host's note of the servers. Of
+            `claude_agent_sdk`'s preset `claude_code`, only the `append` text is used. A resumed
+            conversation keeps its system prompt unless this is set.
+        max_turns: The most replies of the model for each prompt. The default is no limit.
+        max_budget_usd: The most that the whole conversation may cost, with its subagents. It is
+            checked after each reply, and needs a known price for each model.
+        prices: Prices by the model's name, which come before the built-in lists.
+        output_format: `{"type": "json_schema", "schema": ...}`, to have each prompt end in data
+            that fits the schema. The answer need not be an object. The keyword `format` is not
+            checked, and an answer whose patterns take over a second to match does not fit. A `$ref`
+            must stay within the schema. A resumed conversation may have another format.
+        include_partial_messages: Whether to yield `StreamEvent`s before each reply.
+        verbatim_prompts: Whether to send every prompt as written, so that `/compact` is not a
+            command. Set it if prompts hold text that the user did not type.
+        ranker: Orders the results of tool search. Without one, or if it fails, keywords decide.
+        agents: The subagents that the model may start, by name.
+        max_subagents: The most subagents for one prompt, at all depths together; 100 by default.
+        forward_subagent_text: Whether to yield subagents' text and thinking beside their calls.
+        code_mode: Whether the model gets `RunCode`, to call tools from a Python program.
+        code_limits: What one such program may use.
+        session_store: Where conversations are stored. Without one, nothing is stored, unless the
+            variable `TRIO_MCP_HOST_STORE` has the path of a SQLite file.
+        session_id: A UUID of your own for a new conversation or a fork.
+        resume: The id of a stored conversation to go on with.
+        continue_conversation: Whether to go on with the conversation that was last written in this
+            `cwd`. If there is none, a new one starts.
+        fork_session: With `resume` or `continue_conversation`, go on in a copy under a new id.
+        load_timeout_ms: How long each call to the store may take, in milliseconds.
+        auto_compact: Whether to summarize a conversation that fills the model's window.
+        compact_threshold: The number of tokens at which to summarize, if that comes before the
+            window is nearly full.
+        compact_model: The model that writes the summaries; by default, `model`.
+        tools: Which of `WebSearch` and `WebFetch` to offer. They need permission as well. `Agent`,
+            `Skill`, `ToolSearch` and the tools for resources may be listed, to no effect.
+        allowed_tools: Rules for the calls that run without asking, such as `mcp__db__*`.
+        disallowed_tools: Rules for the tools that are hidden and never run.
+        skills: `"all"`, or the names of the skills to offer. A skill also goes by the `name` in its
+            front matter. The default offers the project's and the plugins' skills.
+        permission_mode: `bypassPermissions` allows calls without a rule, `plan` denies every tool
+            that is not read-only, and `dontAsk` denies a call in place of asking about it.
+            `acceptEdits` is the same as `default`.
+        can_use_tool: An async callback that decides on each call that no rule settles.
+        permission_prompt_tool_name: An MCP tool that decides in place of `can_use_tool`.
+
+    Example:
+        options = AgentOptions(
+            mcp_servers={"db": {"command": "python", "args": ["db_server.py"]}},
+            allowed_tools=["mcp__db__query"],
+            system_prompt="Answer from the database, and show your SQL.",
+            max_budget_usd=0.50,
+        )
+    """
 
     model: Annotated[str | Model | None, Holds.OBJECT] = None
     fallback_model: Annotated[str | Model | None, Holds.OBJECT] = None
     thinking: Mapping[str, Any] | None = None
-    max_thinking_tokens: int | None = None  # For `thinking`, if that is unset; 0 turns it off.
+    max_thinking_tokens: int | None = None
     effort: EffortLevel | None = None
     betas: Sequence[str] = attrs.field(factory=list)
     system_prompt: str | Mapping[str, Any] | None = attrs.field(default=None, repr=False)
@@ -52,7 +118,7 @@ class AgentOptions(SdkOptions, HostOptions):
     ranker: Annotated[Ranker | None, Holds.OBJECT] = None
 
     agents: Annotated[Mapping[str, AgentDefinition] | None, Holds.AUTH] = None
-    max_subagents: int | None = None  # For one prompt, at all depths together.
+    max_subagents: int | None = None
     forward_subagent_text: bool = False
 
     code_mode: bool = False
@@ -87,6 +153,7 @@ class AgentOptions(SdkOptions, HostOptions):
 
 
 def check(options: AgentOptions) -> None:
+    """Raise `ConfigError` for an agent's option that has a wrong type or value."""
     if not isinstance(options, AgentOptions):
         raise ConfigError(f"options is a {type(options).__name__}; an agent needs AgentOptions")
     for name in ("allowed_tools", "disallowed_tools"):
@@ -112,7 +179,10 @@ def check(options: AgentOptions) -> None:
 
 
 def system_text(options: AgentOptions) -> str | None:
-    """Claude Code's own prompt is about its coding tools, so a preset is only what it appends."""
+    """The system prompt as text. Raises `ConfigError` if it has no form that we take.
+
+    Claude Code's preset prompt is about its coding tools, so only the preset's `append` is used.
+    """
     match options.system_prompt:
         case (str() | None) as text:
             return text
@@ -168,7 +238,11 @@ def brings_servers(options: AgentOptions, fleet: Fleet) -> bool:
 
 
 def on_shared_host(options: AgentOptions, fleet: Fleet) -> tuple[AgentOptions, Settings]:
-    """Fill in the host's options. One that the open host cannot follow is not ignored."""
+    """The options and settings of a query that runs on an open host.
+
+    What the query leaves unset is taken from the host. Raises `ConfigError` for an option that
+    could take effect only by opening the host again.
+    """
     fleet.check_open()
     for theirs in fleet.shared.all_options:
         if isinstance(theirs, AgentOptions):
@@ -181,7 +255,10 @@ def on_shared_host(options: AgentOptions, fleet: Fleet) -> tuple[AgentOptions, S
 
 
 def _with_limits_of(hosts: AgentOptions, options: AgentOptions) -> AgentOptions:
-    """Left out, these would send prompts to another model, or lift a limit, without a word."""
+    """Inherit the model and the limits of a host that was opened with `AgentOptions`.
+
+    Otherwise a query that left them out would silently use another model, or have no limit.
+    """
     names = ["model", "prices", "max_budget_usd", "max_turns", "max_subagents", "skills"]
     names.append("code_limits")
     if hosts.permission_mode in ("plan", "dontAsk"):
@@ -191,7 +268,7 @@ def _with_limits_of(hosts: AgentOptions, options: AgentOptions) -> AgentOptions:
 
 
 def _refuse_changes(options: AgentOptions, settings: Settings, fleet: Fleet) -> None:
-    """A query with no servers of its own may only repeat the options that govern the host's."""
+    """Raise `ConfigError` if a query with no servers of its own would change the host's."""
     unset, hosts = HostOptions(), fleet.shared.settings
     for name in sorted(attrs.fields_dict(HostOptions).keys() - _PER_QUERY):
         known = [getattr(theirs, name) for theirs in (unset, *fleet.shared.all_options)]

@@ -1,4 +1,8 @@
-"""A program's calls as part of a conversation: which it may make, and how they are shown."""
+"""This module connects code mode to a conversation.
+
+`_code` runs the program. The `Door` here says which tools a program may call, and turns its calls
+and their results into the conversation's messages.
+"""
 
 import contextlib
 
@@ -20,11 +24,14 @@ from .conversation import Conversation, name_of_model
 from .messages import AssistantMessage, ToolUseBlock
 from .transcript.entries import new_id
 
-# The other built-in tools speak to the model, or make calls of their own.
+# The built-in tools that a program may call. The others give text that is meant for the model, or
+# make calls of their own.
 _FOR_PROGRAMS = (builtins.SEARCH, builtins.READ_OUTPUT, *builtins.RESOURCE_TOOLS)
 
 
 class ConversationDoor(Door):
+    """What a `RunCode` program may call in a conversation, and who is told of its calls."""
+
     search_name = builtins.SEARCH
     example_name = "mcp__server__tool"
 
@@ -43,7 +50,8 @@ class ConversationDoor(Door):
         with contextlib.suppress(UnknownNameError):
             call = await toolset.find(name, arguments, id=id)
             if not conversation.reserved.hides(call.tool):
-                # A definition is not loaded for a program's sake, but one that was must still hold.
+                # A program's call loads no definition. But if the model has one under this name,
+                # `load` checks that the name still means the same tool.
                 if call.name in conversation.transcript.tools:
                     conversation.toolbox.load(call.tool)
                 restore = conversation.toolbox.definition(call.tool).restore
@@ -52,7 +60,11 @@ class ConversationDoor(Door):
         raise HostError(f"There is no tool named {name[:200]!r}. Find tools with search_tools.")
 
     def _excerpt(self, asked: ProgramCall) -> str:
-        """No hook can rewrite the result of an interrupted call, so none may be waiting to."""
+        """The part of the arguments to show the model if the program is interrupted.
+
+        No hook sees the result of an interrupted call. So there is no excerpt if a hook on
+        `RunCode`'s results exists, since that hook might have redacted it.
+        """
         hooks = self._conversation.hooks
         may_redact = any(hooks.matching(event, [RUN_CODE]) for event in AFTER_CALL)
         return "" if may_redact else excerpt_of(asked)
@@ -95,14 +107,15 @@ class ConversationDoor(Door):
         conversation.emit.post(attrs.evolve(message, parent_tool_use_id=within))
 
     async def finish(self) -> None:
-        hooks = self._conversation.hooks  # One may have said the same of a thousand calls.
+        # A hook may have said the same thing about a thousand calls, so drop the repeats.
+        hooks = self._conversation.hooks
         hooks.for_model = list(dict.fromkeys(hooks.for_model))
         hooks.for_user = list(dict.fromkeys(hooks.for_user))
         await self._conversation.emit.flush()
 
 
 def equip(conversation: Conversation) -> None:
-    """Give it `RunCode`, if its options ask for that."""
+    """Give the conversation the `RunCode` tool, if its options have `code_mode`."""
     if (options := conversation.options).code_mode:
         door = ConversationDoor(conversation)
         conversation.toolset.local[RUN_CODE] = code_tool(door, options.code_limits)

@@ -1,4 +1,4 @@
-"""The forms that a prompt takes."""
+"""This module checks a prompt that an application gives, and turns it into content blocks."""
 
 from collections.abc import AsyncIterable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -13,11 +13,14 @@ Prompt: TypeAlias = Annotated[str | AsyncIterable[Mapping[str, Any]], Holds.STRE
 
 
 class UserPrompt(NamedTuple):
+    """One message from the user, checked and copied."""
+
     blocks: list[Block]
-    is_verbatim: bool  # Whether it goes to the model even if it looks like a command.
+    is_verbatim: bool  # If true, text such as `/compact` is not taken for a command.
 
 
 def read_prompt(prompt: object) -> UserPrompt:
+    """Read text, a list of blocks, or one message of a stream. Raises `ConfigError`."""
     is_verbatim = isinstance(prompt, Mapping) and bool(prompt.get("client_composed"))
     return UserPrompt(_blocks_of(prompt), is_verbatim)
 
@@ -48,7 +51,10 @@ def _blocks_of(prompt: object) -> list[Block]:
 
 
 def _is_well_formed(block: Mapping[str, Any]) -> bool:
-    """As far as we read it. Once it is in a conversation, it would fail every request."""
+    """Whether a block has the fields that this package reads.
+
+    A malformed block is refused here because, once stored, it would fail every later request.
+    """
     match block:
         case {"type": "text"}:
             return isinstance(block.get("text"), str)

@@ -1,4 +1,7 @@
-"""Entries as the messages that a query yields. Each is a copy, which the application may change."""
+"""This module turns transcript entries into the messages that a query yields.
+
+Each message is a copy, so an application that changes it does not change the transcript.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +24,7 @@ from .transcript.entries import Entry, new_id
 
 
 class ToolUseResult(NamedTuple):
-    """A built-in tool's whole `tool_use_result`, in place of a `structuredContent`."""
+    """A value to use as the whole `tool_use_result`, and not as its `structuredContent`."""
 
     value: object
 
@@ -64,7 +67,10 @@ def of_deferral(waiting: Entry | None) -> DeferredToolUse | None:
 
 
 def of_results(entries: Sequence[Mapping[str, Any]], structured: Mapping[str, Any]) -> UserMessage:
-    """`structured` has the `structuredContent` of each call that gave any."""
+    """One message for several `result` entries.
+
+    `structured` has, by each call's id, its `structuredContent` or its `ToolUseResult`.
+    """
     results = [_of_result(entry, structured.get(entry["tool_use_id"])) for entry in entries]
     details = [detail for _, detail in results]
     return UserMessage(

@@ -1,4 +1,4 @@
-"""Which stored conversation the options ask for: a new one, an old one, or a copy of that."""
+"""This module opens the journal that the options ask for: a new one, a stored one, or a fork."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,14 +17,17 @@ from .transcript.render import render
 
 
 def with_store(options: AgentOptions, env: Mapping[str, str]) -> AgentOptions:
-    """Options that name no store get the one that the environment names, if it does."""
+    """If the options have no store, give them the SQLite file that `TRIO_MCP_HOST_STORE` names."""
     if options.session_store is None and (path := env.get(STORE_VARIABLE)):
         return attrs.evolve(options, session_store=SqliteSessionStore(expand_home(path, env)))
     return options
 
 
 async def open_journal(options: AgentOptions, cwd: Path, ledger: Ledger) -> Journal:
-    """`ledger` goes on from what the conversation has cost, and the entries record it."""
+    """Open the conversation's journal, and tie `ledger` to it.
+
+    The ledger starts from what a resumed conversation has cost, and new entries record its total.
+    """
     journal = await _open(options, cwd, ledger)
     journal.transcript.read_spent = lambda: ledger.spent
     return journal
@@ -70,6 +73,7 @@ def _check(options: AgentOptions) -> None:
 
 
 async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
+    """The id and the history of the conversation that was last written in this folder."""
     for session in await project.newest_first():
         id = session["session_id"]
         stored = await project.load(id, abridged=True)
@@ -81,8 +85,10 @@ async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
 
 
 def _resumed(project: Project, session_id: str, history: list[Entry], ledger: Ledger) -> Journal:
+    """A journal that continues `history`. Raises `SessionStoreError` if that is damaged."""
     try:
         journal = Journal(project, session_id, history)
+        # Render once now, so that a damaged entry is found before any server starts.
         render(journal.transcript.entries)
         ledger.restore(journal.transcript.spent)
     except ConfigError:

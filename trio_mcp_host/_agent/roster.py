@@ -1,4 +1,8 @@
-"""What a model is told of the servers: all of it at the start, and afterwards what changed."""
+"""This module writes the note that tells a model about the servers.
+
+The note names each server's tools, so that the model knows what to search for, and gives each
+server's instructions. The first note has all of that, and later notes only what has changed.
+"""
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,10 +13,13 @@ from .._tools.names import joined, legal
 from .._tools.view import ToolView
 from .builtins import SEARCH
 
-NEWS = "[News from the MCP host. The user did not write it.]"  # The first line of a notice.
+NEWS = "[News from the MCP host. The user did not write it.]"  # A notice's first line.
 
-MAX_NOTE = 12_000  # Characters, about, for the tool names; and again for the instructions.
+# Roughly the most characters for all tool names, and as many again for all instructions.
+MAX_NOTE = 12_000
+# The most characters of one server's instructions.
 MAX_INSTRUCTIONS = 2048
+# The fewest characters that a server gets. Servers for which that leaves no room are left out.
 _SMALLEST_SHARE = 100
 
 
@@ -23,9 +30,10 @@ def note(
     *,
     searching: bool,
 ) -> tuple[str, dict[str, Any]]:
-    """The news for a model that has been told `known`, and the changes to that.
+    """Return the text that brings the model up to date, and the changes to make to `known`.
 
-    `known` has, for each server, a digest of its tools' names and one of its instructions.
+    `known` is what the model has been told: for each server, a digest of its tools' names and a
+    digest of its instructions. In the changes, a server that has gone maps to `None`.
     """
     names = {server: its.names for server, its in tools.by_server.items() if its}
     # A server whose every tool is hidden is itself not mentioned.
@@ -35,7 +43,7 @@ def note(
     listed, instructed = [], []
     for server in shown:
         its_tools, its_instructions = before = known.get(server.name, [None, None])
-        # A server that is only reconnecting is no news.
+        # A known server that is reconnecting keeps its digest, so the model hears nothing.
         if server.name in names or server.status != "pending" or its_tools is None:
             its_tools = _digest(" ".join(names.get(server.name, [server.status])))
         if server.instructions and server.status in ("pending", "connected"):
@@ -62,6 +70,7 @@ def _digest(text: str) -> int:
 
 
 def _roster(servers: Sequence[ServerStatus], names: Mapping[str, Sequence[str]]) -> str:
+    """A line for each server with its tools' names, shortened if they do not all fit."""
     roomy = sum(len(", ".join(its)) + 2 for its in names.values()) <= MAX_NOTE
     share = max(MAX_NOTE // len(servers), _SMALLEST_SHARE)
     lines = []

@@ -1,4 +1,8 @@
-"""One prompt: letting it into the conversation, handing it to the loop, and its result."""
+"""This module takes one prompt from its `init` message to its `ResultMessage`.
+
+A `Run` shows the prompt to the hooks, adds it to the transcript and lets the `Loop` take its steps.
+However the loop ends, the run leaves the transcript valid for the next prompt and stores it.
+"""
 
 import contextvars
 import json
@@ -37,28 +41,35 @@ _LIMITS = {
 
 
 class Run:
-    """One prompt, from `init` to its result. Without a `prompt`, the one whose call is waiting."""
+    """One prompt. With `None` as `prompt`, it continues the prompt whose call was deferred."""
 
     def __init__(self, conversation: Conversation, prompt: UserPrompt | None) -> None:
+        # The sender's context variables, under which a client runs this prompt.
         self.context = contextvars.copy_context()
-        self.has_joined = False  # Another prompt, so that it needs no run of its own.
+        # Whether this message has joined an earlier prompt, and so needs no run of its own.
+        self.has_joined = False
         self._conversation = conversation
         self._transcript = conversation.transcript
         self._hooks = conversation.hooks
         self._prompt = prompt.blocks if prompt else []
         is_verbatim = not prompt or prompt.is_verbatim or conversation.options.verbatim_prompts
-        self._instructions = None if is_verbatim else read_command(self._prompt)  # Of `/compact`.
-        self._asked_in = telemetry.current_context()  # A client runs it later, in its own task.
+        # The text after `/compact`, or `None` if the prompt is not that command.
+        self._instructions = None if is_verbatim else read_command(self._prompt)
+        # The parent span is taken now, since a client runs the prompt later in another task.
+        self._asked_in = telemetry.current_context()
         self._scope = trio.CancelScope()
-        self._listing_skills = trio.CancelScope()  # It precedes `init`, and so `_scope`.
+        # Skills are listed before `_scope` is entered, so an interrupt needs this scope too.
+        self._listing_skills = trio.CancelScope()
         self._loop = Loop(conversation, self.interrupt)
         self._writer = Writer(conversation.journal)
 
     def stop(self) -> None:
+        """Cancel the prompt's work. `to_result` still returns, with the reason `aborted`."""
         self._listing_skills.cancel()
         self._scope.cancel()
 
     def interrupt(self) -> None:
+        """Like `stop`, and also shorten the wait for the store."""
         self.stop()
         self._writer.hurry()
 
@@ -71,7 +82,7 @@ class Run:
             self._loop.steer(partial(self._join, later))
 
     async def to_result(self, emit: Emit) -> ResultMessage:
-        """Emit every message but the result."""
+        """Run the prompt and return its result. Every earlier message goes to `emit`."""
         return await traced_prompt(self._conversation, self._asked_in, lambda: self._run(emit))
 
     async def _run(self, emit: Emit) -> ResultMessage:
@@ -84,7 +95,8 @@ class Run:
         try:
             finish = await self._to_finish(emit)
         except BaseException:
-            if self._loop.turns.last:  # Otherwise any open call is another process's.
+            # If this run has had no turn, any open call belongs to another process.
+            if self._loop.turns.last:
                 self._transcript.close_open_calls(INTERRUPTED)
             await self._store_last(in_haste=True)
             raise
@@ -94,13 +106,16 @@ class Run:
         return self._result(finish, began)
 
     async def _store_last(self, *, in_haste: bool) -> None:
+        """Store the cost and any unwritten entries. `in_haste` is for a run that is cancelled."""
         self._transcript.record_spent()
         await (self._writer.finish_in_haste() if in_haste else self._writer.finish())
 
     async def _to_finish(self, emit: Emit) -> Finish:
+        """Emit `init`, run the prompt, and turn each expected failure into a `Finish`."""
         with self._listing_skills:
             await self._conversation.list_skills()
-        if self._prompt or self._transcript.waiting:  # An answer that comes late stores nothing.
+        # An empty stream that finds no deferred call must store nothing.
+        if self._prompt or self._transcript.waiting:
             await self._conversation.catch_up()
         init = await self._conversation.init_message()
         earlier = {e["uuid"] for e in self._transcript.since_reply() if e["type"] == "prompt"}
@@ -128,6 +143,7 @@ class Run:
             except OverBudget as error:
                 finish = Finish("budget_exhausted", str(error))
         await self._loop.report_results(emit)
+        # A prompt that the model or its API would not take must not be sent again.
         failed_at_once = finish.error and finish.reason != "aborted" and not self._loop.turns.count
         if (prompt := self._loop.compactor.prompt) and (finish.kind == "refusal" or failed_at_once):
             self._withdraw(prompt, earlier if finish.kind in REFUSED else ())
@@ -137,10 +153,14 @@ class Run:
         return finish
 
     async def _take_steps(self, emit: Emit) -> Finish:
+        """Run the loop. A subagent overrides this to load its skills first."""
         return await self._loop.take_steps(emit)
 
     async def _submit(self) -> Finish | None:
-        """Show the prompt to the hooks. If they let it by, add all but a command as an entry."""
+        """Show the prompt to the hooks, and add it to the transcript unless it is a command.
+
+        Returns a `Finish` if the prompt goes no further. A new prompt declines a deferred call.
+        """
         self._conversation.prompt_id = new_id()
         blocked, context = await self._show_to_hooks(self._prompt)
         if blocked:
@@ -156,7 +176,7 @@ class Run:
         return None
 
     async def _show_to_hooks(self, prompt: list[Block]) -> tuple[str | None, str | None]:
-        """Why they have blocked it, if they have, and the context that they add to it."""
+        """Fire `UserPromptSubmit`. Returns the reason for a block, and the context to add."""
         said = await self._hooks.fire("UserPromptSubmit", prompt=text_of(prompt))
         context, self._hooks.for_model = "\n\n".join(self._hooks.for_model), []
         if said.decision != "deny" and self._hooks.stop_reason is None:
@@ -166,6 +186,7 @@ class Run:
         return f"A {event} hook blocked the prompt{f': {reason}' if reason else '.'}", None
 
     def _take_up_waiting(self) -> Finish | None:
+        """Continue the prompt whose call was deferred. Returns a `Finish` if there is none."""
         transcript = self._transcript
         if not (transcript.waiting and transcript.turns.last):
             error = "No call is waiting for an answer: it has been decided, or none was deferred."
@@ -176,6 +197,7 @@ class Run:
         return None
 
     async def _join(self, later: "Run", emit: Emit) -> None:
+        """Add the message of `later` to this prompt, if the hooks allow it."""
         with values_of(later.context):
             blocked, context = await self._show_to_hooks(later._prompt)
         later.has_joined = True
@@ -183,7 +205,8 @@ class Run:
             self._hooks.for_user.append(blocked)
         else:
             self._transcript.add("prompt", content=later._prompt, context=context, joined=True)
-        # Posted first, so that the sender hears of it even if the prompt ends here.
+        # Post the message before the next wait, so that the sender hears of it even if the prompt
+        # ends during that wait.
         data = {"type": "system", "subtype": "steering", "content": as_json(later._prompt)}
         self._conversation.emit.post(SystemMessage("steering", data | {"blocked": bool(blocked)}))
         await self._writer.flush()
@@ -191,9 +214,11 @@ class Run:
         await self._loop.relay_hooks(emit)
 
     def _withdraw(self, prompt: Entry, earlier: Container[str]) -> None:
-        """A prompt that was not taken would spoil later ones too. The results of its calls stay.
+        """Leave a refused prompt out of later requests, which it would get refused too.
 
-        `earlier` are prompts that were cut short before any reply, and so went along with it.
+        If the prompt has had replies, they and their results stay, and a note takes its place.
+        `earlier` has the ids of prompts that were interrupted before any reply. They were sent in
+        the same request, so they are left out too.
         """
         unanswered = any(e["uuid"] == prompt["uuid"] for e in self._transcript.since_reply())
         content = [] if unanswered else [text_block("[A prompt was left out: it was refused.]")]

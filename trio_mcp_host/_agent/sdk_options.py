@@ -1,7 +1,8 @@
-"""The options of `claude_agent_sdk` that are about Claude Code's process, tools or files.
+"""This module holds the options of `claude_agent_sdk` that this package does not implement.
 
-One that means nothing here is accepted. One that would restrict the agent, or change what it is
-told, is refused unless it is unset, because ignoring it would give the agent more than was meant.
+They are about Claude Code's process, tools or files. An option that is harmless to ignore is
+accepted. An option that would restrict the agent, or change what it is told, is refused when it is
+set, because ignoring it would give the agent more than the application meant.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from .._config.options import StrPath
 
 _WHOLE = "a conversation resumes at its end; use resume, with fork_session to keep the original"
 
+# The options that are refused, each with the advice that its error gives.
 INSTEAD = {
     "resume_drops_turn": _WHOLE,
     "resume_session_at": _WHOLE,
@@ -30,6 +32,17 @@ _IDLE_FLAGS = frozenset(
 
 @attrs.define(kw_only=True, slots=False, repr=False, on_setattr=attrs.setters.NO_OP)
 class SdkOptions:
+    """The fields that `AgentOptions` has only so that `claude_agent_sdk` programs run.
+
+    Attributes:
+        add_dirs, ask_when_auto_mode_cannot_check, cli_path, client_app: No effect.
+        debug_stderr, enable_file_checkpointing, include_hook_events: No effect.
+        max_buffer_size, session_store_flush, wait_for_background_agents: No effect.
+        extra_args: No effect. Any flag but those for Claude Code's own output is a `ConfigError`.
+        resume_drops_turn, resume_session_at, sandbox, settings, task_budget, user: Setting one is a
+            `ConfigError`, which says what to use instead.
+    """
+
     add_dirs: Sequence[StrPath] = attrs.field(factory=list, repr=False)
     ask_when_auto_mode_cannot_check: bool = attrs.field(default=False, repr=False)
     cli_path: StrPath | None = attrs.field(default=None, repr=False)

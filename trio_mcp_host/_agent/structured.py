@@ -1,8 +1,10 @@
-"""`output_format`: the model gives its answer as the arguments of a call to a built-in tool.
+"""This module implements `output_format`, as a built-in tool whose arguments are the answer.
 
-The APIs' own forms each take a different part of JSON Schema, and some servers cannot combine
-theirs with tools. A tool works with every model, an application's own included, and a wrong answer
-gets a result that says what to mend. Importing this module loads `jsonschema`, so `preload` it.
+The model APIs have their own forms of structured output. But each takes a different part of JSON
+Schema, and some servers cannot combine theirs with tools. A tool works with every model, an
+application's own included, and a wrong answer gets a result that says what to correct.
+
+Importing this module loads `jsonschema`, which is slow, so call `preload` first.
 """
 
 import contextlib
@@ -30,6 +32,7 @@ _DESCRIPTION = (
     "Give your final answer. The user reads only this, so you must call it to finish. "
     "Call it once, by itself, after any other tools that you need."
 )
+# The parameter that holds an answer which is not an object.
 _WRAPPED = "value"
 # Models sometimes put the whole of their arguments under one of these keys.
 _ENVELOPES = ("output", "input", "arguments", "parameters", "result", "answer", "response", "data")
@@ -37,7 +40,10 @@ _POINTER = re.compile(r'"\$ref": "#(?=[/"])')  # In JSON text, a reference from 
 
 
 class OutputFormat:
-    """A conversation's schema, and the tool that stands for it."""
+    """An answer's schema, and the `StructuredOutput` tool that is made from it.
+
+    Raises `ConfigError` if `given` does not hold a valid schema.
+    """
 
     # The fields of the `notice` for a model that has finished without an answer.
     reminder: ClassVar = {
@@ -56,8 +62,9 @@ class OutputFormat:
         except referencing.exceptions.Unresolvable as error:
             raise ConfigError(f"output_format: $ref {error.ref!r} is not in the schema") from None
         self._checker = Checker(schema)
+        # A key that the schema itself mentions may be part of the answer, so it is not unwrapped.
         self._envelopes = {key for key in _ENVELOPES if f'"{key}"' not in json.dumps(schema)}
-        # A tool's arguments are an object, so any other answer is one of them.
+        # A tool's arguments must be an object, so any other answer becomes a single parameter.
         self._wrapped = schema.get("type") != "object"
         if self._wrapped:
             moved = _POINTER.sub(rf"\g<0>/properties/{_WRAPPED}", json.dumps(schema))
@@ -83,7 +90,7 @@ class OutputFormat:
         return {"content": [text_block("The answer was accepted.")], "answer": answer}
 
     async def answer_in(self, text: str) -> str | None:
-        """Small models write the JSON as text."""
+        """The answer in a reply's text, if that is JSON which fits. Small models answer so."""
         fenced = re.fullmatch(r"```(?:json)?\n(.*)```", text.strip(), re.DOTALL)
         try:
             return await self._checked(json.loads(fenced[1] if fenced else text))
@@ -91,7 +98,7 @@ class OutputFormat:
             return None
 
     async def _from_arguments(self, arguments: Mapping[str, Any] | None) -> str:
-        """The answer in a call. Raises `ValueError`, with what the model should mend."""
+        """The answer in a call, as JSON text. Raises `ValueError` with what is wrong."""
         if arguments is None:
             raise ValueError("the arguments were cut off or malformed")
         try:
@@ -110,7 +117,7 @@ class OutputFormat:
         return await self._checked(restored[_WRAPPED] if self._wrapped else restored)
 
     async def _checked(self, answer: Any) -> str:
-        """The answer as JSON text."""
+        """The answer as JSON text. Raises `ValueError` if it does not fit the schema."""
         try:
             errors = await self._checker.errors(answer, _MAX_FAULTS)
         except TimeoutError as error:
@@ -132,16 +139,17 @@ def _read_schema(given: object) -> dict[str, Any]:
 
 
 def _check_references(schema: dict[str, Any]) -> None:
-    """A reference that leads nowhere would otherwise fail only once the model had answered."""
+    """Resolve every `$ref` now. Otherwise a bad one would fail only after the model answered."""
     root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
     pending = [(root, referencing.Registry[Any]().resolver_with_root(root))]
-    for resource, resolver in pending:  # It grows.
+    # The loop appends to this list, and so visits every subschema.
+    for resource, resolver in pending:
         if isinstance(resource.contents, dict) and "$ref" in resource.contents:
             resolver.lookup(resource.contents["$ref"])
         pending += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
 
 
 def _shorten(message: str) -> str:
-    """A message starts with the value, and ends with what is wrong with it."""
+    """Cut the middle out of a long error, which starts with the value and ends with its fault."""
     half = _MAX_FAULT_LENGTH // 2
     return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"

@@ -1,7 +1,8 @@
-"""A subagent is a conversation within another, which the same loop takes through one prompt.
+"""This module has `Subagent`, a conversation within another that runs for one prompt.
 
-It has a transcript of its own. Its rights are its parent's as they are now, less what its
-definition takes away. Its hooks, budget, store and reader are the conversation's.
+A subagent goes through the same `Run` and `Loop` as any conversation, and has a transcript of its
+own. Its rights are its parent's at each moment, less what its definition takes away. It shares the
+hooks, the budget, the store and the reader of the root, the application's own conversation.
 """
 
 import contextlib
@@ -45,6 +46,7 @@ _HELPERS = (
     *builtins.RESOURCE_TOOLS,
     RUN_CODE,
 )
+# The hook events that have another name within a subagent.
 _EVENTS: dict[HookEvent, HookEvent] = {"UserPromptSubmit": "SubagentStart", "Stop": "SubagentStop"}
 _BY_STRICTNESS = ("bypassPermissions", "acceptEdits", "default", "dontAsk", "plan")
 
@@ -53,7 +55,10 @@ _BY_STRICTNESS = ("bypassPermissions", "acceptEdits", "default", "dontAsk", "pla
 async def open_subagent(
     parent: Conversation, call: Call, id: str, type: str, agent: AgentDefinition
 ) -> AsyncIterator["Subagent"]:
-    """Raises `HostError` if it cannot start."""
+    """Make a subagent for an `Agent` call, with any servers of its own in a child host.
+
+    Raises `HostError` if it cannot start.
+    """
     ledger = Ledger(parent.options.prices, agent.maxBudgetUsd, parent.ledger)
     model = await parent.models.get(given) if (given := own_model(agent)) else parent.model
     for each in filter(None, (model, parent.fallback_model, parent.compact_model)):
@@ -79,6 +84,8 @@ async def open_subagent(
 
 
 class Subagent(Conversation):
+    """The conversation of one `Agent` call. `type` is its name in the option `agents`."""
+
     def __init__(
         self,
         parent: Conversation,
@@ -91,7 +98,7 @@ class Subagent(Conversation):
         ledger: Ledger,
     ) -> None:
         self.parent, self.agent, self.id, self.type = parent, agent, id, type
-        # The `Agent` calls that lead here, from the conversation's own down.
+        # The ids of the `Agent` calls that lead here, starting with the root's call.
         self.calls: list[str] = [*(parent.calls if isinstance(parent, Subagent) else ()), call.id]
         theirs = parent.options
         options = attrs.evolve(
@@ -124,7 +131,9 @@ class Subagent(Conversation):
         self.skills.inherit(parent.skills, agent.skills)
         if parent.ledger.is_limited:  # Under one budget, searches take turns.
             self.web.turn = parent.web.turn
-        self.transcript.reserve_ids(self.root.transcript.waited)  # The hooks are the same.
+        # The root's hooks see these calls too. So no call here may reuse the id of a call that was
+        # deferred there, or it could inherit that call's approval.
+        self.transcript.reserve_ids(self.root.transcript.waited)
         self._take_on_handshakes(parent, self)
         self.root.transcript.add(
             "subagent",
@@ -139,13 +148,18 @@ class Subagent(Conversation):
         return self.parent.root
 
     def leave(self) -> None:
+        """Hand the parent this subagent's denials, and its record of the servers that it used."""
         self.parent.subagents.discard(self)
         self.parent.permission_denials += self.permission_denials
         self._take_on_handshakes(self, self.parent)
 
     @staticmethod
     def _take_on_handshakes(source: Conversation, target: Conversation) -> None:
-        """Each may rely on what the other has set up in a server, so both hear of a restart."""
+        """Copy the record of which server sessions `source` has used to `target`.
+
+        A parent and its subagent may each rely on state that the other has set up in a server. So
+        both must be told if that server restarts.
+        """
         if (theirs := source.toolset.caller.restarts) and (ours := target.toolset.caller.restarts):
             seen, servers = target.toolset.servers(), source.toolset.fleet.servers
             for name, handshake in theirs.used.items():
@@ -160,7 +174,10 @@ class Subagent(Conversation):
         return {**self.root._fields_for_hooks(), "permission_mode": self.mode, **self.agent_fields}
 
     def set_permission_mode(self, mode: PermissionMode) -> None:
-        """Follow the parent. The mode is never `mode`, but the stricter of its and our own."""
+        """Rebuild the policy from the parent's, which has already taken on `mode`.
+
+        The subagent's mode is the stricter of its parent's and its definition's.
+        """
         parent, own = self.parent, self.agent.permissionMode or "bypassPermissions"
         self.mode = max(parent.mode, own, key=_BY_STRICTNESS.index)
         self._turn_to_ask = parent._turn_to_ask
@@ -176,17 +193,22 @@ class Subagent(Conversation):
             subagent.set_permission_mode(mode)
 
     def _narrowing(self) -> list[Clause]:
+        """The clauses that confine the subagent to its definition's `mcpServers` and `tools`."""
         agent, clauses = self.agent, list[Clause]()
         if agent.mcpServers is not None:
             clauses.append(OnlyServers(server_names(agent)))
         if agent.tools is not None and "*" not in agent.tools:
-            # `Delegation` sees to `Agent`.
+            # `Agent` passes here, because `Delegation` gives that tool only if it is listed.
             unlisted = (*_HELPERS, builtins.AGENT, *([SKILL] if agent.skills else ()))
             clauses.append(OnlyTools(frozenset((*agent.tools, *unlisted))))
         return clauses
 
     async def _record_start(self, call: Call) -> None:
-        """Every conversation above can then say which of its subagent's calls may have run."""
+        """Add the `begun` entry to every transcript above this one too.
+
+        After a kill, each of those conversations can then tell its model which of its subagent's
+        calls may have run.
+        """
         if self._must_be_stored(call):
             below: Conversation = self
             while isinstance(below, Subagent):
@@ -196,13 +218,15 @@ class Subagent(Conversation):
 
 
 class SubagentRun(Run):
+    """A subagent's one prompt. It stores its entries through the root's writer."""
+
     def __init__(self, subagent: Subagent, prompt: str) -> None:
         super().__init__(subagent, UserPrompt([text_block(prompt)], is_verbatim=True))
         self._subagent, self._root = subagent, subagent.root
         self._writer = self._root.writer
 
     def interrupt(self) -> None:
-        """A denial that interrupts is meant for the whole prompt."""
+        """Interrupt the root's prompt, since a denial with `interrupt` is meant for all of it."""
         self._root.interrupt()
 
     async def _take_steps(self, emit: Emit) -> Finish:
@@ -212,7 +236,7 @@ class SubagentRun(Run):
         return await super()._take_steps(emit)
 
     async def _load_skill(self, name: str) -> str | None:
-        """Tell the model of it as if it had called `Skill`, or say why that cannot be done."""
+        """Give the model a skill as if it had called `Skill`. Returns the problem, if any."""
         toolset = self._subagent.toolset
         try:
             result = await toolset.call(SKILL, {"skill": name})
@@ -228,11 +252,17 @@ class SubagentRun(Run):
         return None
 
     async def _store_last(self, *, in_haste: bool) -> None:
-        """The entries go with the parent's next, so a cancellation waits for the store once."""
+        """Do nothing. The parent's next write takes these entries too.
+
+        That way a cancellation waits for the store once, and not once for each subagent.
+        """
 
 
 class _SubagentHooks(Hooks):
-    """A subagent's prompt and answer have events of their own, which are matched by its type."""
+    """Fires `SubagentStart` for `UserPromptSubmit`, and `SubagentStop` for `Stop`.
+
+    The matchers of those two events are compared with the subagent's type.
+    """
 
     def event_for(self, event: HookEvent) -> HookEvent:
         return _EVENTS.get(event, event)
@@ -252,9 +282,10 @@ async def _ask_for(
     input: dict[str, Any],
     context: ToolPermissionContext,
 ) -> Any:
+    """Ask the root's `can_use_tool`, with the subagent's id in the context."""
     return await can_use_tool(name, input, attrs.evolve(context, agent_id=agent_id))
 
 
 def _names_each_tool(rules: Sequence[str] | None) -> bool:
-    """Then there are few enough to be offered without a search."""
+    """Whether `rules` name single tools only, which are then offered without a search."""
     return rules is not None and not any("*" in rule or rule.count("__") == 1 for rule in rules)

@@ -1,4 +1,9 @@
-"""What a model has been told of the tools and the servers, and what it has yet to be told."""
+"""This module decides which tools a model is offered, and tells it when they change.
+
+A conversation's requests may only grow, so the first list of tools is never edited. `opening` gives
+that list. Before each later request, `add_news` compares the host with what the transcript says
+that the model knows, and appends a notice of the differences.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +23,7 @@ from . import builtins, roster
 from .transcript.entries import Offer, Transcript, name_of
 from .transcript.render import definition_text
 
-# A resume may bring, change or take away these.
+# The built-in tools that depend on options, and so may come, change or go on a resume.
 _FROM_OPTIONS = (*WEB_TOOLS, builtins.AGENT, RUN_CODE)
 _HEADINGS = {
     "arrived": "You can now call:",
@@ -28,6 +33,8 @@ _HEADINGS = {
 
 
 class Toolbox:
+    """The tools and servers of one conversation, as its model knows them."""
+
     def __init__(self, toolset: Toolset, transcript: Transcript, *, search: bool) -> None:
         self._toolset = toolset
         self._transcript = transcript
@@ -36,11 +43,11 @@ class Toolbox:
         self._last_announced: tuple[object, object] = (
             None,
             None,
-        )  # Spares a turn the search for news.
+        )  # The tools and statuses at the last comparison. If they are the same, there is no news.
 
     @property
     def searching(self) -> bool:
-        """A conversation keeps the setting that it began with."""
+        """Whether tool search is on. A resumed conversation keeps its first setting."""
         entries = self._transcript.entries
         wanted = entries[0]["search"] if entries else self._search
         return wanted and self._toolset.has_local(builtins.SEARCH)
@@ -52,6 +59,7 @@ class Toolbox:
         return visible, [server.status for server in self._toolset.servers().values()]
 
     def definition(self, tool: ToolInfo) -> Definition:
+        """The tool as the model's API can take it. It is cached until the tool changes."""
         known = self._definitions.get(tool.name)
         if known is None or known[0] is not tool:
             known = self._definitions[tool.name] = tool, define(tool)
@@ -61,17 +69,20 @@ class Toolbox:
         return {"definition": self.definition(tool).wire, "server": tool.server, "tool": tool.tool}
 
     def load(self, tool: ToolInfo) -> None:
-        """Take note that the model is calling `tool`, which it need not have searched for."""
+        """Record the definition of a tool that the model calls without having searched for it.
+
+        Raises `HostError` if the model was given this name for a different tool.
+        """
         offer = self._transcript.tools.get(tool.name)
         if offer is None:
-            # One that belongs in the open is announced with the next news.
+            # A tool that needs no search is announced by the next `add_news` instead.
             if not self._needs_no_search(tool) and not self._toolset.policy.hides(tool):
                 self._transcript.add("called", tools=[self._offer(tool)])
         elif (offer["server"], offer["tool"]) != (tool.server, tool.tool):
             raise HostError(f"The call did not run: {tool.name} is now the name of another tool.")
 
     def found(self, tools: Sequence[ToolInfo]) -> dict[str, Any]:
-        """The fields with which a search's result loads the tools that it found."""
+        """The fields of a search's `result` entry that load the tools which it found."""
         new = [self._offer(tool) for tool in tools if tool.name not in self._transcript.tools]
         return {"found": [tool.name for tool in tools] or None, "tools": new or None}
 
@@ -80,7 +91,7 @@ class Toolbox:
         return [{"definition": toolset.local[n].definition} for n in names if toolset.has_local(n)]
 
     def _builtins(self) -> list[str]:
-        """They are chosen once, so any that a later turn may need is among them."""
+        """The built-in tools to offer at the start, with those that a pending server may need."""
         servers = self._toolset.servers().values()
         resources = bool(resource_servers(self._toolset, or_pending=True))
         offered = {
@@ -99,6 +110,7 @@ class Toolbox:
         return [*filter(self._toolset.has_local, given), *await self._toolset.visible()]
 
     def _needs_no_search(self, tool: ToolInfo) -> bool:
+        """Whether the model gets this tool's definition without searching for it."""
         return tool.always_load or not self.searching
 
     def _tools_without_search(self, visible: ToolView) -> list[ToolInfo]:
@@ -106,7 +118,7 @@ class Toolbox:
         return [tool for its in lists for tool in (its.always_loaded if self.searching else its)]
 
     async def opening(self, found: Sequence[str]) -> dict[str, Any]:
-        """The fields of the entry that starts a conversation."""
+        """The opening entry's tools and note of the servers. The tools in `found` stay loaded."""
         visible, statuses = await self._tools_and_statuses()
         own = self._local_offers(self._builtins())
         note, servers = roster.note(statuses, visible, {}, searching=self.searching)
@@ -128,6 +140,7 @@ class Toolbox:
         self._last_announced = self._last_announced[0], None
 
     def add_news_of_restarts(self, servers: Mapping[str, Supervisor]) -> None:
+        """Append a notice if any of `servers` has restarted since the model called it."""
         restarts = self._toolset.caller.restarts
         if restarts and (lost := restarts.take_news(servers)):
             self._transcript.add("notice", text=f"{roster.NEWS}\n\n{lost}")
@@ -144,7 +157,8 @@ class Toolbox:
         wanted = {tool.name: tool for tool in self._tools_without_search(visible)}
         wanted |= {name: tool for name in given if (tool := visible.get(name))}
         offers = {name_of(o): o for o in await map_with_checkpoints(self._offer, wanted.values())}
-        if resource_servers(self._toolset):  # A server that nobody foresaw may have brought them.
+        # A server that was added later may be the first to have resources.
+        if resource_servers(self._toolset):
             missing = [name for name in builtins.RESOURCE_TOOLS if name not in transcript.tools]
             offers |= {name_of(offer): offer for offer in self._local_offers(missing)}
         given |= {name: offer for name in _FROM_OPTIONS if (offer := transcript.tools.get(name))}

@@ -1,4 +1,7 @@
-"""A prompt and its requests to a model, as OpenTelemetry's GenAI conventions describe them."""
+"""This module records spans and metrics for a prompt and for its requests to a model.
+
+The names and attributes are those of OpenTelemetry's GenAI conventions.
+"""
 
 import collections
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,6 +23,7 @@ async def traced_prompt(
     parent: "Context | None",
     run: Callable[[], Awaitable[ResultMessage]],
 ) -> ResultMessage:
+    """Await `run` within an `invoke_agent` span, whose parent is in the context `parent`."""
     if not telemetry.is_on():
         return await run()
     attributes = _attributes("invoke_agent", conversation, conversation.model)
@@ -43,7 +47,7 @@ async def traced_prompt(
 async def traced_reply(
     conversation: Conversation, model: Model, request: ModelRequest, on_event: OnEvent | None
 ) -> ModelReply:
-    """A client's retries are all within the one span."""
+    """Ask the model within a `chat` span, which covers all of its client's retries."""
     if not telemetry.is_on():
         return await model.reply(request, on_event)
     attributes = _attributes("chat", conversation, model)
@@ -52,6 +56,7 @@ async def traced_reply(
     used: collections.Counter[str] = collections.Counter()
     charge = on_broken_reply.get()
 
+    # A reply that broke off is retried by the client, but its tokens were still used.
     async def count_broken(reply: ModelReply) -> None:
         used.update(_tokens(reply.usage))
         if charge:
@@ -78,7 +83,7 @@ async def traced_reply(
 
 
 def _record_tokens(used: Mapping[str, int], attributes: telemetry.Attributes) -> None:
-    """The conventions count a failed request too, and its histograms get 0 if it has no count."""
+    """Record a request's tokens. As the conventions ask, a failed request with none records 0."""
     for kind in ("input_tokens", "output_tokens"):
         telemetry.record(f"gen_ai.client.inference.operation.{kind}", used.get(kind, 0), attributes)
     # A reply's usage does not tell the tokens of text from those of images.
@@ -89,7 +94,7 @@ def _record_tokens(used: Mapping[str, int], attributes: telemetry.Attributes) ->
 
 
 def _attributes(operation: str, conversation: Conversation, model: Model) -> dict[str, Any]:
-    # The API that is spoken counts, whichever service answers.
+    # The provider is named after the API, whichever service answers it.
     provider = model._PACKAGE if isinstance(model, ModelClient) else "custom"
     return {
         "gen_ai.operation.name": operation,
@@ -107,7 +112,7 @@ def _outcome(used: Mapping[str, int], stop_reason: str | None) -> dict[str, Any]
 
 
 def _tokens(usage: Mapping[str, Any]) -> dict[str, int]:
-    """The counts that `usage` has, by the ends of their names in the conventions."""
+    """The token counts in `usage`, each under the last part of its name in the conventions."""
     counts = {key: count for key, count in usage.items() if type(count) is int}
     read, written = map(counts.get, ("cache_read_input_tokens", "cache_creation_input_tokens"))
     # The conventions count cached tokens as input. The Messages API does not.

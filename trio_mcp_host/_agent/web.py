@@ -1,9 +1,13 @@
-"""`WebSearch` and `WebFetch`, which run at the model's provider.
+"""This module implements `WebSearch` and `WebFetch`, which run at the model's provider.
 
-A server tool that is offered in a conversation's own requests runs before any rule, hook or person
-can see the call. So these are local tools, which take the same path as every other. A call that is
-permitted makes a request of its own, which holds the server tool and nothing of the conversation.
-The conversation gets plain text, which every API takes back.
+The APIs have "server tools" for these, which the provider runs while it writes a reply. Offered in
+a conversation's own requests, they would run before any rule, hook or person saw the call. So the
+model gets local tools instead, which take the same path as every other call. A permitted call makes
+a separate request, which has the server tool and nothing of the conversation. The conversation gets
+the outcome as plain text, so it can be stored and continued on any API.
+
+The request goes to the model that is answering, and allows one search or one fetch. That model's
+client tries a failed request again, which may repeat the search or the fetch.
 """
 
 import contextlib
@@ -37,10 +41,11 @@ from .web_results import Findings
 logger = logging.getLogger("trio_mcp_host")
 
 DEFAULT_TIMEOUT = 300.0
-MAX_REQUESTS = 4  # For one call, whose turn the API keeps pausing.
+MAX_REQUESTS = 4  # For one call, if the API keeps pausing its turn before the tool has run.
 MAX_PAGE_TOKENS = 50_000
 
-# The later versions filter results by running code, which zero data retention does not cover.
+# These are not the newest versions. The later ones filter results by running code, which
+# Anthropic's zero data retention does not cover.
 _SERVER_TOOLS = {
     SEARCH: {"type": "web_search_20250305", "name": "web_search", "max_uses": 1},
     FETCH: {
@@ -79,7 +84,7 @@ _TO_FETCH = (
 
 
 class RequestSender(Protocol):
-    """Sends the requests of the prompt that is under way, and charges for them."""
+    """Sends the running prompt's requests to a model, and charges them to its budget."""
 
     @property
     def model(self) -> Model: ...
@@ -91,6 +96,7 @@ class RequestSender(Protocol):
 
 
 def check(options: AgentOptions, model: Model) -> None:
+    """Raise `ConfigError` for a malformed web rule, or for a web tool that `model` lacks."""
     wanted = _wanted(options)
     rules.check_rules("allowed_tools", options.allowed_tools, wanted)
     rules.check_rules("disallowed_tools", options.disallowed_tools, wanted)
@@ -110,25 +116,27 @@ def _wanted(options: AgentOptions) -> list[str]:
 
 
 def supported(tools: Collection[str], model: Model) -> list[str]:
+    """The web tools among `tools` that `model` has."""
     return [name for name in WEB_TOOLS if name in tools and not _lack_of(name, model)]
 
 
 def _lack_of(name: str, model: Model) -> str | None:
+    """A sentence saying that `model` lacks the web tool `name`, or `None` if it has it."""
     if _SERVER_TOOLS[name]["name"] in getattr(model, "server_tools", ()):
         return None
     return f"the API of {getattr(model, 'name', type(model).__name__)!r} has no {name}"
 
 
 class WebTools:
-    """Those of the two that one conversation has."""
+    """The web tools of one conversation: those that its option `tools` lists."""
 
-    asker: RequestSender  # Each prompt brings its own.
+    asker: RequestSender  # `Run` sets this at the start of each prompt.
 
     def __init__(self, options: AgentOptions, session_id: str) -> None:
         self._session_id = session_id
         self.names = _wanted(options)
-        # Held under a budget. A search can cost many times as much as any reply before it, so the
-        # ledger cannot foresee how many would fit.
+        # Under a budget, calls hold this lock and so run one at a time. A search can cost many
+        # times as much as any earlier reply, so the ledger cannot foresee how many would fit.
         self.turn = trio.Lock()
 
     def local_tools(self) -> list[LocalTool]:
@@ -140,6 +148,7 @@ class WebTools:
         return [tools[name] for name in self.names]
 
     def warn_of_hidden(self, toolset: Toolset) -> None:
+        """Log a warning for each listed web tool that a config file denies."""
         for name in self.names:
             if reason := toolset.policy.reason_to_hide(toolset.local[name].info):
                 logger.warning("%s is denied. %s", name, reason)
@@ -162,13 +171,17 @@ class WebTools:
             return text_result(f"{FETCH}: {problem}", is_error=True)
 
         def may_read(other: str) -> bool:
-            """Whether the permission for `host` extends to where it has redirected."""
+            """Whether a page from the domain `other` may be shown, when `host` was permitted.
+
+            A `PreToolUse` hook has seen only `host`, and might have refused `other`.
+            """
             verdict = toolset.policy.judge(rules.at_domain(call.tool, other))
             if other.removeprefix("www.") == host.removeprefix("www."):
                 return verdict < Verdict.DENY
             return verdict is Verdict.ALLOW and not toolset.caller.hooks.matching("PreToolUse")
 
-        # The API fetches only addresses from a user's message, so none that `prompt` may hold.
+        # The API fetches only addresses that stand in a user's message. `prompt` goes in the system
+        # prompt, so an address within it cannot be fetched.
         filters = {"allowed_domains": [host]}
         found = await self._ask(toolset, FETCH, filters, _TO_FETCH + prompt, url)
         return self._result(call, found, web_results.of_fetch(found, url, may_read))
@@ -176,7 +189,7 @@ class WebTools:
     async def _ask(
         self, toolset: Toolset, name: str, filters: Mapping[str, Any], system: str, text: str
     ) -> Findings:
-        """Raises `HostError` if there is no reply."""
+        """Send the request that has the server tool. Raises `HostError` if there is no reply."""
         asker = self.asker
         if problem := _lack_of(name, model := asker.model):
             raise HostError(f"The call did not run: {problem}.")
@@ -206,6 +219,7 @@ class WebTools:
 
 
 async def _take_turn(asker: RequestSender, model: Model, request: ModelRequest) -> Findings:
+    """Send `request`, and continue the reply if the API pauses it before the tool has run."""
     began, first = trio.current_time(), request.messages[0]
     blocks: list[JsonObject] = []
     for _ in range(MAX_REQUESTS):
@@ -220,6 +234,7 @@ async def _take_turn(asker: RequestSender, model: Model, request: ModelRequest) 
 
 
 def _at_its_domain(tool: ToolInfo, arguments: JsonObject) -> ToolInfo:
+    """The tool as the policy judges it for this URL, so that a rule can name a domain."""
     host = rules.host_of(arguments.get("url"))
     return rules.at_domain(tool, host) if host else tool
 

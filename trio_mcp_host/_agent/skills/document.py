@@ -1,4 +1,13 @@
-"""The text of a `SKILL.md`: its front matter, and the instructions that follow."""
+"""This module parses the text of a `SKILL.md`: its front matter, and the instructions after it.
+
+These fields of the front matter are read, and the others are ignored:
+
+- `name` is a second name for the skill, beside its folder's.
+- `description` and `when_to_use` are what the model is told before it loads the skill.
+- `disable-model-invocation` withholds the skill.
+- `disallowed-tools` and `hooks` are not followed. So if they name a tool that an agent can have
+  here, the skill is left out.
+"""
 
 import contextlib
 import json
@@ -9,13 +18,17 @@ from typing import Any
 from ..._protocol.skills import MAX_FRONT_MATTER
 
 MAX_DESCRIPTION = 1536  # Characters, as in Claude Code.
+# Placeholders past these two limits stay as text.
 MAX_PLACEHOLDERS = 100
-MAX_FILLED = 250_000  # Characters. A regular expression holds the GIL, in a thread too.
+# The characters that are searched. A regular expression holds the GIL, even in a thread.
+MAX_FILLED = 250_000
 
 _OPENING = re.compile(r"\s*---[^\S\n]*\n")
 _CLOSING = re.compile(r"^---[^\S\n]*$", re.MULTILINE)
+# Front matter that something precedes. Reading it as instructions would ignore its restrictions.
 _LATE_OPENING = re.compile(r"^---[^\S\n]*\n(name|description|disable-[\w-]+):", re.MULTILINE)
 _FIELD = re.compile(r"""^["']?([\w-]+)["']?[^\S\n]*:""", re.MULTILINE)
+# `$ARGUMENTS[0]`, `$0` or `$ARGUMENTS`, but not a price such as `$1.50` or `$20`.
 _PLACEHOLDER = re.compile(r"(?<!\\)\$(?:ARGUMENTS\[(\d{1,3})\]|(\d)(?![.,]?\d)|ARGUMENTS\b)")
 _OUR_TOOLS = re.compile(r"mcp__|\bWeb(Search|Fetch)\b")
 
@@ -34,10 +47,11 @@ def split(text: str) -> tuple[str, str]:
 
 
 def read_fields(front_matter: str) -> dict[str, Any]:
-    """Every scalar is a string. Raises `ValueError`.
+    """The fields of the front matter, with every scalar as a string. Raises `ValueError`.
 
-    Many skills are not valid YAML, for a value such as `Use when: asked` or `[file] [line]`. Then
-    each field is read alone, and one that YAML refuses is taken as it is written.
+    Many real skills are not valid YAML, because of a value such as `Use when: asked` or `[file]
+    [line]`. Then each field is parsed alone, and a value that YAML refuses is taken as it is
+    written.
     """
     if not front_matter.strip():
         return {}
@@ -55,19 +69,21 @@ def read_fields(front_matter: str) -> dict[str, Any]:
 
 
 def _as_yaml(text: str) -> dict[str, Any] | None:
+    """The mapping that `text` holds, or `None` if it is not a YAML mapping."""
     import yaml
 
     with contextlib.suppress(yaml.YAMLError, RecursionError):
         if isinstance(value := yaml.load(text, yaml.BaseLoader), dict):
             if any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text, yaml.BaseLoader)):
-                # With aliases, a few lines can stand for gigabytes. Plain values are enough.
+                # With aliases, a few lines can expand to gigabytes. So each value that is not a
+                # string is replaced by the source text, which can still be searched for tools.
                 return {key: item if isinstance(item, str) else text for key, item in value.items()}
             return value
     return None
 
 
 def description(fields: Mapping[str, Any], instructions: str = "") -> str:
-    """On one line. Without a `description`, it is the first line of the instructions."""
+    """The skill's description on one line. It defaults to the instructions' first line."""
     parts = [fields.get("description") or instructions.partition("\n")[0].lstrip("# ")]
     parts.append(fields.get("when_to_use") or "")
     texts = (part if isinstance(part, str) else json.dumps(part) for part in parts)
@@ -76,7 +92,10 @@ def description(fields: Mapping[str, Any], instructions: str = "") -> str:
 
 
 def is_for_models(fields: Mapping[str, Any]) -> bool:
-    """Raises `ValueError` if the skill restricts tools, since that would not be followed."""
+    """Whether a model may load the skill, which `disable-model-invocation` forbids.
+
+    Raises `ValueError` if the skill restricts tools, since the restriction would not be followed.
+    """
     for key, value in fields.items():
         meant = re.sub(r"[-_\s]", "", key).lower()
         if meant == "disablemodelinvocation":
@@ -88,7 +107,11 @@ def is_for_models(fields: Mapping[str, Any]) -> bool:
 
 
 def filled_in(instructions: str, arguments: str) -> str:
-    """With Claude Code's placeholders replaced. Arguments that have none are added at the end."""
+    """The instructions with Claude Code's placeholders replaced.
+
+    `${CLAUDE_SKILL_DIR}` becomes `.`, `$ARGUMENTS` all the arguments, and `$ARGUMENTS[0]` or `$0`
+    one word of them. If no placeholder takes the arguments, they are added at the end.
+    """
     instructions = instructions.replace("${CLAUDE_SKILL_DIR}", ".")
     words = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', arguments)]
 

@@ -1,4 +1,8 @@
-"""Skills on disk. Everything here blocks, so it runs in a thread."""
+"""This module finds skills on disk and reads their files. It blocks, so call it in a thread.
+
+A model chooses which file to read. So a path must stay within the skill's folder once links are
+resolved, and must lead to a regular file that is not hidden.
+"""
 
 import functools
 import itertools
@@ -13,7 +17,7 @@ from ..._config.sources import SkillsFolder
 from ..._protocol.skills import MAIN, MAX_SKILL_SIZE
 from . import document
 
-MAX_ENTRIES = 2000  # Looked at in one folder of skills, and in one skill.
+MAX_ENTRIES = 2000  # The most entries that are looked at in a folder of skills, or in one skill.
 MAX_NAME = 128
 
 _NOT_LISTED = ("node_modules", "__pycache__")
@@ -22,18 +26,24 @@ _FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class OfferedSkill(NamedTuple):
-    """A skill that a model may be told of. It has either a `root`, or a `server` and a `uri`."""
+    """A skill that a model may be told of.
+
+    A skill on disk has a `root`. A server's skill has a `server` and a `uri`.
+    """
 
     name: str
-    alias: str  # By the `name` in its front matter, which need not be its folder's.
+    alias: str  # The name that its front matter gives, which may differ from its folder's.
     description: str
-    root: Path | None = None  # With no link in it.
+    root: Path | None = None  # The skill's folder, with links resolved.
     server: str = ""
     uri: str = ""
 
 
 def scan(folders: Iterable[SkillsFolder]) -> tuple[list[OfferedSkill], list[str]]:
-    """The skills, and a warning for each that is left out. The first to have a name keeps it."""
+    """Return the skills in `folders`, and a warning for each skill that is left out.
+
+    If two skills have the same name, the first keeps it.
+    """
     found: dict[str, tuple[Path, OfferedSkill | None]] = {}
     warnings = []
     for folder in folders:
@@ -57,7 +67,9 @@ def scan(folders: Iterable[SkillsFolder]) -> tuple[list[OfferedSkill], list[str]
 
 
 def _skills_in(folder: Path) -> list[Path]:
-    # As a skill, `skills` would give away the files of those within it, denied or not.
+    """The folder of each skill in `folder`, which may itself be one skill."""
+    # A folder named `skills` is never one skill. Its files would include those of the skills within
+    # it, even of skills that a rule denies.
     if folder.name != "skills" and os.path.lexists(folder / MAIN):
         return [folder]
     with os.scandir(folder) as entries:
@@ -69,6 +81,7 @@ def _skills_in(folder: Path) -> list[Path]:
 
 
 def _read_skill(name: str, root: Path, folder: SkillsFolder) -> OfferedSkill | None:
+    """The skill in `root`, or `None` if it is not for models. Raises if it cannot be used."""
     if not is_name(name) or name.startswith("mcp__"):
         raise ValueError("its name is too long, begins with mcp__, or has a bracket or a comma")
     if folder.within and not root.is_relative_to(os.path.realpath(folder.within)):
@@ -82,7 +95,10 @@ def _read_skill(name: str, root: Path, folder: SkillsFolder) -> OfferedSkill | N
 
 @functools.lru_cache(maxsize=512)
 def _summary(front_matter: str, first_line: str) -> tuple[str, str] | None:
-    """Its name and description, if it is for models. Cached, as YAML is slow to parse."""
+    """A skill's name and description, or `None` if it is not for models.
+
+    This is cached because YAML is slow to parse, and the folders are read for every prompt.
+    """
     fields = document.read_fields(front_matter)
     if not document.is_for_models(fields):
         return None
@@ -93,12 +109,12 @@ def _summary(front_matter: str, first_line: str) -> tuple[str, str] | None:
 
 
 def is_name(name: str) -> bool:
-    """Whether it can stand on one line of a list, and in a rule such as `Skill(name)`."""
+    """Whether `name` can stand on one line of a list, and in a rule such as `Skill(name)`."""
     return 0 < len(name) <= MAX_NAME and name.isprintable() and set(name).isdisjoint("(),")
 
 
 def read_file(root: Path, path: str) -> bytes:
-    """One of the skill's own files. Raises `OSError` or `ValueError`."""
+    """Read the file at `path` within a skill's folder. Raises `OSError` or `ValueError`."""
     real = _own_file(root, path)
     with open(real, "rb", opener=lambda name, flags: os.open(name, flags | _FLAGS)) as file:
         data = file.read(MAX_SKILL_SIZE + 1) if _is_file(os.fstat(file.fileno())) else None
@@ -108,6 +124,7 @@ def read_file(root: Path, path: str) -> bytes:
 
 
 def _own_file(root: Path, path: str) -> Path:
+    """The real path of a skill's file. Raises `ValueError` if a model may not read it."""
     real = Path(os.path.realpath(root / path))
     if Path(path).anchor or ".." in Path(path).parts or not real.is_relative_to(root):
         raise ValueError(f"{path!r} is not a relative path that stays in the skill's folder")
@@ -129,7 +146,7 @@ def _is_file(status: os.stat_result) -> bool:
 
 
 def files_of(root: Path) -> list[str]:
-    """The paths that `read_file` takes, those nearest the top first."""
+    """The paths that `read_file` accepts for this skill, the least deeply nested first."""
     paths = []
     for path in itertools.islice(_walk(root), MAX_ENTRIES):
         try:
@@ -153,6 +170,7 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def as_text(data: bytes) -> str:
+    """Decode a file as UTF-8, UTF-16 or UTF-32. Raises `ValueError` if it is not text."""
     try:
         if "\0" not in (text := data.decode(json.detect_encoding(data))):
             return text
@@ -162,5 +180,5 @@ def as_text(data: bytes) -> str:
 
 
 def cause_of(error: Exception) -> str:
-    """Without the path that an `OSError` gives, since a model is not told where skills are."""
+    """An error's text without its path, since a model is not told where skills are kept."""
     return str(getattr(error, "strerror", None) or error)

@@ -1,4 +1,12 @@
-"""The skills that one conversation may load, and the `Skill` tool that loads them."""
+"""This module keeps the skills that one conversation may load, and implements the `Skill` tool.
+
+Skills come from folders on disk, and from servers that have the skills extension. A server's skill
+is named `mcp__SERVER:NAME`. Loading it is a read from that server, so the server's rules and hooks
+apply. If the server does not list the skill, or lists its name twice, it goes by `mcp__SERVER:URI`.
+
+The lists are read again for each prompt. A list that cannot be read in time is replaced by the last
+one, with a warning.
+"""
 
 import base64
 import collections
@@ -32,8 +40,9 @@ logger = logging.getLogger("trio_mcp_host")
 Wanted: TypeAlias = Sequence[str] | Literal["all"] | None
 
 SKILL = "Skill"
-LIST_WAIT = 5.0  # For the folders and the servers to give their lists.
-# A server that has run out of that time gets a short wait for a while, from every conversation.
+LIST_WAIT = 5.0  # Seconds for the folders, or a server, to give a list of skills.
+# A server that has missed that deadline gets only `SHORT_WAIT` seconds, from every conversation,
+# until it answers or the period has passed. Otherwise it would delay every prompt.
 SHORT_WAIT, SHORT_WAIT_PERIOD = 0.25, 600.0
 MAX_PER_SERVER = 500
 MAX_FILES_SHOWN = 100
@@ -51,6 +60,7 @@ DEFINITION = define(
 
 
 def check(wanted: object) -> None:
+    """Raise `ConfigError` if the option `skills` has a wrong form."""
     if wanted is None or wanted == "all":
         return
     if not isinstance(wanted, list | tuple):
@@ -62,13 +72,18 @@ def check(wanted: object) -> None:
 
 
 class Library:
-    """Adds the `Skill` tool to `toolset`. `wanted` is the option `skills`."""
+    """The skills of one conversation. Making it adds the `Skill` tool to `toolset`.
+
+    `wanted` is the option `skills`.
+    """
 
     def __init__(self, toolset: Toolset, wanted: Wanted) -> None:
         self._toolset = toolset
+        # Servers' skills, and some folders, are offered only if the option is set.
         self._is_asked_for = wanted is not None
         self._only = None if wanted is None or wanted == "all" else frozenset(wanted)
-        self._limits: list[frozenset[str]] = []  # A subagent's skill must be in each of these too.
+        # The `skills` of this subagent and of those above it. A skill must be in all of them.
+        self._limits: list[frozenset[str]] = []
         self._on_disk: list[OfferedSkill] = []
         self._served: dict[Supervisor, list[OfferedSkill]] = {}
         self._is_inherited = False
@@ -79,18 +94,21 @@ class Library:
             DEFINITION, self._run, server_of=self._server_of, has_long_results=True
         )
 
-    # What there is
+    # Listing skills
 
     @property
     def listed(self) -> list[OfferedSkill]:
-        """Those that the option and the rules leave, as they were last listed."""
+        """The skills that the option and the rules permit, from the latest lists."""
         if not (self._on_disk or self._served):
             return []
         served = (skill for s in self._servers() for skill in self._served.get(s, ()))
         return list(filter(self._permits, (*self._on_disk, *served)))
 
     def inherit(self, parent: "Library", only: Sequence[str] | None) -> None:
-        """A subagent has its parent's lists, so that it reads only those of its own servers."""
+        """Start a subagent with its parent's lists. `only` is its definition's `skills`.
+
+        The subagent then has to read only the lists of its own servers.
+        """
         self._on_disk, self._served, self._warned = parent._on_disk, parent._served, parent._warned
         self._limits = [*parent._limits, *([] if only is None else [frozenset(only)])]
         self._is_inherited = True
@@ -107,7 +125,8 @@ class Library:
             if new := [n for n, s in toolset.servers().items() if n in named and not s.has_settled]:
                 await toolset.fleet.wait_settled(new, LIST_WAIT)
             await self.update(again=not self._is_inherited)
-        except trio.Cancelled:  # After an interrupt, `update` must not wait for them either.
+        # Count every server as listed, so that `update` does not wait after an interrupt.
+        except trio.Cancelled:
             self._served = {server: self._served.get(server, []) for server in self._servers()}
             raise
         if self._only and not self._is_inherited:
@@ -116,7 +135,7 @@ class Library:
                 self._warn(f"skills names {name!r}, but no such skill is on offer")
 
     async def update(self, *, again: bool = False) -> None:
-        """Read the lists of servers that have just connected, or `again` of all that are."""
+        """Read the lists of newly connected servers, or with `again` of all connected servers."""
         servers = self._servers()
         self._served = {s: self._served[s] for s in servers if s in self._served}
         # A server that was stopped as idle is not started again for its list.
@@ -126,6 +145,7 @@ class Library:
                     nursery.start_soon(self._list, server)
 
     async def _scan(self) -> None:
+        """Read the folders of skills, in a thread."""
         places = [
             f for f in self._toolset.fleet.skills_folders if f.by_default or self._is_asked_for
         ]
@@ -141,7 +161,7 @@ class Library:
             self._warn(f"the folders of skills could not be read in {LIST_WAIT:g} s")
 
     def _servers(self) -> list[Supervisor]:
-        """Those that have skills, of which the caller has a chance of being allowed to read one."""
+        """The servers that have skills, and from which a read could be permitted."""
         if not (self._is_asked_for and self._toolset.has_local(SKILL)):
             return []
         named = None if self._only is None else set(map(self._server_in, self._only))
@@ -157,9 +177,10 @@ class Library:
         ]
 
     async def _list(self, server: Supervisor) -> None:
-        """If it fails, the server's last list stands."""
+        """Read one server's list of skills. If that fails, its last list stands."""
         name, what = server.config.name, "Listing skills"
-        await preload("yaml")  # Reading a skill needs it, within a call's deadline.
+        # Load it now, so that reading a skill does not spend a call's deadline on the import.
+        await preload("yaml")
         wait = SHORT_WAIT if trio.current_time() < server.slow_to_list_until else LIST_WAIT
         try:
             with trio.fail_after(wait):
@@ -181,6 +202,7 @@ class Library:
         self._served[server] = list(filter(None, listed))
 
     def _of_entry(self, skill: Skill, *, by_uri: bool) -> OfferedSkill | None:
+        """A server's entry as a skill to offer, or `None` if it cannot be offered."""
         prefix, key = f"mcp__{skill.server}:", skill.uri if by_uri else skill.name
         try:
             if not (folders.is_name(key) and self._server_in(prefix + key) == skill.server):
@@ -212,6 +234,7 @@ class Library:
         return max(servers, key=len, default=None)
 
     def _server_of(self, arguments: JsonObject) -> str | None:
+        """The server whose rules and hooks apply to a call of `Skill` with these arguments."""
         name = arguments.get("skill")
         return (
             self._server_in(_bare_name(name))
@@ -233,7 +256,8 @@ class Library:
         await self.update()
         name, path = _bare_name(skill), path_meant(file)
         if (self._server_of({"skill": name}) or "") != call.tool.server:
-            # The rules and the hooks that have been consulted are not those of the other server.
+            # A hook or an approval has changed `skill` to one from another source, whose rules and
+            # hooks have not seen this call.
             raise call.denied(f"{SKILL} did not run: its server cannot be changed.")
         listed = self.listed
         found = next((s for s in listed if s.name == name), None)
@@ -259,7 +283,10 @@ class Library:
     async def _entry(
         self, server: Supervisor, name: str, found: OfferedSkill | None, path: str
     ) -> Skill | None:
-        """A server need not list every skill, so one may also be named by its URI."""
+        """The server's entry for a skill, or `None` if the model may not load that skill.
+
+        A server need not list every skill, so `name` may also hold the URI of an unlisted one.
+        """
         uri = found.uri if found else name.removeprefix(f"mcp__{server.config.name}:")
         if not found and not (uri.endswith(f"/{MAIN}") and self._only is None):
             return None
@@ -275,6 +302,7 @@ class Library:
 
 
 def _bare_name(name: str) -> str:
+    """A skill's name without the slash that a model may write, as for a command."""
     return name.strip().removeprefix("/")
 
 
@@ -302,6 +330,7 @@ def _from_server(name: str, entry: Skill, path: str, data: bytes, arguments: str
 
 
 def _loaded(heading: str, instructions: str, arguments: str, files: Sequence[str]) -> JsonObject:
+    """The result that loads a skill: its instructions, and then the names of its files."""
     parts = [heading, document.filled_in(instructions, arguments)]
     if files := [path for path in files if path != MAIN and path.isprintable()]:
         more = [f"and {len(files) - MAX_FILES_SHOWN} more"] if files[MAX_FILES_SHOWN:] else []
@@ -311,7 +340,7 @@ def _loaded(heading: str, instructions: str, arguments: str, files: Sequence[str
 
 
 def _file(heading: str, path: str, data: bytes) -> JsonObject:
-    """Text, an image or a PDF. Anything else raises `ValueError`."""
+    """The result that reads a file: text, an image or a PDF. Anything else raises `ValueError`."""
     if not content.is_media(data):
         return text_result(f"{heading}\n{folders.as_text(data)}")
     resource = {"uri": path, "blob": base64.b64encode(data).decode()}

@@ -1,6 +1,8 @@
-"""What a model is told of skills: a list at the start, then what changed, as requests only grow.
+"""This module tells a model which skills it can load.
 
-An entry that tells of them has `skills`: a digest of each description, by the skill's name.
+The opening entry has the whole list. A conversation's requests may only grow, so later changes are
+appended as notices. Each of those entries has the field `skills`, which maps every skill's name to
+a digest of its description. The next change is found by comparing with that field.
 """
 
 import zlib
@@ -16,14 +18,15 @@ from ..transcript.entries import Entry, Transcript, new_entry
 from .folders import OfferedSkill
 from .library import DEFINITION, SKILL, Library, path_meant
 
+# Skills past this number are not listed, but can still be loaded by name.
 MAX_LISTED = 500
-MAX_DESCRIPTIONS = 16_000  # Characters, between them.
+MAX_DESCRIPTIONS = 16_000  # Characters, for all the descriptions of one list together.
 
 _OFFER = {"definition": DEFINITION}
 
 
 async def with_skills(opening: dict[str, Any], library: Library) -> dict[str, Any]:
-    """The fields of an entry that starts afresh, with the skills among them if there are any."""
+    """Add the list of skills and the `Skill` tool to an opening entry, if there are any skills."""
     await library.update()
     if not (listed := library.listed):
         return opening
@@ -58,6 +61,7 @@ def _digests(listed: Sequence[OfferedSkill]) -> dict[str, int]:
 
 
 def _list(listed: Sequence[OfferedSkill]) -> str:
+    """The text that lists skills for the model."""
     shown = listed[:MAX_LISTED]
     # Only the longest descriptions are cut, each to the same length.
     room, longest = MAX_DESCRIPTIONS, MAX_DESCRIPTIONS
@@ -76,10 +80,13 @@ def _list(listed: Sequence[OfferedSkill]) -> str:
 
 
 def kept_skills(entries: Sequence[Entry], unseen: Sequence[Entry], share: int) -> list[Entry]:
-    """Notices that carry the skills that were loaded in `entries` past a compaction.
+    """Notices that keep the skills which were loaded in `entries` through a compaction.
 
-    The latest stay whole, as far as they fit in `share` tokens, and the others by name. The text is
-    what the model was given, so what a hook took out of it stays out.
+    The latest skills stay whole, as far as they fit in `share` tokens. The others are only named,
+    so that the model can load them again. A skill whose result is among `unseen`, the entries that
+    the compaction keeps anyway, needs no notice.
+
+    The text is what the model was given, so anything that a hook removed from it stays out.
     """
     is_kept = {entry.get("tool_use_id") for entry in unseen}
     names: dict[str, str] = {}  # By the id of the call that loads the skill.
