@@ -51,7 +51,7 @@ def read_url(value: str, source: str) -> SplitResult:
 def read_headers(
     given: Mapping[str, str] | None, env: Mapping[str, str] | None = None, variable: str = ""
 ) -> dict[str, str]:
-    """Merge the `Name: value` lines of a variable with `given`, which wins. Names are lowered."""
+    """Merge a variable's `Name: value` lines and `given`, which wins, under lower-case names."""
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"headers must map names to values, and not be a {type(given).__name__}")
     lines = [

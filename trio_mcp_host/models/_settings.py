@@ -37,7 +37,7 @@ def messages_settings(
     max_tokens: int | None,
     window: int | None,
 ) -> Json:
-    """Return the Messages API's `max_tokens`, `thinking` and `output_config`, or `None` each."""
+    """Return `max_tokens`, `thinking` and `output_config`. `None` leaves a field out."""
     thinking, wanted = _thinking(request, abilities), request.effort
     if _is_disabled(request):
         if thinking is None:
