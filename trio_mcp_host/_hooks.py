@@ -1,4 +1,7 @@
-"""Hooks as an application writes them. The names and shapes are those of `claude_agent_sdk`."""
+"""Defines the types with which an application writes hooks, and checks the `hooks` option.
+
+The names and shapes are those of `claude_agent_sdk`. `_calls/hooks.py` runs the hooks.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -21,14 +24,24 @@ HookEvent: TypeAlias = Literal[
     "PreCompact",
     "SubagentStart",
     "SubagentStop",
-    "Notification",  # It never happens here, and is accepted so that programs which name it run.
+    "Notification",  # Never fires. It is accepted so that programs for claude_agent_sdk still run.
 ]
 
 _LIST_OF_NAMES = re.compile(r"[\w\-|, ]*")
 
 
 class BaseHookInput(TypedDict):
-    session_id: str  # Empty for `Host.call_tool`.
+    """The keys that the input of every hook has.
+
+    Attributes:
+        session_id: The id of the conversation. It is empty for `Host.call_tool`.
+        transcript_path: Always empty. It is here for programs written for `claude_agent_sdk`.
+        cwd: The working directory of the host or the query.
+        permission_mode: The query's permission mode. Only a query has this key.
+        prompt_id: The id of the current prompt. Only a query has this key.
+    """
+
+    session_id: str
     transcript_path: str  # Always empty.
     cwd: str
     permission_mode: NotRequired[str]
@@ -36,7 +49,9 @@ class BaseHookInput(TypedDict):
 
 
 class _ToolHookInput(BaseHookInput):
-    agent_id: NotRequired[str]  # These two only within a subagent.
+    """The keys that the four events of a call share. `PreToolUseHookInput` describes them."""
+
+    agent_id: NotRequired[str]
     agent_type: NotRequired[str]
     tool_name: str
     tool_input: dict[str, Any]
@@ -45,21 +60,80 @@ class _ToolHookInput(BaseHookInput):
 
 
 class PreToolUseHookInput(_ToolHookInput):
+    """The input of a hook that runs before a call, and before the rules are applied.
+
+    In its `hookSpecificOutput`, the hook may return a `permissionDecision` of "allow", "ask",
+    "defer" or "deny", a `permissionDecisionReason`, and an `updatedInput`. The input also has the
+    keys of `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "PreToolUse".
+        tool_name: The tool's issued name. For a read from a server it is `ReadMcpResourceTool`,
+            `ListMcpResourcesTool` or `GetMcpPromptTool`.
+        tool_input: A copy of the arguments, so changing it in place has no effect. For a read from
+            a server it has the `server`, which a hook cannot change.
+        tool_use_id: The id of the call.
+        mcp_server: `{"name": ...}`, if the call goes to a server.
+        agent_id: The id of the subagent, if a subagent makes the call.
+        agent_type: The name of the subagent's definition, if a subagent makes the call.
+    """
+
     hook_event_name: Literal["PreToolUse"]
 
 
 class PermissionRequestHookInput(_ToolHookInput):
+    """The input of a hook that runs just before a person would be asked about a call.
+
+    The hook may answer in the person's place, with a `decision` in its `hookSpecificOutput`. That
+    is `{"behavior": "allow", "updatedInput": ...}` or `{"behavior": "deny", "message": ...,
+    "interrupt": ...}`, where only `behavior` is required. The other keys of the input are those of
+    `PreToolUseHookInput`.
+
+    Attributes:
+        hook_event_name: "PermissionRequest".
+        permission_suggestions: Always empty.
+    """
+
     hook_event_name: Literal["PermissionRequest"]
     permission_suggestions: list[Any]  # Always empty.
 
 
 class PostToolUseHookInput(_ToolHookInput):
+    """The input of a hook that runs after a tool has given a result that is not an error.
+
+    The hook may replace the result with an `updatedToolOutput` in its `hookSpecificOutput`: a list
+    of blocks, a string or any other JSON value. That replaces `structuredContent` too, unless the
+    output is equal to `tool_response`, which leaves the result as it was. The other keys of the
+    input are those of `PreToolUseHookInput`, with the arguments that really ran.
+
+    Attributes:
+        hook_event_name: "PostToolUse".
+        tool_response: The result as a model would get it: a list of `text`, `image` and `document`
+            (PDF) blocks. Other embedded resources and `structuredContent` are given as text, and
+            other binary data only as a description.
+        duration_ms: How long the call took.
+    """
+
     hook_event_name: Literal["PostToolUse"]
     tool_response: Any
     duration_ms: int
 
 
 class PostToolUseFailureHookInput(_ToolHookInput):
+    """The input of a hook that runs after a call reported an error, failed or was cancelled.
+
+    The hook may replace the error with an `updatedToolOutput` in its `hookSpecificOutput`. If the
+    call raised `CallError`, that replaces the error's text and the cause of its `failure`, and both
+    lose their `data` and the server's output. The other keys of the input are those of
+    `PreToolUseHookInput`, with the arguments that really ran.
+
+    Attributes:
+        hook_event_name: "PostToolUseFailure".
+        error: The text of the error.
+        is_interrupt: Whether the call was cancelled.
+        duration_ms: How long the call took.
+    """
+
     hook_event_name: Literal["PostToolUseFailure"]
     error: str
     is_interrupt: bool
@@ -67,23 +141,67 @@ class PostToolUseFailureHookInput(_ToolHookInput):
 
 
 class UserPromptSubmitHookInput(BaseHookInput):
+    """The input of a hook that runs before a prompt joins the conversation, or `/compact` runs.
+
+    If the hook returns `"decision": "block"`, the prompt is neither sent nor stored. The input also
+    has the keys of `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "UserPromptSubmit".
+        prompt: The text of the prompt.
+    """
+
     hook_event_name: Literal["UserPromptSubmit"]
     prompt: str
 
 
 class StopHookInput(BaseHookInput):
+    """The input of a hook that runs when the model has finished its answer.
+
+    If the hook returns `"decision": "block"` with a `reason`, or an `additionalContext`, the model
+    is told that and goes on, at most eight times in a row. The input also has the keys of
+    `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "Stop".
+        stop_hook_active: Whether a `Stop` hook has already made the model go on in this prompt.
+        last_assistant_message: The text of the model's last reply.
+    """
+
     hook_event_name: Literal["Stop"]
     stop_hook_active: bool
     last_assistant_message: str
 
 
 class PreCompactHookInput(BaseHookInput):
+    """The input of a hook that runs before a conversation is compacted.
+
+    `"decision": "block"` prevents the compaction. A matcher is compared with `trigger`. The input
+    also has the keys of `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "PreCompact".
+        trigger: "manual" for `/compact`, and "auto" when the host began the compaction.
+        custom_instructions: The text that followed `/compact`, if any.
+    """
+
     hook_event_name: Literal["PreCompact"]
     trigger: Literal["manual", "auto"]
     custom_instructions: str | None
 
 
 class SubagentStartHookInput(BaseHookInput):
+    """The input of a hook that runs before a subagent gets its prompt.
+
+    A matcher is compared with `agent_type`. The input also has the keys of `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "SubagentStart".
+        agent_id: The id of the subagent.
+        agent_type: The name of the subagent's definition.
+        prompt: The task that the subagent was given.
+    """
+
     hook_event_name: Literal["SubagentStart"]
     agent_id: str
     agent_type: str
@@ -91,6 +209,20 @@ class SubagentStartHookInput(BaseHookInput):
 
 
 class SubagentStopHookInput(BaseHookInput):
+    """The input of a hook that runs when a subagent has finished its answer.
+
+    The hook can make the subagent go on, as a `Stop` hook can. A matcher is compared with
+    `agent_type`. The input also has the keys of `BaseHookInput`.
+
+    Attributes:
+        hook_event_name: "SubagentStop".
+        agent_id: The id of the subagent.
+        agent_type: The name of the subagent's definition.
+        agent_transcript_path: Always empty.
+        stop_hook_active: Whether a hook has already made this subagent go on.
+        last_assistant_message: The text of the subagent's last reply.
+    """
+
     hook_event_name: Literal["SubagentStop"]
     agent_id: str
     agent_type: str
@@ -100,7 +232,13 @@ class SubagentStopHookInput(BaseHookInput):
 
 
 class HookContext(TypedDict):
-    signal: Any  # Always `None`: a hook is stopped by cancellation, like any other Trio code.
+    """The third argument of a hook.
+
+    Attributes:
+        signal: Always `None`. A hook is stopped by cancellation, like any other async code.
+    """
+
+    signal: Any
 
 
 HookInput: TypeAlias = (
@@ -122,11 +260,31 @@ HookCallback: TypeAlias = Callable[[Any, str | None, HookContext], Awaitable[Hoo
 @also_dataclass
 @attrs.frozen(slots=False)
 class HookMatcher:
-    """Hooks, and the tools that they are for.
+    """A list of hooks, and the tools that they apply to.
 
-    `matcher` is names with `|` between them, or else a regular expression; `None` matches all.
-    Each hook has `timeout` seconds, or 60. A hook that fails blocks the call or the prompt, or
-    withholds the result. With `on_failure="continue"` it has no say instead.
+    A hook is called as `await hook(input, tool_use_id, context)`, and returns a dict or `None`. The
+    class of each event's input, such as `PreToolUseHookInput`, says what the hook may return.
+
+    A matcher for a whole server, such as `mcp__db` or `mcp__db__.*`, also picks the resources and
+    prompts that a model or a gateway's client reads from that server. When a model lists every
+    server's resources, that is one call for each server. A call that a hook itself makes is subject
+    to hooks too, so give such a hook a matcher that leaves that tool out.
+
+    Attributes:
+        matcher: `None`, "" or "*" picks every tool, including the built-in tools. Names with `|` or
+            `,` between them pick those tools, and `mcp__db` stands for all the tools of `db`.
+            Anything else is a regular expression, which is searched for in the tool's issued name.
+        hooks: Async functions, which run in this order.
+        timeout: The seconds that each hook may take. `None` means 60.
+        on_failure: What happens if a hook raises, times out or returns malformed output. With
+            "block" or `None`, the call or the prompt is blocked, or the result is withheld. With
+            "continue", the hook is skipped.
+
+    Example:
+        async def log_call(call, tool_use_id, context):
+            print(call["tool_name"], call["tool_input"])
+
+        options = HostOptions(hooks={"PreToolUse": [HookMatcher("mcp__db", [log_call])]})
     """
 
     matcher: str | None = None
@@ -139,18 +297,24 @@ HookTable: TypeAlias = Mapping[HookEvent, Sequence[HookMatcher]]
 
 
 def matches(matcher: str | None, names: Sequence[str]) -> bool:
-    """Whether `matcher` picks something that goes by `names`, of which the first is its own."""
+    """Whether `matcher` picks a call that has these `names`, of which the first is the issued name.
+
+    An event that is not about a tool has no names, and every matcher picks it.
+    """
     if not names or not matcher or matcher == "*":
         return True
     if _LIST_OF_NAMES.fullmatch(matcher):
         return any(name in names for name in re.split(r"[|, ]+", matcher))
-    # `mcp__db__.*` means all of that server, and so also picks its prefix: a read of a resource.
+    # A read of a resource has the name `mcp__db__`, so that `mcp__db__.*` picks it too.
     prefixes = (name for name in names[1:] if name.endswith("__"))
     return any(re.search(matcher, name) for name in (names[0], *prefixes))
 
 
 def check_hooks(hooks: object) -> None:
-    """A hook that is silently never called is a guard that is off, so nothing odd is let by."""
+    """Raise `ConfigError` unless `hooks` is a valid value for the option.
+
+    The check is strict, because a hook that is never called may be a guard that is silently off.
+    """
     if not isinstance(hooks, Mapping | None):
         raise ConfigError("The option hooks must be a mapping from events to lists of HookMatcher.")
     for event, matchers in (hooks or {}).items():

@@ -1,1 +1,4 @@
-"""The one path of a call: who is calling, what they may do, and the hooks around it."""
+"""Runs every tool call along one path, whether it comes from an agent, a gateway or `Host`.
+
+The path applies the caller's hooks, rules and approvals. `toolset.py` is the place to start.
+"""

@@ -1,4 +1,9 @@
-"""Whether a call may run: what its verdict means, given what the hooks said, and who is asked."""
+"""Decides whether a call may run, and asks for approval where that is needed.
+
+`needs_approval` combines the policy's verdict with the answer of the `PreToolUse` hooks. If that
+leaves the call open, `approved` asks the `PermissionRequest` hooks and then the caller's approver.
+`toolset.py` calls both again if the tool or the policy changes before the call is sent.
+"""
 
 import logging
 from typing import Any
@@ -13,7 +18,7 @@ logger = logging.getLogger("trio_mcp_host")
 
 
 async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> HookAnswer:
-    """Call the hooks for one of the four events of a call."""
+    """Run the hooks for one of the four events of a call, and return their merged answer."""
     if call.tool.server:
         fields["mcp_server"] = {"name": call.tool.server}
     fields |= {"tool_name": call.name, "tool_input": call.arguments, "tool_use_id": call.shown_id}
@@ -21,9 +26,14 @@ async def fire(hooks: Hooks, event: HookEvent, call: Call, **fields: Any) -> Hoo
 
 
 def needs_approval(call: Call, verdict: Verdict) -> bool:
-    """Raises `Denied` if no approval could help, or `Deferred` if a hook wants it to come later.
+    """Whether somebody must approve the call before it runs.
 
-    A `PreToolUse` hook may ask where a rule allows, and allow where none does. It lifts no denial.
+    A `PreToolUse` hook may ask about a call that a rule allows, and may allow a call that has no
+    rule. It cannot override a denial.
+
+    Raises:
+        Denied: If a rule or a hook forbids the call.
+        Deferred: If a hook has put off the decision.
     """
     decision = call.hooks_said.decision
     if decision == "deny":
@@ -34,12 +44,19 @@ def needs_approval(call: Call, verdict: Verdict) -> bool:
         raise call.denied(f"{call.name} is not read-only, and this is plan mode.")
     if decision == "defer":
         raise call.deferred(call.hooks_said.reason)
-    is_open = verdict is Verdict.ASK and decision != "allow"
-    return (is_open or verdict is Verdict.CONFIRM or decision == "ask") and not call.is_approved
+    lacks_permission = verdict is Verdict.ASK and decision != "allow"
+    return (
+        lacks_permission or verdict is Verdict.CONFIRM or decision == "ask"
+    ) and not call.is_approved
 
 
 async def approved(caller: Caller, call: Call) -> Call:
-    """The call as it was approved. Raises `Denied` if it was not, or if nobody can be asked."""
+    """Ask for approval, and return the call with the arguments that were approved.
+
+    Raises:
+        Denied: If the answer is no, or there is nobody to ask.
+        Deferred: If the answer will come later.
+    """
     answer: Allow | Deny | Defer | None = None
     if caller.approver:
         answer = await _ask_hooks(caller.hooks, call)
@@ -63,17 +80,18 @@ async def approved(caller: Caller, call: Call) -> Call:
 
 
 def with_arguments(call: Call, arguments: dict[str, Any] | None) -> Call:
-    """The call with the arguments that a hook or a person put in place of its own, if any."""
+    """Return the call with the arguments that a hook or a person gave, if they gave any."""
     if arguments is None:
         return call
     if call.is_local and (server := call.tool.server or None) != arguments.get("server", server):
-        # The rules and the hooks that have been consulted are not those of the other server.
+        # This call reads from a server, and only that server's rules and hooks have been applied.
         raise call.denied(f"{call.name} did not run: its server cannot be changed.")
     kept = {"server": call.tool.server} if call.is_local and call.tool.server else {}
     return call._replace(arguments=arguments | kept)
 
 
 async def _ask_hooks(hooks: Hooks, call: Call) -> Allow | Deny | None:
+    """Run the `PermissionRequest` hooks. Returns `None` if they leave the decision to a person."""
     said = await fire(hooks, "PermissionRequest", call, permission_suggestions=[])
     if said.decision == "deny" or hooks.stop_reason is not None:
         message = f"A hook refused permission to use {call.name}{_because(said)}"

@@ -1,4 +1,8 @@
-"""Reading what a hook returns. There is no I/O here, only the format."""
+"""Parses and checks the dict that a hook returns.
+
+The format is that of `claude_agent_sdk`. An unknown or misplaced key is an error, because ignoring
+it could silently switch off a denial or a redaction.
+"""
 
 import json
 import re
@@ -15,6 +19,7 @@ from .._tools.content import as_plain_blocks, text_block
 Decision: TypeAlias = Literal["allow", "ask", "defer", "deny"]
 
 AFTER_CALL: tuple[HookEvent, ...] = ("PostToolUse", "PostToolUseFailure")
+# When hooks disagree, the decision that is later in this list wins.
 WEAKEST_FIRST = (None, "allow", "ask", "defer", "deny")
 
 # Every key that claude_agent_sdk defines. Some, such as `sessionTitle`, have no effect here.
@@ -33,12 +38,23 @@ _DECISION_KEYS = ("behavior", "updatedInput", "updatedPermissions", "message", "
 
 
 class BadOutput(Exception):
-    """A hook returned what cannot be followed. The text is safe to show to a model."""
+    """A hook's output is malformed. The message quotes no data, so a model may be shown it."""
 
 
 @attrs.define(kw_only=True)
 class HookAnswer:
-    """What one hook wants, or all the hooks of an event together. `"deny"` stands for a block."""
+    """The parsed output of one hook, or the merged outputs of all the hooks for an event.
+
+    Attributes:
+        decision: The hook's decision. `"decision": "block"` is read as `"deny"`.
+        reason: The reason for the decision.
+        interrupt: Whether a refusal should also end the prompt.
+        arguments: The `updatedInput`, which replaces the call's arguments.
+        result: The `updatedToolOutput` as an MCP result, which replaces the call's result.
+        for_model: The `additionalContext`.
+        for_user: The `systemMessage`.
+        stop_reason: The `stopReason`, perhaps empty, if the hook ends the prompt. Otherwise `None`.
+    """
 
     decision: Decision | None = None
     reason: str = ""
@@ -51,7 +67,7 @@ class HookAnswer:
 
 
 def read_output(event: HookEvent, output: object) -> HookAnswer:
-    """Raises `BadOutput`, or `ValueError` for a value that has no JSON form."""
+    """Parse a hook's output. Raises `BadOutput`, or `ValueError` for a value that is not JSON."""
     if not isinstance(output, Mapping):
         raise BadOutput(f"it returned a {type(output).__name__}, and not a dict")
     specific = _field(output, "hookSpecificOutput", Mapping) or {}
@@ -97,7 +113,7 @@ def read_output(event: HookEvent, output: object) -> HookAnswer:
 
 
 def result_of(output: object, *, is_error: bool) -> JsonObject:
-    """A result made of text, of content blocks, or of any other JSON value."""
+    """Make an MCP result from a hook's text, content blocks or other JSON value."""
     output = as_json(output)
     if isinstance(output, dict) and isinstance(output.get("content"), list):
         output = output["content"]
@@ -116,12 +132,12 @@ def _is_block(item: object) -> bool:
     kinds = ("text", "image", "audio", "resource", "resource_link", "document")
     if not isinstance(item, Mapping) or item.get("type") not in kinds:
         return False
-    # A tool's own data may well have the type "document".
+    # Ordinary data may have `"type": "document"` too, so a block must also have a `source`.
     return item["type"] != "document" or isinstance(item.get("source"), Mapping)
 
 
 def _as_mcp_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Hooks are given images and PDFs in the form that a model gets, and may hand them back so."""
+    """Convert an image or a PDF from the model's format, in which hooks get it, back to MCP's."""
     if block["type"] == "image" and isinstance(source := block.get("source"), Mapping):
         return {"type": "image", "data": source.get("data"), "mimeType": source.get("media_type")}
     if block["type"] == "document":
@@ -132,7 +148,7 @@ def _as_mcp_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _check_keys(holder: Mapping[Any, Any], where: str, known: Collection[str]) -> None:
-    """A key that was ignored could be a denial or a redaction that never happens."""
+    """Raise `BadOutput` for a key that is not in `known`."""
     for key in holder:
         if key not in known:
             takes = ", ".join(known)
@@ -140,7 +156,7 @@ def _check_keys(holder: Mapping[Any, Any], where: str, known: Collection[str]) -
 
 
 def _shown(value: object) -> str:
-    """Only a word is quoted: a faulty hook may have returned the data that it should hide."""
+    """Quote a value only if it is a short word, as it may be data that the hook should hide."""
     is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z_ -]{1,40}", value)
     return repr(value) if is_word else f"<{type(value).__name__}>"
 

@@ -1,4 +1,7 @@
-"""What a local tool is made of, and the parts of those that the agent and the gateway share."""
+"""Helps to define local tools, which are the tools that the host itself provides.
+
+It also has the parts of tool search and of `ReadToolOutput` that the agent and the gateway share.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -18,7 +21,7 @@ _FEW_WORDS = 60  # In characters.
 def define(
     name: str, description: str, required: Sequence[str] = (), /, **fields: tuple[str, str]
 ) -> Mapping[str, Any]:
-    """A tool's definition. Each field is a JSON type and a description. Arrays hold strings."""
+    """Make a tool's definition. Each field is a (JSON type, description). Arrays hold strings."""
     items = {"items": {"type": "string"}}
     properties = {
         key: {"type": kind, "description": text, **(items if kind == "array" else {})}
@@ -31,7 +34,11 @@ def define(
 def local_tool(
     definition: Mapping[str, Any], function: Callable[..., Awaitable[JsonObject]], **traits: Any
 ) -> LocalTool:
-    """`function` gets the toolset and the call, and then the checked arguments by keyword."""
+    """Make a `LocalTool` that checks its arguments against `definition` and calls `function`.
+
+    `function` gets the toolset and the call, and then the arguments by keyword. `traits` are
+    further fields of `LocalTool`.
+    """
 
     async def run(toolset: Toolset, call: Call) -> JsonObject:
         try:
@@ -44,7 +51,7 @@ def local_tool(
 
 
 def _read_arguments(definition: Mapping[str, Any], given: JsonObject) -> JsonObject:
-    """A model wrote them, so a number may have come as text. Raises `ValueError`."""
+    """Check a model's arguments, and accept a number that came as text. Raises `ValueError`."""
     name, schema = definition["name"], definition["input_schema"]
     arguments: JsonObject = {}
     for key, field in schema["properties"].items():
@@ -72,6 +79,7 @@ def text_result(text: str, *, is_error: bool = False) -> JsonObject:
 
 
 def search_definition(name: str, purpose: str, select: str) -> Mapping[str, Any]:
+    """Define a search tool. `select` is the verb for what a `select:` query does with tools."""
     return define(
         name,
         f'{purpose} Describe what you need in a few words, such as "create a calendar event". '
@@ -83,9 +91,9 @@ def search_definition(name: str, purpose: str, select: str) -> Mapping[str, Any]
 
 
 def in_brief(name: str, tool: ToolInfo) -> str:
-    """One short line about a match that a search does not show in full."""
+    """Return one short line about a search's match whose definition is not shown."""
     text = " ".join((tool.description or tool.title or "")[:1000].split())
-    # A language that is written without spaces has no word to end at.
+    # `shorten` cuts at a space, so it gives nothing for a language that is written without spaces.
     words = shorten(text, _FEW_WORDS, placeholder="") or text[:_FEW_WORDS]
     return f"{name}: {words}{'' if words == text else '…'}" if words else name
 
@@ -93,7 +101,7 @@ def in_brief(name: str, tool: ToolInfo) -> str:
 def hits_as_data(
     hits: Iterable[ToolInfo], name_of: Callable[[ToolInfo], str] = lambda hit: hit.name
 ) -> JsonObject:
-    """The result of a program's search."""
+    """Return a search's hits as JSON, which is how a program in code mode gets them."""
     entries = [
         {"name": name_of(hit), "description": hit.description}
         | {"inputSchema": hit.input_schema}
@@ -118,7 +126,7 @@ READ_OUTPUT = define(
 
 
 def output_reader(read: Callable[[str, int, int, str], Awaitable[str | JsonObject]]) -> LocalTool:
-    """`read` raises `OSError` for a path at which nothing was saved for this caller."""
+    """Make the tool `ReadToolOutput`. `read` takes the same arguments as `Outputs.read`."""
 
     async def run(
         toolset: Toolset,
@@ -129,7 +137,7 @@ def output_reader(read: Callable[[str, int, int, str], Awaitable[str | JsonObjec
         pattern: str = "",
     ) -> JsonObject:
         if call.within and call.arguments.keys() == {"path"}:
-            limit = WHOLE  # For a program, which has no window to fill.
+            limit = WHOLE  # A program's `read_result` is not bound by the output limit.
         try:
             found = await read(path, offset, limit, pattern)
         except OSError as error:

@@ -1,7 +1,9 @@
-"""Reading a server's resources and prompts, as local tools, so that they take the path of a call.
+"""Defines the local tools that list and read a server's resources and get its prompts.
 
-Hooks and models get content blocks. The gateway wants the server's own result, which travels
-beside them as the `DETAIL`. If a hook rewrites the blocks, that result is rewritten to match.
+As tools, these reads pass through the same rules and hooks as any call. Hooks and models get
+content blocks, but the gateway must answer its client with the server's own reply. So a result
+carries that reply too, under the key `DETAIL`. If a hook rewrites the blocks, the reply is rebuilt
+from the new blocks, so that a redaction also holds for the gateway's client.
 """
 
 import json
@@ -20,7 +22,7 @@ _SERVER = "string", "The server's name"
 
 
 def resource_servers(toolset: Toolset, *, or_pending: bool = False) -> list[str]:
-    """The servers whose resources the caller has a chance of being allowed to read."""
+    """Return the servers whose resources the caller might be allowed to read."""
     return [
         name
         for name, server in toolset.fleet.servers.items()
@@ -53,6 +55,8 @@ async def _read_resource(toolset: Toolset, call: Call, server: str, uri: str) ->
 
 
 def _rewritten_resource(call: Call, result: JsonObject, blocks: list[Block]) -> JsonObject:
+    """Rebuild a `resources/read` reply from the `blocks` that a hook returned."""
+
     def as_part(block: Block, old: JsonObject | None) -> JsonObject:
         part = {key: old[key] for key in ("uri", "mimeType") if key in old} if old else {}
         part.setdefault("uri", call.arguments["uri"])
@@ -78,10 +82,13 @@ async def _get_prompt(
 
 
 def _rewritten_prompt(call: Call, result: JsonObject, blocks: list[Block]) -> JsonObject:
+    """Rebuild a `prompts/get` reply from the `blocks` that a hook returned."""
+
     def as_message(block: Block, old: JsonObject | None) -> JsonObject:
         return {"role": old["role"] if old else "user", "content": block}
 
     messages, shown, rest = result[DETAIL]["messages"], result["content"], {}
+    # If the prompt has a description, that is the last block.
     if len(messages) < len(shown) == len(blocks):
         rest["description"] = content.text_of(blocks[-1:])
         shown, blocks = shown[:-1], blocks[:-1]
@@ -94,7 +101,12 @@ def _put_back(
     rewritten: list[Block],
     as_part: Callable[[Block, JsonObject | None], JsonObject],
 ) -> list[JsonObject]:
-    """If a hook kept the number of blocks, each goes in the place of the part that it showed."""
+    """Convert a hook's `rewritten` blocks into parts of the server's reply, with `as_part`.
+
+    `shown` has the blocks that the hook was given for `parts`. If the hook kept their number, an
+    unchanged block gives back its original part, and a changed block keeps that part's URI or role.
+    Otherwise no block can be paired with a part, so all parts are made anew.
+    """
     if not len(rewritten) == len(shown) == len(parts):
         return [as_part(block, None) for block in rewritten]
 

@@ -1,6 +1,11 @@
-"""Results that are too large for a conversation go to a file, which the model reads in parts.
+"""Saves results that are too large for a conversation to files, and reads them back in parts.
 
-An image or a PDF has a file of its own, which is read whole. The archive holds it as base64.
+The model gets a notice with the file's path, and reads the file with `ReadToolOutput`. That tool
+opens only paths that were saved for the same conversation. Text is read by lines. An image or a PDF
+gets a file of its own, and is read whole.
+
+A stored conversation may be resumed on another machine, so each saved result also goes to the
+conversation's `Archive`, as text or as base64.
 """
 
 import base64
@@ -24,9 +29,9 @@ BYTES_PER_TOKEN = 4
 MAX_TOOL_LIMIT_CHARS = 500_000
 PREVIEW_LINES = 10
 LINE_WIDTH = 2000  # Characters. A longer line is read as several.
-WHOLE = 0  # As a limit of lines: all the text, exactly as it was saved.
+WHOLE = 0  # As the `limit` of a read, this asks for all the text exactly as it was saved.
 IF_STILL_NEEDED = "call the tool again only if it changes nothing"
-# What every platform takes in one request, whatever the output limit is.
+# Limits that every model platform accepts in one request. They hold whatever the output limit is.
 MAX_PDF_PAGES = 100
 MAX_PDF_BYTES = 12_000_000
 
@@ -55,12 +60,13 @@ class Archive(Protocol):
 
 @attrs.define
 class Outputs:
-    """One conversation's limit, and the files that it may read."""
+    """Applies one conversation's output limit, and keeps the results that were saved for it."""
 
     _folder: OutputFolder
     _max_tokens: int
     archive: Archive | None = None
-    # Where each result is now, by the path that the model was given.
+    # Maps the path that the model was given to the file's current path. The two differ once a
+    # result has been restored from the archive.
     _saved: dict[str, str] = attrs.field(factory=dict, init=False)
     _files: Files = attrs.field(factory=dict, init=False)
 
@@ -79,7 +85,11 @@ class Outputs:
     async def limit(
         self, tool: ToolInfo, blocks: list[Block], *, is_error: bool
     ) -> list[Block] | None:
-        """What the model gets in place of `blocks`, or `None` if they fit."""
+        """Save what is over the limit, and return the blocks that the model gets instead.
+
+        Returns `None` if everything fits. Text is measured first, and PDFs share the room that it
+        leaves. Images are always kept.
+        """
         texts = [block["text"] for block in blocks if block["type"] == "text"]
         own_limit = tool.meta.get("anthropic/maxResultSizeChars")
         if type(own_limit) in (int, float) and own_limit and own_limit > 0:
@@ -91,11 +101,11 @@ class Outputs:
         reasons, rest = [], blocks
         if size > limit:
             text = "\n".join(texts)
-            fate = await self.save(tool.name, text)
+            where = await self.save(tool.name, text)
             start = _clip(text, min(LINE_WIDTH, self._max_bytes // 2))
             preview = "\n".join(start.split("\n")[:PREVIEW_LINES])
             reasons.append(
-                f"The result is too large: {size} {unit}, and the limit is {limit}. {fate}\n"
+                f"The result is too large: {size} {unit}, and the limit is {limit}. {where}\n"
                 f"It begins:\n{preview}"
             )
             size, rest = 0, [block for block in blocks if block["type"] != "text"]
@@ -104,38 +114,41 @@ class Outputs:
             if not is_pdf(block):
                 kept.append(block)
             elif excess := _excess_of_pdf(data := block["source"]["data"], room):
-                fate = await self._save(tool.name, data, ".pdf", self._how_to_read_pdf(data))
-                reasons.append(f"The PDF {block.get('title', '')!r} is too large: {excess}. {fate}")
+                where = await self._save(tool.name, data, ".pdf", self._how_to_read_pdf(data))
+                reasons.append(
+                    f"The PDF {block.get('title', '')!r} is too large: {excess}. {where}"
+                )
             else:
                 kept.append(block)
                 room -= count_pages(data) * TOKENS_PER_PAGE
         if not reasons:
             return None
-        # The notice is marked as an error, and a model that takes it for one would call again.
+        # The notice is sent as an error result. It must say whether the call succeeded, or the
+        # model would repeat the call.
         outcome = "succeeded" if tool.read_only else "succeeded and must not be repeated"
         notice = f"The call {'reported an error' if is_error else outcome}. " + "\n".join(reasons)
         return [text_block(notice), *kept]
 
     async def set_aside(self, blocks: Sequence[Block]) -> str:
-        """Save blocks of any kind and size, and return what to tell the model of that."""
+        """Save blocks of any kind and size, and return text that tells the model where they are."""
         parts = [part for block in blocks for part in as_plain_blocks(block)]
-        fates = [await self.save("result", text)] if (text := text_of(parts)) else []
+        notices = [await self.save("result", text)] if (text := text_of(parts)) else []
         for part in parts:
             source = part.get("source")
             source = source if isinstance(source, dict) else {}
             suffix = _SUFFIXES.get(str(source.get("media_type")))
             if suffix and isinstance(data := source.get("data"), str):
                 advice = self._how_to_read_pdf(data) if is_pdf(part) else _SEE_IT
-                fate = await self._save("result", data, suffix, advice)
+                where = await self._save("result", data, suffix, advice)
             elif part["type"] != "text":  # Such as an image that is given by its URL.
-                fate = await self.save("result", json.dumps(part, ensure_ascii=False))
+                where = await self.save("result", json.dumps(part, ensure_ascii=False))
             else:
                 continue
-            fates.append(f"One {part['type']}: {fate}")
-        return "\n".join(fates) or "It was empty."
+            notices.append(f"One {part['type']}: {where}")
+        return "\n".join(notices) or "It was empty."
 
     async def save(self, name: str, text: str) -> str:
-        """Put `text` in a file, and return what to tell the model of that."""
+        """Save `text` in a file, and return text that tells the model where it is."""
         return await self._save(name, text, _TEXT, "Read or search it with ReadToolOutput.")
 
     async def _save(self, name: str, text: str, suffix: str, advice: str) -> str:
@@ -160,9 +173,13 @@ class Outputs:
         return _INSTEAD_OF_PDF if _excess_of_pdf(data, self._max_tokens) else _SEE_IT
 
     async def read(self, path: str, offset: int, limit: int, pattern: str) -> str | JsonObject:
-        """Lines of a text, or else an MCP content block with the whole image or PDF.
+        """Return numbered lines of a saved text, or an MCP block with a whole image or PDF.
 
-        Raises `OSError` for any file that was not saved for this conversation.
+        `offset` is the first line, from 1, and `limit` is the most lines to return. With a
+        `pattern`, only lines that contain one of its `|`-separated texts are returned.
+
+        Raises:
+            OSError: If `path` was not saved for this conversation, or has been deleted.
         """
         suffix = Path(path).suffix if Path(path).suffix in _MEDIA_TYPES else _TEXT
 
@@ -194,14 +211,15 @@ class Outputs:
     def _read(self, path: str, offset: int, limit: int, pattern: str) -> str:
         if limit == WHOLE:
             return Path(path).read_bytes().decode()
-        # A regular expression from a model could run for ever, and cannot be interrupted.
+        # The pattern is plain text. A model's regular expression could run for ever, and `re`
+        # cannot be interrupted.
         wanted = [part.casefold() for part in pattern.split("|") if part]
         shown: list[str] = []
         room = self._max_bytes - 100
         number = 0
         with open(path, encoding="utf-8", newline="\n") as file:
-            for number, (line, reach) in enumerate(self._lines(file), 1):
-                if number < offset or (wanted and not _starts_in(line, reach, wanted)):
+            for number, (line, continuation) in enumerate(self._lines(file), 1):
+                if number < offset or (wanted and not _starts_in(line, continuation, wanted)):
                     continue
                 entry = f"{number}\t{line}".removesuffix("\n")
                 room -= len(entry.encode()) + 1
@@ -211,7 +229,7 @@ class Outputs:
         return "\n".join([*shown, f"[{'End' if shown else 'Nothing found'}: {number} lines.]"])
 
     def _lines(self, file: io.TextIOBase) -> Iterator[tuple[str, str]]:
-        """Each line, with the next part of it if it was split."""
+        """Yield each line, cut to a maximum width, with the next piece if the line was cut."""
         width = max(min(LINE_WIDTH, self._max_tokens // 2), 1)
         line = file.readline(width)
         while line:
@@ -221,17 +239,19 @@ class Outputs:
 
 
 def _excess_of_pdf(data: str, room: int) -> str | None:
-    """Why a base64 PDF cannot be shown where `room` tokens are left, if it cannot."""
+    """Say why a base64 PDF does not fit in `room` tokens, or return `None` if it fits."""
     if (size := len(data) * 3 // 4) > MAX_PDF_BYTES:
         return f"about {size} bytes, and the limit is {MAX_PDF_BYTES}"
     pages, most = count_pages(data), min(room // TOKENS_PER_PAGE, MAX_PDF_PAGES)
     return f"about {pages} pages, and there is room for {most}" if pages > most else None
 
 
-def _starts_in(line: str, reach: str, wanted: list[str]) -> bool:
-    line, reach = line.casefold(), reach.casefold()
-    return any(part in line + reach[: len(part) - 1] for part in wanted)
+def _starts_in(line: str, continuation: str, wanted: list[str]) -> bool:
+    """Whether one of the `wanted` texts starts in `line`. It may end in the `continuation`."""
+    line, continuation = line.casefold(), continuation.casefold()
+    return any(part in line + continuation[: len(part) - 1] for part in wanted)
 
 
 def _clip(text: str, size: int) -> str:
+    """Cut `text` to at most `size` bytes of UTF-8."""
     return to_utf8(text[:size])[:size].decode(errors="ignore")

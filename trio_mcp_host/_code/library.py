@@ -1,10 +1,11 @@
-"""Modules that the interpreter lacks, as source that it runs when a program imports them.
+"""Holds the source of modules that the interpreter lacks, for programs to import.
 
-Each has only the names that models commonly use. Those behave as CPython's do, which
-`tests/code/test_gaps.py` checks. Anything else is absent, so using it is an error.
+This source runs in the worker and not in the host, so it is written in the interpreter's subset of
+Python. Each module has only the names that models commonly use. Those behave as in CPython, which
+`tests/code/test_gaps.py` checks. Any other name is absent, so using it is an error.
 """
 
-# What `rewrite.py` turns a program's calls into.
+# The helpers that `rewrite.py` makes a program call.
 _GAPS = r"""
 import asyncio, collections, datetime, itertools
 
@@ -80,7 +81,7 @@ def extended(value):
     return _Date(value) if isinstance(value, datetime.date) else value
 """
 
-# What a program gets for `import re`.
+# `rewrite.py` turns `import re` into an import of this module.
 _RE = r'''
 import re as _re
 from re import DOTALL, I, IGNORECASE, M, MULTILINE, Match, NOFLAG, PatternError, S, error, escape

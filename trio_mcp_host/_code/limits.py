@@ -1,4 +1,4 @@
-"""What one program may use."""
+"""Defines the limits on the time, memory, calls and output of one program."""
 
 import attrs
 
@@ -7,11 +7,23 @@ from .._errors import ConfigError
 
 @attrs.frozen(kw_only=True)
 class CodeLimits:
-    """The limits of one program in code mode. A program that reaches one is stopped.
+    """The limits of one program in code mode. A program that reaches a limit is stopped.
 
-    `run_time` is the seconds spent computing, without waits for tools or people. `sleep_time` is
-    the seconds spent only sleeping. `memory` and `output` are in bytes. `calls` counts calls of
-    tools, searches and reads of saved results.
+    Attributes:
+        run_time: Seconds in which the program computes, by the wall clock. Waits for tools and for
+            people do not count.
+        sleep_time: Seconds in which the program only sleeps, as it may between polls.
+        memory: Bytes of the program's heap. The same limit applies separately to the arguments of
+            its unanswered calls.
+        calls: Calls of tools, searches and reads of saved results. A `gather` that would pass this
+            limit begins none of its calls.
+        output: Bytes that the program prints, including its last expression.
+
+    Raises:
+        ConfigError: If a limit is not a positive number, or a count is not a whole number.
+
+    Example:
+        options = AgentOptions(code_mode=True, code_limits=CodeLimits(calls=100))
     """
 
     run_time: float = 30.0

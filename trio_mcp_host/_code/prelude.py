@@ -1,12 +1,13 @@
-"""The functions that a program finds defined. This source runs in the worker, before the program.
+"""Holds the source of `call_tool` and the other functions that every program can use.
 
-It shares the program's globals, so its own names start with an underscore. A program can change
-them all the same, and the host trusts nothing that `_request` brings.
+This source runs in the worker before the program. It shares the program's globals, so its private
+names start with an underscore. A program can still change them, so the host checks everything that
+arrives through `_request`.
 """
 
-REQUEST = "_request"  # The one function that leaves the worker. It takes a name and JSON text.
+REQUEST = "_request"  # The only function that calls the host. It takes a name and JSON text.
 SEARCH_NAME = "_search_name"  # A global that the host sets.
-UNAWAITED = "_unawaited[0]"  # An expression: how many calls were made, and never awaited.
+UNAWAITED = "_unawaited[0]"  # An expression for the number of calls that were never awaited.
 
 SOURCE = """
 from json import dumps as _dumps

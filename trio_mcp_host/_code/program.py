@@ -1,7 +1,12 @@
-"""Running one program: its steps in the worker, and between them the calls that it waits for.
+"""Runs one program, by alternating between steps in the worker and the calls that it awaits.
+
+A step runs the program until all of its tasks wait, and yields the calls and sleeps that it has
+asked for. The calls are queued, and each runs as a task in the caller's context. When results are
+ready, the next step hands them to the program.
 
 Calls begin in the order in which the program made them, and only once the program has seen every
-error so far. So when one write of a `gather` fails and ends the program, the rest never begin.
+error so far. So if one write in a `gather` fails and that ends the program, the later writes never
+begin.
 """
 
 import collections
@@ -24,43 +29,53 @@ from .steps import AwaitResult, Ended, ProgramCall, Sleep, Waiting
 from .values import arguments_in, value_of
 from .worker import Worker
 
-# A step costs time for each call that is still awaited. So while many are queued, results are
-# handed over in batches, of one for every `QUEUED_PER_RESULT` in the queue.
+# The cost of a step grows with the number of calls that are still awaited, so one step for each
+# result would take quadratic time. Results are therefore handed over in batches: one more result
+# for every `QUEUED_PER_RESULT` calls in the queue, up to `MAX_BATCH`.
 QUEUED_PER_RESULT = 16
 MAX_BATCH = 64
 
 
 class ProgramRunner:
+    """The state of one running program. Afterwards, `record` says what became of its calls."""
+
     def __init__(self, toolset: Toolset, call: Call, door: Door, limits: CodeLimits) -> None:
         self.record = CallHistory()
         self._toolset = toolset
         self._id = call.id or f"call_{uuid.uuid4().hex}"
         self._door = door
         self._limits = limits
-        self._made = 0  # Calls that have begun.
+        self._made = 0  # How many calls have begun.
         self._queue: collections.deque[ProgramCall] = collections.deque()
         self._running = 0
-        self._company = "", 0  # Of the calls that are running; see `Toolset.company`.
+        self._company = "", 0  # Which calls may join those that are running; see `Toolset.company`.
         self._alarms: list[tuple[float, int]] = []  # A heap: when each sleep ends, and its id.
         self._slept = 0.0
         self._answers: dict[int, AwaitResult] = {}
-        self._is_urgent = False  # Whether an error or the end of a sleep is among the answers.
+        # Whether the answers include an error or the end of a sleep, which must not wait for a
+        # batch.
+        self._is_urgent = False
         self._call_ended = trio.lowlevel.ParkingLot()
-        self._stop: str | None = None  # Why the host ends the program.
+        self._stop: str | None = None  # Set to the reason if the host must stop the program.
 
     async def run(self, worker: Worker, code: str) -> Ended:
-        """Calls that are under way when it ends are left to finish, so that their fate is known."""
+        """Run the program to its end.
+
+        Calls that are still running then are awaited and not cancelled, so that the model can be
+        told whether they succeeded.
+        """
         async with hidden_nursery() as nursery:
             step = await worker.start(code, self._door.search_name)
             while isinstance(step, Waiting):
-                self._take(step)
+                self._enqueue(step)
                 answers = await self._next_answers(step, nursery)
                 step = Ended(self._stop) if self._stop else await worker.resume(answers)
             await worker.aclose()
         await self._door.finish()
         return step._replace(unawaited=step.unawaited + len(self._queue))
 
-    def _take(self, step: Waiting) -> None:
+    def _enqueue(self, step: Waiting) -> None:
+        """Queue the calls and set the alarms that the last step asked for."""
         for asked in step.asked:
             if isinstance(asked, Sleep):
                 heapq.heappush(self._alarms, (trio.current_time() + asked.seconds, asked.id))
@@ -68,7 +83,7 @@ class ProgramRunner:
                 self._queue.append(asked)
 
     async def _next_answers(self, step: Waiting, nursery: trio.Nursery) -> dict[int, AwaitResult]:
-        """Wait for some of what the program awaits, unless it has to be stopped."""
+        """Run calls until there are answers for the next step, or until `_stop` is set."""
         while True:  # noqa: ASYNC913 - It returns, or waits.
             while self._alarms and self._alarms[0][0] <= trio.current_time():
                 self._answers[heapq.heappop(self._alarms)[1]], self._is_urgent = None, True
@@ -85,15 +100,16 @@ class ProgramRunner:
             await self._wait()
 
     def _begin_calls(self, nursery: trio.Nursery) -> None:
+        """Start calls from the front of the queue, for as long as they may run together."""
         while self._queue:
             company = self._toolset.company(self._door.issued(self._queue[0].name))
             if self._running and (company != self._company or self._running >= company[1]):
                 return
             self._made, self._running, self._company = self._made + 1, self._running + 1, company
-            nursery.start_soon(self._answer, self._queue.popleft(), f"{self._id}/{self._made}")
+            nursery.start_soon(self._run_call, self._queue.popleft(), f"{self._id}/{self._made}")
 
     async def _wait(self) -> None:
-        """Until a call or a sleep ends."""
+        """Wait until a call or a sleep ends. Sets `_stop` instead if the wait would be too long."""
         now, alarm = trio.current_time(), self._alarms[0][0] if self._alarms else math.inf
         if not self._running:
             self._slept += alarm - now
@@ -106,7 +122,8 @@ class ProgramRunner:
         with trio.move_on_at(alarm):
             await self._call_ended.park()
 
-    async def _answer(self, request: ProgramCall, id: str) -> None:
+    async def _run_call(self, request: ProgramCall, id: str) -> None:
+        """Run one call, and leave its answer for the next step. This is the call's own task."""
         max_size = self._toolset.fleet.shared.settings.max_message_size
         try:
             arguments = await request.work_on(lambda: arguments_in(request, max_size))
@@ -136,6 +153,7 @@ class ProgramRunner:
         return outcome
 
     def _answer_for(self, request: ProgramCall, outcome: JsonObject | HostError) -> AwaitResult:
+        """Record a call's outcome, and return the value or exception that the program gets."""
         if isinstance(outcome, Denied):
             self.record.add_refusal(request, outcome)
             if outcome.interrupt:

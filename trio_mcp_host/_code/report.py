@@ -1,7 +1,8 @@
-"""What the model is told of a program.
+"""Writes the result of `RunCode`: the program's output, and what became of its calls.
 
-The host's words come first and take few lines, so they are in the part that is shown of a result
-which is too large.
+After a failure, the model must know which calls ran, or it would repeat a write. That summary comes
+before the output and takes few lines, so the model sees it even if the result is too large and only
+its first lines are shown.
 """
 
 import collections
@@ -21,6 +22,8 @@ _MAX_FAILURE = 1000
 
 
 class Fate(enum.Enum):
+    """What became of one call. The values are the words that the model is told."""
+
     RAN = "ran"
     FAILED = "ran and reported an error"
     MAY_HAVE_RUN = "may have run"
@@ -29,12 +32,13 @@ class Fate(enum.Enum):
 
 @attrs.define
 class CallHistory:
-    """What became of a program's calls."""
+    """What became of a program's calls: counts for all of them, and a line each for a few."""
 
     counts: dict[Fate, collections.Counter[str]] = attrs.field(factory=dict)
     last: collections.deque[str] = attrs.field(factory=lambda: collections.deque(maxlen=MAX_LISTED))
-    # The first calls that did not simply run. The last ones may hide them.
-    odd: list[str] = attrs.field(factory=list)
+    # The first calls that failed or did not run. They are kept because `last` may have dropped
+    # them.
+    unsuccessful: list[str] = attrs.field(factory=list)
     deferred: list[str] = attrs.field(factory=list)
     total: int = 0
 
@@ -42,8 +46,8 @@ class CallHistory:
         self.total += 1
         self.counts.setdefault(fate, collections.Counter())[_clip(request.name, 200)] += 1
         self.last.append(f"{self.total}. {_shown(request, _MAX_ARGUMENTS)}: {fate.value}")
-        if fate is not Fate.RAN and len(self.odd) < MAX_LISTED:
-            self.odd.append(self.last[-1])
+        if fate is not Fate.RAN and len(self.unsuccessful) < MAX_LISTED:
+            self.unsuccessful.append(self.last[-1])
 
     def add_refusal(self, request: ProgramCall, refusal: Denied) -> None:
         self.add(request, Fate.NOT_RUN)
@@ -52,6 +56,7 @@ class CallHistory:
 
 
 def result_of(code: str, end: Ended, record: CallHistory, output: str) -> JsonObject:
+    """Make the result of `RunCode` for a program that has ended."""
     lines = []
     if end.failure:
         place = f" at line {end.line}" if end.line else ""
@@ -69,7 +74,7 @@ def result_of(code: str, end: Ended, record: CallHistory, output: str) -> JsonOb
         )
     if end.failure and record.total:
         lines.append("Do not repeat a call that changed something. In the order that they ended:")
-        lines += [line for line in record.odd if line not in record.last]
+        lines += [line for line in record.unsuccessful if line not in record.last]
         lines += record.last
     if output:
         lines += ["Its output:", output] if lines else [output]
@@ -92,6 +97,7 @@ def _some(items: list[str]) -> str:
 
 
 def excerpt_of(request: ProgramCall) -> str:
+    """Return the start of a call's arguments, on one line."""
     return _clip(request.arguments, _MAX_ARGUMENTS)
 
 
@@ -100,5 +106,5 @@ def _shown(request: ProgramCall, size: int) -> str:
 
 
 def _clip(text: str, size: int) -> str:
-    """One line, of about `size` characters at most."""
+    """Cut `text` to one line of about `size` characters at most."""
     return " ".join(text[:size].splitlines()) + ("..." if len(text) > size else "")

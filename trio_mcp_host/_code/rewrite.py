@@ -1,7 +1,9 @@
-"""Rewriting the parts of a program that the interpreter lacks into calls of the module `_gaps`.
+"""Rewrites constructs that the interpreter lacks into calls of the module `_gaps`.
 
-The edits are made in the source text, and none adds or removes a line break. So the line number
-in an error is that of the model's own program, or within a generator expression one of its lines.
+`library.py` has the source of `_gaps`, and of `_regex`, which replaces `re`. The program is parsed
+with CPython's `ast`, but the edits are made in the source text, and none adds or removes a line
+break. So a line number in an error refers to the program as the model wrote it. Within a generator
+expression of several lines, it may be another line of that expression.
 """
 
 import ast
@@ -10,7 +12,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-# These take all of a generator at once, so the interpreter's own list does as well, and is faster.
+# These functions consume a whole generator, so it need not be lazy, and a list is faster.
 _TAKE_ALL = {"dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
 # The interpreter can call these methods, but cannot pass them on, as in `key=counts.get`.
 _PASSED_ON = {*dir(str), *dir(dict), *dir(list), *dir(set), *dir(re.Pattern)} - {"flags", "pattern"}
@@ -20,12 +22,17 @@ _F_STRING = re.compile(r"""(?i)\b(?:f|fr|rf)(["'])(?:\{[^{}\n]*+\}|(?!\1)[^{\n])
 
 
 def rewritten(code: str) -> str:
-    """Raises `SyntaxError`: left as it is, such a program might run, and give wrong results."""
+    """Return the program as the interpreter should run it.
+
+    Raises `SyntaxError` for a program that cannot be rewritten. Such a program is not run as it is,
+    because it might give wrong results without an error.
+    """
     code = code.removeprefix("\ufeff")
     if "\0" in code:  # Python's own error has no line.
         line = code.count("\n", 0, code.index("\0")) + 1
         raise SyntaxError("it has a null character", (None, line, None, None))
-    # The parser would warn the application of an escape such as "\d". The length stays the same.
+    # `ast.parse` would emit a warning in the application for an escape such as "\d". So it parses a
+    # copy of the same length, in which those backslashes are replaced.
     plain = _BACKSLASH.sub(lambda match: match[1] or "_", code)
     try:
         try:
@@ -39,26 +46,38 @@ def rewritten(code: str) -> str:
 
 
 def _with_other_quotes(f_string: re.Match[str]) -> str:
-    """Python 3.11 cannot read an f-string with its own quotes in a field. The interpreter can."""
+    """Swap the quotes inside an f-string's fields, so that Python 3.11 can parse it.
+
+    The interpreter accepts an f-string's own kind of quote in a field, as Python 3.12 does.
+    """
     prefix, quote, rest = f_string[0].partition(f_string[1])
     return prefix + quote + rest[:-1].replace(quote, "'" if quote == '"' else '"') + quote
 
 
 class _SourceRewriter(ast.NodeVisitor):
+    """Visits a program's tree, and collects edits to its source. All offsets count UTF-8 bytes."""
+
     def __init__(self, code: bytes, source: bytes, tree: ast.Module) -> None:
-        self.edits: list[tuple[int, int, str]] = []  # Those at one place apply in this order.
+        # Each edit is (start, end, new text). Edits at the same offset apply in this order.
+        self.edits: list[tuple[int, int, str]] = []
         self._code = code
-        self._source = source  # What was parsed. All is at the same place as in `code`.
+        self._source = source  # The copy that was parsed. Its offsets are the same as in `code`.
         self._lines = [0, *itertools.accumulate(map(len, source.splitlines(keepends=True)))]
         self._bindings = _bindings(tree)
         self._uses = _uses(ast.walk(tree))
+        # Visiting a call marks its arguments in the next three collections, before they are
+        # visited. These arguments are used as functions, as in `key=`.
         self._passed_on: set[ast.expr] = set()
+        # These are consumed whole, as by `sum`.
         self._taken_whole: set[ast.expr] = set()
-        self._sought: dict[ast.expr, bool] = {}  # The value at which `any` or `all` stops.
+        # These are given to `any` or `all`. The value is the truth value at which that function
+        # stops.
+        self._sought: dict[ast.expr, bool] = {}
+        # The spans of the f-string fields that have been visited.
         self._fields: set[tuple[int, int]] = set()
 
     def text_of(self, node: ast.AST, done: int, until: int) -> str:
-        """The code between two places, with the edits for `node`."""
+        """Return the code from offset `done` to `until`, with the edits for `node` applied."""
         outer, self.edits, pieces = self.edits, [], []
         self.visit(node)
         for start, end, text in sorted(self.edits, key=lambda edit: edit[0]):
@@ -102,9 +121,9 @@ class _SourceRewriter(ast.NodeVisitor):
         self.visit(node.value)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> None:
-        """`(a for b in c if d)` becomes `_gaps.lazy(lambda item: [a for b in item if d], c)`.
+        """Make a generator expression lazy. The interpreter would evaluate it as a list.
 
-        The interpreter would make a list of it.
+        `(a for b in c if d)` becomes `_gaps.lazy(lambda item: [a for b in item if d], c)`.
         """
         start, end = self._span(node)
         first, *inner = node.generators
@@ -132,6 +151,7 @@ class _SourceRewriter(ast.NodeVisitor):
         self.edits.append((start, end, "(" + text + "\n" * breaks + ")"))
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
+        """Wrap a built-in type's method that is passed as a function, as in `key=counts.get`."""
         if node in self._passed_on and node.attr in _PASSED_ON:
             self._wrap("_gaps.Method(", node.value, f", lambda o, *a: o.{node.attr}(*a))")
             _, end = self._span(node)
@@ -159,7 +179,11 @@ class _SourceRewriter(ast.NodeVisitor):
             self.edits.append((end - 1, end, "))"))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> None:
-        """Python 3.11 can misplace what is in an f-string, and `{x=}` shows its own source."""
+        """Rewrite inside an f-string's field, where that is safe.
+
+        A field is skipped if Python 3.11 reports a wrong position for it, or if it prints its own
+        source, as `{x=}` does.
+        """
         start, end = span = self._span(node.value)
         try:
             found = ast.parse(self._source[start:end], mode="eval").body
@@ -171,13 +195,14 @@ class _SourceRewriter(ast.NodeVisitor):
             self.visit(node.value)
 
     def _fits_in_lambda(self, nodes: list[ast.AST]) -> bool:
+        """Whether the nodes work in a lambda: no `await`, and no `:=` to a name used elsewhere."""
         uses = _uses(nodes)
         assigned = [node.target.id for node in nodes if isinstance(node, ast.NamedExpr)]
         is_contained = all(uses[name] == self._uses[name] for name in assigned)
         return is_contained and not any(isinstance(node, ast.Await) for node in nodes)
 
     def _meaning(self, node: ast.expr) -> str:
-        """The full name of the imported or built-in thing that this surely is, or else ""."""
+        """Return the full name of the import or built-in that `node` must be, or "" if unsure."""
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             return f"{self._meaning(node.value)}.{node.attr}"
         if not isinstance(node, ast.Name):
@@ -186,6 +211,7 @@ class _SourceRewriter(ast.NodeVisitor):
         return "" if others else meaning
 
     def _wrap(self, before: str, node: ast.expr, after: str) -> None:
+        """Put `node` in brackets, between the texts `before` and `after`."""
         start, end = self._span(node)
         self.edits.append((start, start, before + "("))
         self.visit(node)
@@ -198,11 +224,12 @@ class _SourceRewriter(ast.NodeVisitor):
 
 
 def _uses(nodes: Iterable[ast.AST]) -> collections.Counter[str]:
+    """Count how often each name appears."""
     return collections.Counter(node.id for node in nodes if isinstance(node, ast.Name))
 
 
 def _bindings(tree: ast.Module) -> dict[str, set[str]]:
-    """For each name that the program binds anywhere: what it imports so, and "" for all else."""
+    """Map each name that the program binds to the imports that bind it, plus "" for other ways."""
     bound = collections.defaultdict(set)
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -1,4 +1,8 @@
-"""How many workers there may be at once. A user who floods the host waits alone."""
+"""Limits how many programs run at once, both in all and for each user.
+
+A program takes its user's slot before it takes a shared slot. So a user who starts many programs
+queues behind their own programs, and does not delay other users.
+"""
 
 import collections
 import contextlib
@@ -14,6 +18,8 @@ MAX_WAIT = 60.0
 
 
 class _Slots:
+    """The semaphores of one Trio run. A user's semaphore is dropped when they have no programs."""
+
     def __init__(self) -> None:
         self.everybody = trio.Semaphore(MAX_WORKERS)
         self.users: dict[Hashable, trio.Semaphore] = {}
@@ -25,7 +31,7 @@ _slots = trio.lowlevel.RunVar[_Slots | None]("trio_mcp_host.worker_slots", None)
 
 @contextlib.asynccontextmanager
 async def slot_for(user: Hashable) -> AsyncIterator[None]:
-    """Raises `CallError` if none comes free in time."""
+    """Hold a slot while a program runs. Raises `CallError` if none is free within `MAX_WAIT`."""
     if not (slots := _slots.get()):
         _slots.set(slots := _Slots())
     own = slots.users.setdefault(user, trio.Semaphore(MAX_FOR_ONE_USER))

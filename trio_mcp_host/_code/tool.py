@@ -1,4 +1,7 @@
-"""The `RunCode` tool. It grants nothing: each call that a program makes is judged on its own."""
+"""Defines the local tool `RunCode`, and checks the options that switch it on.
+
+`RunCode` itself needs no permission, because each call that a program makes is judged separately.
+"""
 
 import importlib.util
 from collections.abc import Mapping
@@ -16,7 +19,7 @@ from .door import Door
 from .limits import CodeLimits
 
 RUN_CODE = "RunCode"
-MAX_CODE = 100_000  # Characters. Parsing holds the GIL.
+MAX_CODE = 100_000  # Characters. Parsing holds the GIL, so a longer program would stall the loop.
 
 _DESCRIPTION = """\
 Run a Python program that calls tools. Use it to move, filter or join data that you need not \
@@ -35,7 +38,7 @@ kept for the next program. There are no files, network or environment. {missing}
 
 
 async def check_code_mode(is_on: object, limits: object) -> None:
-    """Raises `ConfigError` unless these values of the two options can be followed."""
+    """Check `code_mode` and `code_limits`, and load the interpreter. Raises `ConfigError`."""
     if type(is_on) is not bool:
         raise ConfigError(f"code_mode is {is_on!r}; it must be True or False")
     if not isinstance(limits, CodeLimits | None):
@@ -51,7 +54,10 @@ async def check_code_mode(is_on: object, limits: object) -> None:
 
 
 def definition_for(example_name: str) -> Mapping[str, Any]:
-    """It names no tool and no limit, so it stays the same throughout a conversation."""
+    """Make the definition of `RunCode`.
+
+    It names no real tool and no limit, so it never changes and keeps the prompt cache valid.
+    """
     description = _DESCRIPTION.format(example=example_name, missing=gaps.MISSING)
     return define(RUN_CODE, description, ["code"], code=("string", "The program"))
 

@@ -1,4 +1,9 @@
-"""A call's arguments as they come from a program, and its result as the program gets it."""
+"""Converts a program's arguments for a call, and the call's result for the program.
+
+Programs move data between tools, so no value may change on the way. A number in a text that a float
+cannot hold becomes a `Decimal`. Arguments that are not JSON, such as NaN, a set or a `Decimal`,
+raise an error in the program, and the call does not run.
+"""
 
 import contextlib
 import json
@@ -9,12 +14,12 @@ from .._tools.arguments import read_exactly
 from .._tools.content import text_of
 from .steps import ProgramCall
 
-MAX_DEPTH = 64  # As for a model's own calls.
+MAX_DEPTH = 64  # The same limit as for a model's direct calls.
 _DIGITS_OF_ANY_FLOAT = 15
 
 
 def arguments_in(request: ProgramCall, max_size: int) -> JsonObject:
-    """Raises `ValueError`."""
+    """Parse a call's arguments. Raises `ValueError` if they are not an object that can be sent."""
     problem = f"{request.name[:200]} did not run: its arguments"
     if len(request.arguments) > max_size:
         raise ValueError(f"{problem} are over {max_size} bytes. Send them in parts.")
@@ -41,7 +46,11 @@ def _is_too_deep(arguments: JsonObject) -> bool:
 
 
 def value_of(result: JsonObject) -> object:
-    """The structured result; or else the text, parsed if it is JSON; or else the blocks."""
+    """Return what `call_tool` gives a program for an MCP result.
+
+    That is the `structuredContent`, if there is any. A result with only text gives that text,
+    parsed if it is JSON. Any other result gives its list of blocks.
+    """
     if (structured := result.get("structuredContent")) is not None:
         return structured
     if any(block["type"] != "text" for block in result["content"]):
@@ -49,7 +58,8 @@ def value_of(result: JsonObject) -> object:
     text = text_of(result["content"])
     with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
         value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse, parse_float=_number)
-        # A version such as 3.10, or a hash such as 123e45, only looks like a number.
+        # A bare number is parsed only if it would be written back the same. A version such as 3.10
+        # or a hash such as 123e45 stays text.
         if type(value) not in (int, float, Decimal) or repr(value) == text.strip("\ufeff \t\r\n"):
             return value
     return text
@@ -60,7 +70,7 @@ def _refuse(text: str) -> float:
 
 
 def _number(text: str) -> float | Decimal:
-    """A float, unless that would lose a digit."""
+    """Parse a JSON number as a float, or as a `Decimal` if a float would lose a digit."""
     number = float(text)
     if len(text) <= _DIGITS_OF_ANY_FLOAT and "e" not in text.lower():
         return number

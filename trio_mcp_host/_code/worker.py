@@ -1,7 +1,10 @@
-"""The process that runs one program. All use of `pydantic_monty` is here.
+"""Drives the process that runs one program. This is the only module that uses `pydantic_monty`.
 
-Its asynchronous classes need asyncio, so we drive the blocking ones. Each step runs the program
-in a thread until all of its tasks wait for the host. Between steps it needs no thread.
+That library's asynchronous classes need asyncio, so its blocking classes are used in a thread. Each
+step runs the program until all of its tasks wait for the host. No thread is held between steps.
+
+A cancellation abandons the step's thread and kills the process, which makes the step return. Under
+`MockClock`, steps run on the event loop and take no time.
 """
 
 import contextlib
@@ -25,18 +28,20 @@ from .steps import AwaitResult, Ended, ProgramCall, Sleep, Waiting
 
 T = TypeVar("T")
 
-PAUSES_PER_CALL = 20  # A call takes two. The rest are for sleeps, imports and undefined names.
+# The interpreter limits how often a program pauses for the host. A call takes two pauses, and the
+# rest are for sleeps, imports and undefined names.
+PAUSES_PER_CALL = 20
 MIN_PAUSES = 1000
 
 _PRELUDE = f"{prelude.SOURCE}\n{gaps.SOURCE}"
-_PROGRAM = "<python-input-1>"  # The file name of a session's second feed.
+_PROGRAM = "<python-input-1>"  # The program's file name in tracebacks. Input 0 is the prelude.
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
-_first_user: int | None = None  # The id of the process that started the library's threads.
+_library_pid: int | None = None  # The id of the process that started the library's threads.
 
 
 @contextlib.asynccontextmanager
 async def open_worker(limits: CodeLimits, guard: Guard) -> AsyncIterator["Worker"]:
-    """Each program gets a new process, so that nothing of one user's can reach another."""
+    """Make a worker for one program. No process is reused, so no data passes between users."""
     worker = Worker(limits, guard)
     try:
         yield worker
@@ -45,6 +50,11 @@ async def open_worker(limits: CodeLimits, guard: Guard) -> AsyncIterator["Worker
 
 
 class Worker:
+    """One interpreter process. Call `start`, and then `resume` until a step returns `Ended`.
+
+    `printed` collects the program's output, followed by the value of its last expression.
+    """
+
     def __init__(self, limits: CodeLimits, guard: Guard) -> None:
         self.printed: list[str] = []
         self._limits = limits
@@ -53,8 +63,8 @@ class Worker:
         self._code = ""
         self._awaits_at: monty.SourceRange | None = None
         self._calls = 0
-        self._unanswered: dict[int, int] = {}  # The size of each request that the host holds.
-        self._held = 0  # Their sum.
+        self._unanswered: dict[int, int] = {}  # The size of each unanswered call, by id.
+        self._held = 0  # The sum of those sizes.
         self._pid: int | None = None
         self._session: monty.MontySession
         self._paused: monty.FutureSnapshot | _Blocked
@@ -62,9 +72,12 @@ class Worker:
         self._watched = contextlib.AsyncExitStack()
         self._is_closed = False
         self._busy = threading.Lock()  # Held by the thread of a step, which may be abandoned.
-        self._threads = trio.CapacityLimiter(2)  # For a step and the close. Not Trio's shared one.
+        # One thread for a step and one for `aclose`. Trio's shared limiter is left to the
+        # application.
+        self._threads = trio.CapacityLimiter(2)
 
     async def start(self, code: str, search_name: str) -> Waiting | Ended:
+        """Start the process, register it with the guard, and run the program's first step."""
         if failure := await self._in_thread(self._spawn):
             return failure
         assert self._pid
@@ -72,6 +85,7 @@ class Worker:
         return await self._in_thread(partial(self._feed, code, search_name))
 
     async def resume(self, answers: Mapping[int, AwaitResult]) -> Waiting | Ended:
+        """Give the program these answers, and run its next step."""
         return await self._in_thread(partial(self._answer, answers))
 
     async def aclose(self) -> None:
@@ -89,11 +103,16 @@ class Worker:
                 await off_loop(close, abandon_on_cancel=True, limiter=self._threads)
 
     def _kill(self) -> None:
-        """Only during a step: the step is what reaps a dead worker, and frees its number."""
+        """Kill the process. Call this only during a step.
+
+        A step reaps a dead process, after which the pid may belong to another process.
+        """
         if pid := self._pid:
             kill(pid)
 
     async def _in_thread(self, step: Callable[[], T]) -> T | Ended:
+        """Run a step in a thread, and turn the interpreter's errors into `Ended`."""
+
         def run() -> T | Ended:
             with self._busy:
                 try:
@@ -106,12 +125,13 @@ class Worker:
 
         return await off_loop(run, abandon_on_cancel=True, limiter=self._threads)
 
-    # All below runs in the step's thread.
+    # The methods below run in the step's thread.
 
     def _spawn(self) -> Ended | None:
-        global _first_user
-        _first_user = _first_user or os.getpid()
-        if _first_user != os.getpid():  # Those threads are gone, so the library would hang.
+        global _library_pid
+        _library_pid = _library_pid or os.getpid()
+        # A fork does not copy the library's threads, so the library would hang.
+        if _library_pid != os.getpid():
             return Ended("No program can run in a fork of a process that has already run one.")
         limits = self._limits
         inner: monty.ResourceLimits = {
@@ -129,6 +149,7 @@ class Worker:
         return None
 
     def _feed(self, code: str, search_name: str) -> Waiting | Ended:
+        """Run the prelude, and then the program up to its first wait."""
         self._session.feed_run(
             _PRELUDE, inputs={prelude.SEARCH_NAME: search_name}, os=_library_file
         )
@@ -169,7 +190,7 @@ class Worker:
                 case "time.sleep", True, (float(seconds), *_):
                     self._paused = _Blocked(state)
                     return Waiting([*asked, Sleep(id, seconds)], {id}, is_blocked=True)
-                case "import", True, _:  # The only use that is made of `_library_file`.
+                case "import", True, _:  # Only an import may read from `_library_file`.
                     state = state.resume_auto()
                 case _, True, _:
                     state = state.resume_not_handled()
@@ -178,7 +199,10 @@ class Worker:
         return self._finish(state, len([a for a in asked if isinstance(a, ProgramCall)]))
 
     def _admit(self, request: ProgramCall) -> str | None:
-        """Count a call, and say if it passes a limit. Then none of its `gather` has begun."""
+        """Count a call, and return a failure message if it passes a limit.
+
+        This runs before the step ends, so no call of the same `gather` has begun yet.
+        """
         self._calls += 1
         self._unanswered[request.id] = len(request.name) + len(request.arguments)
         self._held += self._unanswered[request.id]
@@ -190,9 +214,11 @@ class Worker:
         return f"MemoryError: the limit is {self._limits.memory} bytes. Work on smaller parts."
 
     def _finish(self, state: monty.MontyComplete, unsent: int) -> Ended:
+        """Add the last expression's value to the output, and count the calls that were not sent."""
         if self._room < 0:
-            return self._flooded()
-        with contextlib.suppress(monty.MontyError, TypeError):  # The program may have changed it.
+            return self._too_much_output()
+        # The program may have overwritten the counter.
+        with contextlib.suppress(monty.MontyError, TypeError):
             unsent += self._session.feed_run(prelude.UNAWAITED)
         try:
             if (value := state.output) is not None:
@@ -200,7 +226,7 @@ class Worker:
                     self.printed.append("\n")
                 for piece in [value] if isinstance(value, str) else _pieces(value):
                     if self._is_closed or not self._keep(piece):
-                        return self._flooded()
+                        return self._too_much_output()
         except (RecursionError, ValueError, TypeError):
             return Ended("It ran to its end, but its last value is too deep or too large to show.")
         return Ended(unawaited=unsent)
@@ -210,25 +236,30 @@ class Worker:
             self._kill()  # An exception from here would not stop the program.
 
     def _keep(self, text: str) -> bool:
-        """Add to the output, and say whether all of it fitted."""
+        """Add `text` to the output, and return whether all of it was within the limit."""
         data = text[: self._room + 1].encode()
         self.printed.append(data[: self._room].decode(errors="ignore"))
         self._room -= len(data)
         return self._room >= 0
 
-    def _flooded(self) -> Ended:
+    def _too_much_output(self) -> Ended:
         limit = self._limits.output
         return Ended(f"Its output passed the limit of {limit} bytes. Print a summary instead.")
 
     def _line_of_await(self) -> int | None:
-        """An error from a call in `gather` has no frame in the program."""
+        """Return the line at which the program last waited.
+
+        An error from a call in `gather` has no frame in the program, so this line is reported
+        instead.
+        """
         if (place := self._awaits_at) and place.filename == _PROGRAM:
             return self._code.encode().count(b"\n", 0, place.start) + 1
         return None
 
     def _failure(self, error: monty.MontyError) -> Ended:
+        """Describe one of the interpreter's errors for the model."""
         if self._room < 0:
-            return self._flooded()
+            return self._too_much_output()
         limits, text = self._limits, str(error)
         too_slow = f"It computed for more than the limit of {limits.run_time:g} s."
         if isinstance(error, monty.MontyCrashedError):
@@ -248,7 +279,7 @@ class Worker:
 
 
 class _Blocked(NamedTuple):
-    """A program in `time.sleep`, which is resumed like one that awaits."""
+    """A program in `time.sleep`, wrapped so that it is resumed like a program that awaits."""
 
     state: monty.FunctionSnapshot
 
@@ -257,12 +288,13 @@ class _Blocked(NamedTuple):
 
 
 def _library_file(*, name: str, args: tuple[Any, ...], **_: object) -> object:
-    """The source of a module that is being imported. No real file is ever read."""
+    """Answer the interpreter's read of a module from `library.FILES`. No real file is read."""
     source = library.FILES.get(str(args[0])) if name == "Path.read_text" else None
     return monty.NOT_HANDLED if source is None else source
 
 
 def _settled(answer: AwaitResult) -> monty.ExternalSettledResult:
+    """Convert an answer to the form in which the interpreter takes a result or an exception."""
     if isinstance(answer, Exception):
         return {"exception": type(answer)(_as_utf8(str(answer)))}
     try:
@@ -273,7 +305,7 @@ def _settled(answer: AwaitResult) -> monty.ExternalSettledResult:
 
 
 def _as_utf8(value: object) -> object:
-    """The worker's strings cannot hold half of a surrogate pair, as no request of ours can."""
+    """Replace lone surrogates with U+FFFD, because the interpreter's strings cannot hold them."""
     if isinstance(value, dict):
         return {_as_utf8(key): _as_utf8(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -282,7 +314,11 @@ def _as_utf8(value: object) -> object:
 
 
 def _pieces(value: Any) -> Iterator[str]:
-    """A value as JSON, as far as it has that form. A small value can share parts without end."""
+    """Yield a value as JSON, in pieces. A part that has no JSON form is shown as a string.
+
+    A small value whose parts are shared can have an enormous text, so the caller must be able to
+    stop early.
+    """
     if isinstance(value, monty.MontyClassProxy):
         value = value.attributes
     if isinstance(value, dict):

@@ -1,1 +1,4 @@
-"""What may be seen and called. Rules from config files and from options meet here, with no I/O."""
+"""Decides which tools a caller may see and call, from the rules in options and config files.
+
+Nothing here does I/O. `policy.py` is the place to start.
+"""

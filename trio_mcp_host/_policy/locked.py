@@ -1,8 +1,9 @@
-"""Whether what a server lists is what a lock file has accepted.
+"""Compares a server's tools and instructions with those that a lock file has accepted.
 
-A lock file is shared, and a server may quote a secret or the user's name. So the file has a
-placeholder there, such as `${USER}`. That stands only for a value which this host gave the server,
-and never for any text, in which a server could hide new words.
+A team shares a lock file, but a server may quote a secret or the user's name in its descriptions.
+The file has a placeholder in such places, such as `${USER}`. A placeholder matches only a value
+that this host gave to the server. If it matched any text, a server could hide new instructions
+there.
 """
 
 import functools
@@ -18,9 +19,11 @@ import attrs
 
 from .._json import JsonObject
 
-MAX_DEPTH = 100  # What a tool has below this is not recorded, so that tool is never accepted.
+MAX_DEPTH = 100  # Deeper parts of a tool are not recorded, so such a tool is never accepted.
 SECRET = "${secret}"
 
+# A variable's value gets no placeholder if it is shorter than this or looks like a `_SETTING`,
+# because such a value appears in a text by chance.
 _SHORTEST_VALUE = 3
 _SETTING = re.compile(r"true|false|yes|off|none|null|[0-9]{1,4}", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"(\$\{[^${}]++\})")
@@ -29,12 +32,22 @@ _canonical = json.JSONEncoder(sort_keys=True).encode
 
 @attrs.frozen(kw_only=True)
 class LockChange:
-    """One difference between a server and its lock file. Nothing in it is secret.
+    """One difference between what a server lists and what its lock file has accepted.
 
-    `part` says what differs: the tool that its server calls `tool`, the `instructions`, or whether
-    the file has the `server` at all. `kind` is `unchecked` for a server that did not connect.
-    `locked` and `listed` are the two sides, or `None`, and `fix` is the step that accepts the
-    change. Their text comes from the server, so escape it before you show it.
+    Secrets have been replaced with placeholders. The text in `tool`, `locked` and `listed` comes
+    from the server, so escape it before you show it.
+
+    Attributes:
+        server: The server's name.
+        part: What differs: a `tool`, the server's `instructions`, or whether the file has the
+            `server` at all.
+        kind: Whether the part is `new`, `changed` or `removed`. It is `unchecked` if the server did
+            not connect.
+        tool: The server's own name for the tool, if `part` is `tool`.
+        file: The lock file.
+        fix: The command or call that accepts the change.
+        locked: The part as the file has it, or `None`.
+        listed: The part as the server lists it now, or `None`.
     """
 
     server: str
@@ -53,7 +66,7 @@ def _digest(value: object) -> bytes:
 
 @attrs.frozen
 class LockedServer:
-    """One server in a lock file. Each tool is under its name, with all of its other fields."""
+    """One server's entry in a lock file. `tools` maps each tool's name to its other fields."""
 
     instructions: str = attrs.field(repr=False)
     tools: Mapping[str, JsonObject] = attrs.field(repr=False, eq=False)
@@ -65,13 +78,16 @@ class LockedServer:
 
     @functools.cached_property
     def has_views(self) -> bool:
-        """Whether a tool has anything for MCP Apps, in the present spelling or the older one."""
+        """Whether any tool has MCP Apps metadata, under the current key or the older one."""
         metas = (tool.get("_meta") for tool in self.tools.values())
         return any(isinstance(m, dict) and ("ui" in m or "ui/resourceUri" in m) for m in metas)
 
 
 class Placeholders:
-    """One user's secrets and other values for one server, and what a lock has in their place."""
+    """Converts between one user's values for a server and the placeholders in a lock file.
+
+    Every secret has the placeholder `${secret}`, and each of `variables` has `${NAME}`.
+    """
 
     def __init__(self, secrets: Collection[str], variables: Mapping[str, str]) -> None:
         self._values: dict[str, Collection[str]] = {
@@ -93,7 +109,10 @@ class Placeholders:
         return self._pattern(self._names)
 
     def _pattern(self, values: Collection[str]) -> re.Pattern[str]:
-        """Longest first, as one may hold another. Only a secret counts inside a word."""
+        """Make a pattern that finds `values`. Only a secret is also found inside a longer word.
+
+        The longest value is tried first, because it may contain a shorter value.
+        """
 
         def one(value: str) -> str:
             text = re.escape(value)
@@ -104,11 +123,11 @@ class Placeholders:
         return re.compile("|".join(map(one, sorted(values, key=len, reverse=True))) or "(?!)")
 
     def name(self, name: str) -> str:
-        """A tool's name or an object's key, as a lock has it."""
+        """Replace the secrets in a tool's name or an object's key."""
         return self._secrets.sub(SECRET, name)
 
     def put_in(self, value: Any, depth: int = 0) -> Any:
-        """`value` as a lock has it."""
+        """Return a JSON value with placeholders in it, ready to be written to a lock file."""
         if isinstance(value, str):
             return self._everything.sub(lambda match: self._names[match[0]], value)
         if depth > MAX_DEPTH:
@@ -134,10 +153,12 @@ class Placeholders:
             return len(locked) == len(listed) and all(map(self.fit, locked, listed))
         if isinstance(listed, float) and not math.isfinite(listed):
             return locked is None
-        # A formatter may write 1.0 as 1. But a hint that is 1 does not mean what `true` means.
+        # 1 equals 1.0, which a formatter may rewrite. But 1 must not equal `true`, as it does in
+        # Python.
         return bool(locked == listed) and isinstance(locked, bool) == isinstance(listed, bool)
 
     def _fit_text(self, locked: str, listed: str) -> bool:
+        """Match text piece by piece. `ends` has the positions in `listed` reached so far."""
         ends = {0}
         for piece in _PLACEHOLDER.split(locked):
             texts = (piece, *self._values.get(piece, ()))
@@ -151,7 +172,10 @@ def _fields(entry: JsonObject) -> JsonObject:
 
 @attrs.frozen
 class Pin:
-    """What one lock file says of one server. With no `accepted`, it does not have the server."""
+    """What one lock file has accepted for one server.
+
+    `accepted` is `None` if the file has no entry for the server. `fix` is as in `LockChange`.
+    """
 
     file: Path
     key: str  # The server's name in that file.
@@ -161,7 +185,7 @@ class Pin:
     def changes(
         self, server: str, instructions: str, entries: Sequence[JsonObject], own: Placeholders
     ) -> Iterator[LockChange]:
-        """How a server that lists these differs."""
+        """Yield the differences between the file and a server's instructions and tool entries."""
         change = functools.partial(LockChange, server=server, file=self.file, fix=self.fix)
         accepted = self.accepted or LockedServer("", {})
         if not self.accepted:
@@ -183,7 +207,7 @@ class Pin:
             yield change(part="tool", kind="removed", tool=name, locked=old)
 
     def _accepted_as(self, entry: JsonObject, own: Placeholders) -> str | None:
-        """The name under which the lock has just this tool, if it does."""
+        """Return the tool's name in the lock file, or `None` if the tool is new or has changed."""
         if not (accepted := self.accepted):
             return None
         name, fields = entry["name"], _fields(entry)
@@ -198,7 +222,10 @@ class Pin:
         return name if fits else None
 
     def accepting(self, changes: Sequence[LockChange]) -> LockedServer:
-        """The entry after `changes`. The rest keeps its text, whichever user wrote that."""
+        """Return the server's entry with `changes` applied.
+
+        The other parts keep their text, because another user's placeholders may differ from ours.
+        """
         accepted = self.accepted or LockedServer("", {})
         instructions, tools = accepted.instructions, dict(accepted.tools)
         for change in changes:

@@ -1,4 +1,8 @@
-"""Matching a tool's names against patterns. Every rule, from a file or an option, ends up here."""
+"""Matches a server's tools against a list of patterns.
+
+The rules of config files and of options are all turned into a `RuleList`. Its fields cover the
+differences between other hosts' rule formats, which `_config/dialects` reads.
+"""
 
 import fnmatch
 import functools
@@ -15,12 +19,12 @@ from .policy import Clause, Verdict, whole_server
 
 
 def folded(name: str) -> str:
-    """For rules that forbid, so that a slip in the case of a name does not quietly undo one."""
+    """Drop case, so that a restriction still holds if it has a name in the wrong case."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
 def matches(pattern: str, text: str, *, question_mark: bool = False) -> bool:
-    """Only `*` is special, and with `question_mark` a `?` stands for any one character."""
+    """Whether `text` fits `pattern`. Only `*` is special, and also `?` with `question_mark`."""
     if "*" in pattern or question_mark:
         return bool(_compile(pattern, question_mark)(text))
     return pattern == text
@@ -34,11 +38,17 @@ def _compile(pattern: str, question_mark: bool) -> Callable[[str], object]:
 
 @attrs.frozen
 class RuleList(Clause):
-    """Patterns for the tools of one server. The last to match decides, and none means `ALLOW`.
+    """Patterns for the tools of one server, each with a verdict.
 
-    A pattern is matched against each of `prefixes` followed by the tool's name, since hosts join
-    a server's name to a tool's in different ways. Unless the list `covers_server`, it says nothing
-    about resources and prompts.
+    The last pattern that matches decides. If none matches, the verdict is `ALLOW`.
+
+    Attributes:
+        rules: The patterns and their verdicts.
+        prefixes: What may stand before a tool's name in a pattern. Hosts join a server's name to a
+            tool's name in different ways, such as `mcp__db__` and `db_`.
+        covers_server: Whether a pattern for all tools also applies to resources and prompts.
+        ignores_case: Whether case is ignored in rules that restrict. An allow rule is always exact.
+        question_mark: Whether `?` stands for any one character.
     """
 
     rules: tuple[tuple[str, Verdict], ...]
@@ -46,11 +56,11 @@ class RuleList(Clause):
     covers_server: bool = attrs.field(default=False, kw_only=True)
     ignores_case: bool = attrs.field(default=True, kw_only=True)
     question_mark: bool = attrs.field(default=False, kw_only=True)
-    # For each rule of a file that restricts: its index, and what else it may mean.
+    # Set by `with_readings`: the index of each rule that restricts, and the ways to read that rule.
     other_readings: tuple[tuple[int, tuple[Reading, ...]], ...] = attrs.field(
         default=(), kw_only=True
     )
-    # For each rule that matches no tool: its index, and the tools that it is taken for.
+    # Set by `for_tools`: the index of each rule that matches no tool, and the tools that it means.
     taken_for: tuple[tuple[int, frozenset[str]], ...] = attrs.field(default=(), kw_only=True)
     origin: str = attrs.field(default="", kw_only=True, eq=False)  # The file, for warnings.
 
@@ -63,11 +73,12 @@ class RuleList(Clause):
         return deciding is not None and all(v is Verdict.HIDE for _, v in self.rules[deciding:])
 
     def with_readings(self, server: str, servers: frozenset[str], origin: str) -> "RuleList":
-        """The list, with what its restrictions may mean for `server`, which is one of `servers`."""
+        """Return the list with the ways to read its restrictions for `server`; see `meaning.py`."""
         found = tuple(
-            (index, tuple(sorted(its)))
+            (index, tuple(sorted(server_readings)))
             for index, (rule, verdict) in enumerate(self.rules)
-            if verdict is not Verdict.ALLOW and (its := readings(rule, servers).get(server))
+            if verdict is not Verdict.ALLOW
+            and (server_readings := readings(rule, servers).get(server))
         )
         return attrs.evolve(self, other_readings=found, origin=origin)
 
@@ -76,24 +87,31 @@ class RuleList(Clause):
         return attrs.evolve(self, taken_for=taken_for)
 
     def warnings(self, tools: Sequence[ToolInfo]) -> Iterator[str]:
-        for index, its, meant in self._unmatched(tools):
+        for index, server_readings, meant in self._unmatched(tools):
             rule, server = self.rules[index][0], tools[0].server
             if meant:
-                yield f"{self.origin}: {explain(rule, server, None if is_whole(its) else meant)}"
-            elif any(reading.names_server for reading in its):
+                taken_for = None if is_whole(server_readings) else meant
+                yield f"{self.origin}: {explain(rule, server, taken_for)}"
+            elif any(reading.names_server for reading in server_readings):
                 yield f"{self.origin}: {rule!r} matches no tool of {server!r}, so it does nothing"
 
     def _unmatched(
         self, tools: Sequence[ToolInfo]
     ) -> Iterator[tuple[int, tuple[Reading, ...], list[str]]]:
-        """Each restriction that matches none of `tools`, its readings, and the tools it means."""
+        """Yield each restriction that matches no tool: its index, readings and intended tools."""
         if not (self.other_readings and tools):
             return
         names = {tool.tool for tool in tools}
         spelt = {spelling for tool in tools for spelling in self._spellings(tool)}
-        for index, its in self.other_readings:
+        for index, server_readings in self.other_readings:
             if not self._matches_any(self._spell(self.rules[index][0]), spelt):
-                yield index, its, sorted(names) if is_whole(its) else tools_meant(its, names)
+                yield (
+                    index,
+                    server_readings,
+                    sorted(names)
+                    if is_whole(server_readings)
+                    else tools_meant(server_readings, names),
+                )
 
     def _spell(self, name: str) -> str:
         return folded(name) if self.ignores_case else name
@@ -107,16 +125,18 @@ class RuleList(Clause):
         return any(matches(pattern, name, question_mark=self.question_mark) for name in names)
 
     def _deciding(self, tool: ToolInfo) -> int | None:
-        """The index of the last rule that matches."""
+        """Return the index of the last rule that matches, or `None`."""
         if not (tool.tool or self.covers_server):
             return None
-        # A rule that allows must name the tool itself. Any spelling counts for one that restricts,
-        # even a spelling to which another tool has the better claim.
+        # An allow rule must have the tool's original or issued name. A restriction matches any
+        # spelling, even if that spelling is also the name of another tool.
         exact = {p + name for p in self.prefixes for name in (tool.tool, issued_part(tool))}
         loose = self._spellings(tool)
         meant = [index for index, tools in self.taken_for if tool.tool in tools]
         if self.covers_server:
-            meant += [index for index, its in self.other_readings if is_whole(its)]
+            meant += [
+                index for index, server_readings in self.other_readings if is_whole(server_readings)
+            ]
         for index in reversed(range(len(self.rules))):
             pattern, verdict = self.rules[index]
             pattern, names = (

@@ -1,7 +1,11 @@
-"""`allowed_tools` and `disallowed_tools`, as clauses.
+"""Turns `allowed_tools`, `disallowed_tools` and a subagent's `tools` into clauses.
 
-A rule matches the pair of server and tool, and not the joined string: `mcp__s__*` says nothing of
-the server `s__x`. So each rule is first read as a pattern for one server's tools.
+A rule is matched against the pair of server and tool, and not against the joined name. Otherwise
+`mcp__s__*` would also allow the tools of a server named `s__x`. So each rule is first turned into a
+pattern for one server's tools.
+
+An allow rule must be exact. A deny rule that matches nothing is given the meaning that `meaning.py`
+finds for it.
 """
 
 import functools
@@ -32,10 +36,12 @@ def check_mode(mode: object) -> None:
 
 @attrs.frozen(cache_hash=True)
 class Denials(Clause):
-    """Hides each tool that a rule names, and after `interpreted` each that one plainly means."""
+    """Hides each tool that a rule names. This is `disallowed_tools`."""
 
     rules: frozenset[str]
-    meant: frozenset[tuple[str, str | None]] = frozenset()  # A server, and a tool or all of it.
+    # What misspelt rules were taken for, as set by `interpreted`: pairs of a server and a tool's
+    # original name, with `None` for the whole server.
+    meant: frozenset[tuple[str, str | None]] = frozenset()
     as_served: bool = False  # Whether a rule may spell a tool as a gateway does; see `served.py`.
 
     def judge(self, tool: ToolInfo) -> Verdict:
@@ -67,7 +73,10 @@ class Reserved(Clause):
 
 @attrs.frozen(cache_hash=True)
 class Allowances(Clause):
-    """Allows what a rule names, and local tools but the web's. The others get `otherwise`."""
+    """Allows each tool that a rule names, and gives the other tools the verdict `otherwise`.
+
+    This is `allowed_tools`. Local tools are allowed without a rule, except for the web tools.
+    """
 
     rules: frozenset[str]
     otherwise: Verdict
@@ -85,17 +94,19 @@ class Allowances(Clause):
         return _allowances_for(self.rules, tool.server, self.otherwise).judge(tool)
 
     def hides_all_of(self, server: str) -> bool:
-        named = (_readings(rule, server) or could_belong_to(rule, server) for rule in self.rules)
+        named = (
+            _patterns_for(rule, server) or could_belong_to(rule, server) for rule in self.rules
+        )
         return self.can_hide and not any(named)
 
     def among(self, servers: Collection[str]) -> "Allowances":
         return attrs.evolve(self, rules=self.rules.difference(self.problems(servers)))
 
     def problems(self, servers: Collection[str]) -> dict[str, str]:
-        """What is wrong with each rule that allows nothing, since its sense is unclear."""
+        """Return a message for each rule that is ambiguous or has a wildcard for its server."""
         problems = {}
         for rule in sorted(self.rules):
-            meant = [server for server in servers if _readings(rule, server)]
+            meant = [server for server in servers if _patterns_for(rule, server)]
             if len(meant) > 1:
                 names = " or ".join(map(repr, sorted(meant, key=len)))
                 problems[rule] = f"{rule!r} could mean server {names}; rename one of them"
@@ -110,7 +121,10 @@ class Allowances(Clause):
 
 @attrs.frozen(cache_hash=True)
 class OnlyTools(Clause):
-    """Hides each tool that no rule names, local tools too. `mcp__*` names every server's."""
+    """Hides each tool that no rule names, including local tools. This is a subagent's `tools`.
+
+    Here, `mcp__*` stands for the tools of every server.
+    """
 
     rules: frozenset[str]
 
@@ -132,11 +146,12 @@ class OnlyTools(Clause):
 
 
 class KnownTools(NamedTuple):
-    """What a denial is compared with."""
+    """The servers and tools against which rules are checked for misspellings."""
 
     tools: ToolView
     servers: frozenset[str]
-    # The tools of each server that a config file took away. A rule that names one is still exact.
+    # By server, the original names of the tools that a config file has removed. A rule that names
+    # such a tool is spelt correctly, and must not be taken for a similar tool.
     taken_away: Mapping[str, frozenset[str]]
 
 
@@ -145,7 +160,7 @@ def has_denials(policy: Policy) -> bool:
 
 
 def interpreted(policy: Policy, listed: KnownTools) -> Policy:
-    """`policy`, in which a denial that matches none of `listed` hides what it plainly means."""
+    """Return `policy` with each misspelt denial extended to the tools that it was meant for."""
 
     def interpret(denials: Denials) -> Denials:
         meant = frozenset(
@@ -160,7 +175,7 @@ def interpreted(policy: Policy, listed: KnownTools) -> Policy:
 
 
 def rule_warnings(policy: Policy, listed: KnownTools) -> Iterator[str]:
-    """A warning for each rule in `policy` that does not do just what it says."""
+    """Yield a warning for each rule that is ambiguous, is misspelt or denies nothing."""
     for clause in policy.clauses:
         if isinstance(clause, Allowances):
             for problem in clause.problems(listed.servers).values():
@@ -182,26 +197,29 @@ def _warnings_for_denial(rule: str, listed: KnownTools) -> Iterator[str]:
     for server, tools in sorted(taken_for.items()):
         if tools != ():
             yield explain(rule, server, tools)
-    # A rule without the prefix may be for another host's own tool.
+    # Warn only about `mcp__` rules. Any other rule may be for a built-in tool of another host.
     if rule.startswith("mcp__") and not _spans_servers(rule) and rule not in listed.tools:
-        owners = [server for server in listed.servers if _readings(rule, server)]
+        owners = [server for server in listed.servers if _patterns_for(rule, server)]
         if all(server in taken_for for server in owners) and set(taken_for.values()) <= {()}:
             yield f"{rule!r} matches no tool, so it denies nothing"
 
 
 def _taken_for(rule: str, listed: KnownTools) -> dict[str, tuple[str, ...] | None]:
-    """For each server where `rule` matches nothing: the tools that it means, or `None` for all."""
+    """Return what `rule` was meant for, on each server where it matches nothing as written.
+
+    The value is the tools' original names, which may be none, or `None` for the whole server.
+    """
     found: dict[str, tuple[str, ...] | None] = {}
     if rule in listed.tools:
         return found
-    for server, its in readings(rule, listed.servers).items():
+    for server, server_readings in readings(rule, listed.servers).items():
         tools = listed.tools.by_server.get(server)
-        if is_whole(its):
+        if is_whole(server_readings):
             if not Denials(frozenset({rule})).hides_all_of(server):
                 found[server] = None
         elif tools:
             taken_away = listed.taken_away.get(server, frozenset())
-            meant = _meant_among(rule, server, its, tools.original_names, taken_away)
+            meant = _meant_among(rule, server, server_readings, tools.original_names, taken_away)
             if meant is not None:
                 found[server] = meant
     return found
@@ -211,19 +229,19 @@ def _taken_for(rule: str, listed: KnownTools) -> dict[str, tuple[str, ...] | Non
 def _meant_among(
     rule: str,
     server: str,
-    its: tuple[Reading, ...],
+    server_readings: tuple[Reading, ...],
     offered: frozenset[str],
     taken_away: frozenset[str],
 ) -> tuple[str, ...] | None:
-    """`None` if the rule matches one of the server's tools as it is written."""
+    """Return the server's tools that `rule` was meant for, or `None` if it matches as written."""
     names = offered | taken_away
-    patterns = _readings(rule, server)
+    patterns = _patterns_for(rule, server)
     exact = [prefix + pattern for prefix in prefixes_of(server) for pattern in patterns]
     if exact := exact or list(filter(_spans_servers, [rule])):
         spelt = (p + s for n in names for s in (n, legal(n)) for p in prefixes_of(server))
         if any(matches(pattern, name) for name in spelt for pattern in exact):
             return None
-    return tuple(tools_meant(its, names))
+    return tuple(tools_meant(server_readings, names))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -231,8 +249,8 @@ def _local_tools(rules: frozenset[str]) -> frozenset[str | None]:
     return frozenset(map(local_tool_meant, rules))
 
 
-def _readings(rule: str, server: str) -> list[str]:
-    """The rule as a pattern for the tools of `server`, if it can be read as one."""
+def _patterns_for(rule: str, server: str) -> list[str]:
+    """Return the rule as patterns for the tools of `server`; none if it is not for that server."""
     return [
         "*" if f"{rule}__" == prefix else rule.removeprefix(prefix)
         for prefix in prefixes_of(server)
@@ -259,7 +277,8 @@ def _rule_list(rules: list[tuple[str, Verdict]], prefixes: tuple[str, ...] = (""
 
 @functools.lru_cache(maxsize=1024)
 def _denials_for(rules: frozenset[str], server: str) -> Policy:
-    own = [(pattern, Verdict.HIDE) for rule in rules for pattern in _readings(rule, server)]
+    """Compile the deny rules that apply to one server."""
+    own = [(pattern, Verdict.HIDE) for rule in rules for pattern in _patterns_for(rule, server)]
     spanning = [(rule, Verdict.HIDE) for rule in _spanning(rules)]
     lists = _rule_list(own), _rule_list(spanning, prefixes_of(server))
     return Policy(tuple(each for each in lists if each.rules))
@@ -267,5 +286,6 @@ def _denials_for(rules: frozenset[str], server: str) -> Policy:
 
 @functools.lru_cache(maxsize=1024)
 def _allowances_for(rules: frozenset[str], server: str, otherwise: Verdict) -> RuleList:
-    own = [(pattern, Verdict.ALLOW) for rule in rules for pattern in _readings(rule, server)]
+    """Compile the allow rules that apply to one server."""
+    own = [(pattern, Verdict.ALLOW) for rule in rules for pattern in _patterns_for(rule, server)]
     return _rule_list([("*", otherwise), *own])

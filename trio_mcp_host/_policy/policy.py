@@ -1,8 +1,9 @@
-"""A `Policy` is a set of clauses, of which the strictest wins.
+"""Defines `Policy`, a set of clauses that each give a tool a verdict. The strictest verdict wins.
 
-So policies combine in any order, and adding one can only take rights away. A clause judges a
-`ToolInfo`. That is a server's tool, or a local tool (it has no server), or `whole_server(name)`,
-which stands for a server's resources and prompts.
+So policies can be combined in any order, and adding a clause can only take rights away.
+
+A clause judges a `ToolInfo`, which is one of three things: a server's tool, a local tool (its
+`server` is empty), or `whole_server(name)`, which stands for a server's resources and prompts.
 """
 
 import abc
@@ -16,7 +17,7 @@ from .._tools.names import legal
 
 
 class Verdict(enum.IntEnum):
-    """From the most generous to the strictest."""
+    """What a caller may do with a tool, from the most generous verdict to the strictest."""
 
     ALLOW = 0
     ASK = 1  # No rule allows the call. A hook or a person may.
@@ -26,19 +27,27 @@ class Verdict(enum.IntEnum):
 
 
 def whole_server(server: str) -> ToolInfo:
-    """A server's resources and prompts, as a read-only tool that only server-wide rules match."""
+    """Make a read-only tool that stands for a server's resources and prompts.
+
+    It has no name of its own, so only rules for the whole server match it.
+    """
     name = f"mcp__{legal(server)}"
     return ToolInfo(name=name, server=server, tool="", annotations={"readOnlyHint": True})
 
 
 class Clause(abc.ABC):
-    """One source of verdicts. Clauses are values: equal ones give the same verdicts."""
+    """One source of verdicts, such as `allowed_tools` or a config file's rules.
+
+    Clauses are used as keys of caches, so they must be hashable, and equal clauses must give the
+    same verdicts.
+    """
 
     @abc.abstractmethod
     def judge(self, tool: ToolInfo) -> Verdict: ...
 
     @property
     def can_hide(self) -> bool:
+        """Whether `judge` ever returns `HIDE`."""
         return True
 
     def hides_all_of(self, server: str) -> bool:
@@ -46,26 +55,26 @@ class Clause(abc.ABC):
         return False
 
     def among(self, servers: Collection[str]) -> "Clause":
-        """The clause as it reads on a host that has these servers."""
+        """Return the clause without the rules that are ambiguous on a host with these servers."""
         return self
 
     def for_tools(self, tools: Sequence[ToolInfo]) -> "Clause":
-        """A config file's clause as it reads for a server that lists these tools."""
+        """Return a config file's clause with its misspelt rules resolved against these tools."""
         return self
 
     def warnings(self, tools: Sequence[ToolInfo]) -> Iterator[str]:
-        """What the author of a config file should hear, if its server lists these tools."""
+        """Yield a warning for each restriction in a config file that matches none of `tools`."""
         return iter(())
 
     @property
     def reason(self) -> str | None:
-        """What to tell a caller of a tool that it hides, in place of "there is no such tool"."""
+        """What to tell someone who calls a hidden tool, in place of "there is no such tool"."""
         return None
 
 
 @attrs.frozen(cache_hash=True)
 class Policy:
-    """With no clauses, it allows everything."""
+    """Clauses that all apply. A policy with no clauses allows everything, and `&` joins two."""
 
     clauses: tuple[Clause, ...] = ()
 
@@ -92,13 +101,13 @@ class Policy:
         return Policy(tuple(clause.among(servers) for clause in self.clauses))
 
     def hiding(self) -> "Policy":
-        """The clauses that can hide a tool. Callers that share these see the same tools."""
+        """Return the clauses that can hide a tool. Callers that share these see the same tools."""
         return Policy(tuple(clause for clause in self.clauses if clause.can_hide))
 
 
 @attrs.frozen
 class ServerMarks(Clause):
-    """Follows the marks with which a server keeps a tool from models, or wants calls confirmed."""
+    """Follows a tool's `_meta`, which can keep it from models or ask for calls to be confirmed."""
 
     hides_app_only: bool = True
 
@@ -110,7 +119,7 @@ class ServerMarks(Clause):
 
 @attrs.frozen
 class OnlyServers(Clause):
-    """Hides every other server."""
+    """Hides the tools of every server that is not in `names`."""
 
     names: frozenset[str]
 
@@ -123,7 +132,7 @@ class OnlyServers(Clause):
 
 @attrs.frozen
 class ReadOnly(Clause):
-    """Plan mode."""
+    """Denies every tool that is not read-only. This is plan mode."""
 
     can_hide = False
 

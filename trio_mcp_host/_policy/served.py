@@ -1,4 +1,10 @@
-"""A gateway's rules, which may spell a tool as its clients see it, or as the host does."""
+"""Lets a gateway's rules name a tool as its clients see it.
+
+A client sees `db__query` where the host has `mcp__db__query`. The served name may also have a
+prefix in place of the server's name, or be shortened (`_tools/served.py`). Clauses with `as_served`
+accept both spellings. Their rules already start with `mcp__`, and are translated here to issued
+names before they are used.
+"""
 
 from collections.abc import Iterator
 
@@ -18,7 +24,7 @@ def has_served_rules(policy: Policy) -> bool:
 
 
 def respelt(policy: Policy, tools: ToolView, prefixes: Prefixes) -> Policy:
-    """`policy`, with each such rule as the host spells it."""
+    """Return `policy` with the served names in its rules translated to issued names."""
 
     def rule(given: str) -> str:
         name = given.removeprefix(_ISSUED)
@@ -35,7 +41,10 @@ def respelt(policy: Policy, tools: ToolView, prefixes: Prefixes) -> Policy:
 
 
 def unmatched_allowances(policy: Policy, listed: KnownTools, prefixes: Prefixes) -> Iterator[str]:
-    """A warning for each rule of a respelt policy that is meant to serve a tool, and names none."""
+    """Yield a warning for each of a gateway's allow rules that matches no tool.
+
+    `policy` must have been through `respelt`.
+    """
     for clause in policy.clauses:
         if isinstance(clause, Allowances) and clause.as_served:
             for rule in sorted(clause.among(listed.servers).rules):
@@ -44,6 +53,7 @@ def unmatched_allowances(policy: Policy, listed: KnownTools, prefixes: Prefixes)
 
 
 def _problem(rule: str, listed: KnownTools, prefixes: Prefixes) -> str | None:
+    """Say why an allow rule matches nothing, or return `None` if it matches or may yet match."""
     alone, name = Allowances(frozenset({rule}), Verdict.HIDE), rule.removeprefix(_ISSUED)
     lists = listed.tools.by_server
     if rule in listed.tools:

@@ -1,6 +1,8 @@
-"""Rules for `WebSearch` and `WebFetch`, the local tools that need permission.
+"""Reads the rules for `WebSearch` and `WebFetch`, the only local tools that need an allow rule.
 
-A call of `WebFetch` is judged as the tool `at_domain(host)`, so that a rule can name some domains.
+A rule such as `WebFetch(domain:example.com)` depends on a call's URL, but a clause sees only a
+tool. So a call of `WebFetch` is judged as `at_domain(tool, host)`, a copy of the tool that carries
+the URL's domain.
 """
 
 import functools
@@ -17,14 +19,16 @@ from .policy import Clause, Verdict
 
 SEARCH, FETCH = WEB_TOOLS = "WebSearch", "WebFetch"
 
-# The last label starts with a letter. An IP address has many spellings, which no rule could cover.
+# The last label must start with a letter, which excludes IP addresses. An address has so many
+# spellings that no rule could cover them all.
 DOMAIN = r"(?:[a-z0-9_-]{1,63}\.)+[a-z][a-z0-9-]{0,62}"
 _DOMAIN_RULE = re.compile(rf"{FETCH}\(domain: *(?ai:(\*|(?:\*\.)?{DOMAIN})\.?) *\)")
-_RULE = re.compile(r"[^\s,|(]+(?:\s*\([^)]*\)?)?")  # One of several that were given as one string.
+# Finds each rule in a string that has several, such as "Bash, WebFetch(domain:example.com)".
+_RULE = re.compile(r"[^\s,|(]+(?:\s*\([^)]*\)?)?")
 
 
 def host_of(url: object) -> str | None:
-    """The domain of a web address, or `None` unless every parser would find the same one."""
+    """Return a URL's domain, or `None` if parsers could disagree about such a URL."""
     if not isinstance(url, str) or not url.isprintable() or " " in url:
         return None
     found = re.match(rf"(?ai)https?://({DOMAIN})\.?(:\d{{1,5}})?([/?#]|$)", url)
@@ -40,6 +44,7 @@ def is_web(tool: ToolInfo) -> bool:
 
 
 def allows(rules: Collection[str], tool: ToolInfo) -> bool:
+    """Whether an allow rule names the tool, or matches the domain that `at_domain` gave it."""
     host = tool.extra.get("domain")
     patterns = filter(None, map(_domain_in, rules))
     return tool.name in rules or bool(host and any(matches(each, host) for each in patterns))
@@ -53,7 +58,11 @@ def offers(rules: Collection[str], tool: ToolInfo) -> bool:
 
 
 def restricts(rules: frozenset[str], tool: ToolInfo) -> bool:
-    """A domain covers its subdomains, and a rule that is not understood covers every call."""
+    """Whether one of these deny or ask rules covers the tool.
+
+    A rule for a domain also covers its subdomains. A rule whose arguments are not understood covers
+    every call.
+    """
     host = tool.extra.get("domain", "")
     patterns = _restricted_domains(rules, tool.name)
     return any(matches(each, host) or matches(f"*.{each}", host) for each in patterns)
@@ -61,6 +70,7 @@ def restricts(rules: frozenset[str], tool: ToolInfo) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _restricted_domains(rules: frozenset[str], name: str) -> frozenset[str]:
+    """Return the domain patterns in the rules for the tool `name`. `*` stands for every call."""
     parts = (part for rule in rules for part in (rule, *_RULE.findall(rule)))
     return frozenset(
         _domain_in(part) or "*"
@@ -74,7 +84,7 @@ def _domain_in(rule: str) -> str | None:
 
 
 def check_rules(option: str, rules: Collection[str], tools: Collection[str]) -> None:
-    """Refuse a rule for some calls of one of `tools`, unless it can be followed."""
+    """Raise `ConfigError` if a rule for one of `tools` has arguments other than a valid domain."""
     for rule in rules:
         if without_arguments(rule) in tools and rule not in tools and not _domain_in(rule):
             raise ConfigError(
@@ -85,7 +95,7 @@ def check_rules(option: str, rules: Collection[str], tools: Collection[str]) -> 
 
 @attrs.frozen
 class WebRestriction(Clause):
-    """What a settings file says of the two tools."""
+    """Gives `verdict` to the web tools that a settings file's `rules` cover."""
 
     rules: frozenset[str]
     verdict: Verdict

@@ -1,11 +1,11 @@
-"""Mending a model's arguments where they are of the wrong JSON type.
+"""Corrects a model's arguments where they are of the wrong JSON type.
 
-Models write an object as a string of JSON, a number in quotes, or `null` for what they mean to
-leave out. A value is changed only if the schema refuses its type and it has one clear meaning.
-Anything else goes to the server as it came, and the server's complaint goes to the model.
+Models write an object as a string of JSON, a number in quotes, or `null` for an argument that they
+mean to leave out. A value is changed only if the schema refuses its type and the value has one
+clear meaning. Anything else goes to the server unchanged, and the model gets the server's error.
 
-Leaving an argument out can widen a call, as from one owner's rows to all. So a `null` is dropped
-only with `drop_nulls`, which is for tools that change nothing.
+Leaving an argument out can widen a call: without `owner`, a delete may take everybody's rows. So a
+`null` is dropped only with `drop_nulls`, which is set for read-only tools.
 
 The schemas here are those that `schemas.define` makes, so they have few keywords and no `$ref`.
 """
@@ -34,12 +34,13 @@ def json_type(value: object) -> str:
 
 
 def mend(value: Any, schema: Schema, *, drop_nulls: bool) -> Any:
-    """`value` as `schema` wants it. What is passed in is never changed."""
+    """Return `value` with the JSON types that `schema` asks for. `value` itself is not changed."""
     for reading in _readings(value):
         if forms := _forms_for(reading, schema):
-            # Under alternatives that disagree, its meaning is not clear.
+            # If the schema's alternatives would correct the parts differently, leave them alone.
             first, *others = (_mend_parts(reading, form, drop_nulls) for form in forms)
             return first if all(other == first for other in others) else reading
+    # A single item may have been given where the schema wants a list.
     if _is_one_item(value):
         for form in _forms_for([], schema):
             item = mend(value, form["items"], drop_nulls=drop_nulls)
@@ -49,10 +50,10 @@ def mend(value: Any, schema: Schema, *, drop_nulls: bool) -> Any:
 
 
 def read_exactly(text: str) -> Any:
-    """The JSON value in `text`. Raises `ValueError` unless it can be sent on as it was written."""
+    """Parse JSON. Raises `ValueError` if the value could not be sent on without a change."""
     try:
         value = json.loads(text, parse_float=_exact_float)
-        # Python reads NaN and half a surrogate pair, neither of which can be sent on.
+        # `loads` accepts NaN and lone surrogates, which cannot be sent. This line refuses them.
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (RecursionError, ArithmeticError):
         raise ValueError("it is nested too deeply, or has a number out of range") from None
@@ -66,7 +67,7 @@ def _exact_float(text: str) -> float:
 
 
 def _readings(value: Any) -> Iterator[Any]:
-    """What a value may stand for, the likeliest first."""
+    """Yield `value`, and then the values of other types that the model may have meant by it."""
     yield value
     if isinstance(value, str):
         try:
@@ -74,19 +75,19 @@ def _readings(value: Any) -> Iterator[Any]:
         except ValueError:
             return
         yield value
-    elif isinstance(value, int):  # Not a float: 1.10 has lost a digit by now.
+    elif isinstance(value, int):  # Not a float: the version 1.10 would become "1.1".
         yield json.dumps(value)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         yield int(value)
 
 
 def _is_one_item(value: object) -> bool:
-    """A string such as "a, b" or "ls -l" could be meant as one item or as several."""
+    """Whether it is safe to wrap `value` in a list. "a, b" or "ls -l" might mean several items."""
     return bool(_ONE_WORD.fullmatch(value)) if isinstance(value, str) else value is not None
 
 
 def _forms_for(value: object, schema: Schema) -> list[Schema]:
-    """Those of the schema's alternatives that take a value of this type."""
+    """Return those of the schema's alternatives that accept a value of this type."""
     if "anyOf" in schema:
         forms = [form for inner in schema["anyOf"] for form in _forms_for(value, inner)]
         if isinstance(value, dict):
@@ -98,7 +99,7 @@ def _forms_for(value: object, schema: Schema) -> list[Schema]:
 
 
 def _could_describe(form: Schema, value: dict[str, Any]) -> bool:
-    """Alternative objects are told apart by what they require, or by a tag such as `kind`."""
+    """Whether `value` has the keys that `form` requires, and fits its tags, such as `kind`."""
     return all(name in value for name in form.get("required", ())) and all(
         value[name] in inner["enum"]
         for name, inner in form.get("properties", {}).items()
@@ -107,6 +108,7 @@ def _could_describe(form: Schema, value: dict[str, Any]) -> bool:
 
 
 def _mend_parts(value: Any, form: Schema, drop_nulls: bool) -> Any:
+    """Correct the items of a list or the fields of an object. `form` has no alternatives."""
     if isinstance(value, list) and form.get("items"):
         return [mend(item, form["items"], drop_nulls=drop_nulls) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,8 @@
-"""Every tool that a host's servers offer now, and those of its parent's servers."""
+"""Keeps the current list of every server's tools, with their issued names and a search index.
+
+Readers get an immutable snapshot, which is rebuilt on the first read after a change. So they can
+tell whether anything has changed by comparing snapshots with `is`.
+"""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -22,7 +26,7 @@ _NO_TOOLS = ToolList()
 
 @attrs.frozen
 class _ServerTools:
-    """A server's tools, and what they were made from."""
+    """A server's tools, and the entries of its `tools/list` reply from which they were made."""
 
     tools: ToolList
     entries: Sequence[Entry]
@@ -31,22 +35,26 @@ class _ServerTools:
 
 @attrs.frozen
 class _Snapshot:
+    """The catalogue at one moment."""
+
     view: ToolView
     tools: Mapping[str, ToolInfo]
-    # What a child's snapshot was made from, as nothing tells a child that these have changed.
+    # For a child: the parent's view and the hidden servers from which this was built. A parent does
+    # not notify its children, so a child compares these on each read.
     inherited: ToolView | None = None
     hiding: frozenset[str] = frozenset()
 
 
 class Catalogue:
-    """With a `parent`, it also shows the tools of the parent's servers, and copies none of them.
+    """The tools of one host's servers.
 
-    Each of its own `server_names` hides the parent's server of that name. The parent knows nothing
-    of its children.
+    A child host's catalogue has a `parent`, and also shows the parent's tools without copying them.
+    A server in the child's `server_names` hides the parent's server of the same name. The parent
+    has no reference to its children.
     """
 
     def __init__(self, parent: "Catalogue | None" = None) -> None:
-        self.server_names: set[str] = set()  # Whether or not they have tools yet.
+        self.server_names: set[str] = set()  # Including servers that have no tools yet.
         self.index: Index = Index(parent.index if parent else None, self.server_names)
         self._parent = parent
         self._names = Names()
@@ -55,20 +63,21 @@ class Catalogue:
 
     @property
     def tools(self) -> Mapping[str, ToolInfo]:
-        """By issued name. The same object until something changes, and never changed itself."""
+        """All tools by issued name. It is immutable, and the same object until a list changes."""
+        # Every call reads this, so a root catalogue skips `_current` while its snapshot is valid.
         return ((None if self._parent else self._snapshot) or self._current()).tools
 
     @property
     def view(self) -> ToolView:
-        """The same as `tools`, and by server too."""
+        """The same tools as `tools`, with a list for each server as well."""
         return self._current().view
 
     def of(self, server: str) -> ToolList:
-        """The tools of one of its own servers."""
+        """Return the tools of one of this host's own servers."""
         return self._listed[server].tools if server in self._listed else _NO_TOOLS
 
     def find(self, name: str) -> ToolInfo | None:
-        """By issued name or, failing that, as its server spells it."""
+        """Find a tool by its issued name, or else by `mcp__<server>__<original name>`."""
         if tool := self.tools.get(name):
             return tool
         found = (
@@ -80,9 +89,10 @@ class Catalogue:
         return min(filter(None, found), key=lambda tool: len(tool.server), default=None)
 
     async def put(self, server: str, entries: Sequence[Entry], *, always_load: bool) -> bool:
-        """Replace a server's tools with `entries`, which are repaired and have distinct names.
+        """Replace a server's tools, and return whether anything changed.
 
-        Returns whether anything changed. A tool that is as it was costs only a comparison.
+        `entries` have been through `repair.tool` and have distinct names. An unchanged tool keeps
+        its `ToolInfo` object, so it is not indexed again.
         """
         old = self._listed.get(server)
         known: dict[str, tuple[Entry, ToolInfo]] = {}
@@ -92,7 +102,9 @@ class Catalogue:
             known = {
                 tool.tool: (entry, tool) for entry, tool in zip(old.entries, old.tools, strict=True)
             }
-        losers = contested(server, (entry["name"] for entry in entries), self._all_server_names())
+        needs_hash = contested(
+            server, (entry["name"] for entry in entries), self._all_server_names()
+        )
         inherited: Mapping[str, ToolInfo] = {}
         if self._parent:
             hiding = frozenset({*self.server_names, server})
@@ -102,7 +114,7 @@ class Catalogue:
             original = entry["name"]
             if original in known and known[original][0] == entry:
                 return known[original][1]
-            name = self._names.issue(server, original, inherited, contested=original in losers)
+            name = self._names.issue(server, original, inherited, contested=original in needs_hash)
             return _describe(entry, name, server, always_load)
 
         try:
@@ -115,13 +127,13 @@ class Catalogue:
         return True
 
     def remove(self, server: str) -> None:
-        """Withdraw a server's tools. They keep their names, for when they come back."""
+        """Withdraw a server's tools. Their names stay reserved, in case the tools come back."""
         if self._listed.pop(server, None) is not None:
             self.index.remove(server)
             self._snapshot = None
 
     def forget(self, server: str) -> None:
-        """Keep nothing of a server that has been removed from the host."""
+        """Drop the tools and the reserved names of a server that has been removed from the host."""
         self.server_names.discard(server)
         self.remove(server)
         self._release_names(server)
@@ -151,14 +163,16 @@ class Catalogue:
         return snapshot
 
     def _flat_snapshot(self) -> _Snapshot:
+        """Build a snapshot of this host's own tools."""
         lists = {server: self.of(server) for server in sorted(self._listed)}
         by_name = {tool.name: tool for tools in lists.values() for tool in tools}
         return _Snapshot(ToolView(lists, by_name.get), MappingProxyType(by_name))
 
     def _layered_snapshot(self, inherited: ToolView, hiding: frozenset[str]) -> _Snapshot:
+        """Build a snapshot of the own tools and the parent's, without the servers in `hiding`."""
         own = self._flat_snapshot()
         lists = {name: tools for name, tools in inherited.by_server.items() if name not in hiding}
-        # The parent may since have issued a name that is taken here. Here, the first claim stands.
+        # The parent may have issued a name after this child did. The child's tool keeps the name.
         for server in {inherited[name].server for name in own.tools if name in inherited} - hiding:
             lists[server] = ToolList(tool for tool in lists[server] if tool.name not in own.tools)
         lists |= own.view.by_server

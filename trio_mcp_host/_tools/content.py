@@ -1,4 +1,8 @@
-"""A server's content as blocks that any model API takes: text that is not blank, images, PDFs."""
+"""Converts an MCP result into content blocks that any model API accepts.
+
+The APIs take text that is not blank, images and PDFs. Anything else, such as audio or a link to a
+resource, becomes a text that describes it.
+"""
 
 import base64
 import contextlib
@@ -10,16 +14,17 @@ from typing import Any, TypeAlias
 from .._json import JsonObject
 
 Block: TypeAlias = dict[str, Any]
-Part: TypeAlias = str | Block  # A text stays a plain string until it has been joined to others.
+Part: TypeAlias = str | Block  # Text is kept as a `str` until neighbours have been joined.
 
-MAX_BLOCKS = 64  # Beyond this, neighbouring texts are joined.
-MAX_COMPARED = 10_000  # With more blocks than this, we do not look for repeats.
+MAX_BLOCKS = 64  # In a result with more blocks, neighbouring texts are joined.
+MAX_COMPARED = 10_000  # With more blocks, `structuredContent` is shown without a comparison.
 MAX_HEADING = 200  # Characters of prose that may come before the JSON in a text.
 MAX_TITLE = 500
 PDF = "application/pdf"
 
 _DECODER = json.JSONDecoder()
-_WRAPPER_KEYS = ("result", "content")  # As in `{"result": 5}`, which says no more than "5".
+_WRAPPER_KEYS = ("result", "content")  # Servers wrap a plain value, as in `{"result": 5}`.
+# For each type of MCP block, the fields that may hold its data.
 _PAYLOAD_KEYS = {
     "text": ("text",),
     "image": ("data",),
@@ -40,7 +45,7 @@ def text_block(text: str) -> Block:
 
 
 def of_result(result: JsonObject) -> list[Block]:
-    """`result` is a tool's result, with valid blocks."""
+    """Return the blocks that a model gets for a tool's result, whose MCP blocks must be valid."""
     blocks = _worth_sending(map(_of_block, result["content"]))
     if (data := _not_yet_shown(result.get("structuredContent"), result["content"])) is not None:
         blocks.append(text_block(json.dumps(data, ensure_ascii=False, separators=(",", ":"))))
@@ -52,6 +57,7 @@ def text_of(blocks: Iterable[Mapping[str, Any]]) -> str:
 
 
 def is_text_document(block: Mapping[str, Any]) -> bool:
+    """Whether a model's block is a document that holds text or other blocks, and not a file."""
     match block:
         case {"type": "document", "source": {"type": "text", "data": str()}}:
             return True
@@ -67,7 +73,7 @@ def is_pdf(block: Mapping[str, Any]) -> bool:
 
 
 def as_plain_blocks(block: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A text document's blocks, the first with its title and context. Any other block as it is."""
+    """Unpack a text document into a heading and its body. Any other block is left as it is."""
     if not is_text_document(block):
         return [block]
     source = block["source"]
@@ -80,15 +86,17 @@ def as_plain_blocks(block: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def full_text_of(blocks: Iterable[Mapping[str, Any]]) -> str:
-    """The text of the blocks, with that of the text documents among them."""
+    """Return the text of the blocks, including that of the text documents among them."""
     return text_of(part for block in blocks for part in as_plain_blocks(block))
 
 
 def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:
-    """What `structuredContent` adds to the content, or `None`.
+    """Return the part of `structuredContent` that `content` does not already show, or `None`.
 
-    The specification asks a server to repeat it as JSON in a text block. Some write only "2 rows"
-    there. Others wrap their content, as in `{"result": text}`, so each field is judged alone.
+    The specification asks a server to repeat the structured content as JSON in a text block, and
+    sending both would double the tokens. But some servers write only "2 rows" in the text, so it
+    cannot simply be dropped. Others wrap their text, as in `{"result": text}`, so each field is
+    also compared separately.
     """
     if structured is None or not 0 < len(content) <= MAX_COMPARED:
         return structured
@@ -111,17 +119,17 @@ def _not_yet_shown(structured: Any, content: Sequence[JsonObject]) -> Any:
         key in _WRAPPER_KEYS or _is_long(value) for key, value in structured.items()
     ):
         return None
-    # A short value is cheaper to repeat than to miss: which field was the "0" in the text?
+    # Only long values are left out. From a "0" in the text, a model cannot tell which field it is.
     return structured | {key: "(as above)" for key in repeated if _is_long(structured[key])}
 
 
 def _is_same(one: object, other: object) -> bool:
-    """To Python, `0 == False` and `1 == True`."""
+    """Compare as JSON. `==` alone is not enough, because `0 == False` and `1 == True`."""
     return one == other and json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def _payload(block: JsonObject) -> str:
-    """The text, base64 data or URI that a block carries, and that a model is shown."""
+    """Return the text, base64 data or URI that an MCP block carries."""
     kind = block["type"]
     fields = block.get("resource") if kind == "resource" else block
     keys = _PAYLOAD_KEYS.get(kind, ()) if isinstance(kind, str) and isinstance(fields, dict) else ()
@@ -129,7 +137,7 @@ def _payload(block: JsonObject) -> str:
 
 
 def _json_in(text: str) -> object:
-    """The JSON value that a text is, or has after a heading or in a fence. Else the text."""
+    """Return the JSON value in `text`, which may follow a heading or a fence, or else `text`."""
     for start in dict.fromkeys([0, text.find("{", 0, MAX_HEADING), text.find("[", 0, MAX_HEADING)]):
         if start >= 0:
             with contextlib.suppress(ValueError, RecursionError):
@@ -146,6 +154,7 @@ def _is_long(value: object) -> bool:
 
 
 def _worth_sending(parts: Iterable[Part]) -> list[Block]:
+    """Make blocks of the parts. Blank texts are dropped, and very many texts are joined."""
     kept = [part for part in parts if not isinstance(part, str) or part.strip()]
     if len(kept) > MAX_BLOCKS:
         runs: Iterable[tuple[type, Any]] = itertools.groupby(kept, type)
@@ -174,7 +183,11 @@ def _of_contents(contents: JsonObject) -> Part:
 
 
 def _of_binary(what: str, encoded: str, label: str, title: str = "") -> Part:
-    """The bytes decide what something is, since the API refuses a media type that is wrong."""
+    """Convert base64 data to an image, a PDF or a text.
+
+    The type is read from the bytes and not from the server's `label`, because an API refuses the
+    whole request if an image has the wrong media type.
+    """
     if encoded.startswith("data:"):
         encoded = encoded.partition(",")[2]
     try:

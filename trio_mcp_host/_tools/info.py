@@ -1,4 +1,4 @@
-"""A tool, as applications see it."""
+"""Defines `ToolInfo`, the description of a tool that applications, rules and search all use."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +12,27 @@ NEEDS_A_PERSON = "anthropic/requiresUserInteraction"  # A key in a tool's `_meta
 class ToolInfo:
     """One tool of one server.
 
-    `name` is the issued `mcp__<server>__<tool>` name, and `tool` is what the server calls it.
-    The schemas, `annotations`, `icons`, `execution` and `meta` are as the server sent them, and
-    `extra` has the fields of its entry that this release does not know.
+    Apart from `name`, `server` and `always_load`, the values come from the server, and the host
+    cannot check that they are true.
+
+    Attributes:
+        name: The issued name, `mcp__<server>__<tool>`, by which the tool is called. A character
+            that a model API refuses becomes `_`. A name that would be over 64 characters, or the
+            same as another, ends in a hash.
+        server: The server's name in this host.
+        tool: The server's own name for the tool.
+        title: A name for people to read, or "".
+        description: What the tool does, or "".
+        input_schema: The JSON Schema of the arguments.
+        output_schema: The JSON Schema of the result's `structuredContent`, if there is a schema.
+        annotations: The tool's hints, such as `readOnlyHint`.
+        meta: The tool's `_meta`.
+        icons: The tool's `icons`.
+        execution: The tool's `execution`, which says whether a call can run as an MCP task.
+        extra: The fields of the server's entry that this release does not know.
+        always_load: Whether a model gets the definition from the start, without a search. That is
+            set by `alwaysLoad` in the server's config, or by the tool's
+            `_meta["anthropic/alwaysLoad"]`.
     """
 
     name: str
@@ -43,7 +61,7 @@ class ToolInfo:
 
     @property
     def app_only(self) -> bool:
-        """Whether the server keeps the tool from models, by `_meta.ui.visibility` of MCP Apps."""
+        """Whether the tool is for an MCP App and not for models, by its `_meta.ui.visibility`."""
         if (ui := self.meta.get("ui")) is None:
             return False
         visibility = ui.get("visibility") if isinstance(ui, Mapping) else None

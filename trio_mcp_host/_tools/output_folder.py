@@ -1,4 +1,7 @@
-"""The files that hold a host's large results, and when they go."""
+"""Writes a host's large results to files, and decides when those files are deleted.
+
+`_calls/saved.py` decides which results are saved, and reads them back.
+"""
 
 import collections
 import contextlib
@@ -15,18 +18,23 @@ import trio
 from .._concurrency import off_loop
 from .._json import to_utf8
 
-Files: TypeAlias = dict[str, int]  # The size of each, by path, the oldest first.
+Files: TypeAlias = dict[str, int]  # One conversation's files: sizes by path, oldest first.
 
-MAX_FINISHED = 8 * 2**20  # Bytes, of all the conversations that have ended.
-MAX_OPEN = 256 * 2**20  # Bytes, of each that has not.
+MAX_FINISHED = 8 * 2**20  # Bytes, for all ended conversations together.
+MAX_OPEN = 256 * 2**20  # Bytes, for each open conversation.
+# Seconds for which `release` and each step of `aclose` are shielded from cancellation.
 RELEASE_WAIT = 0.03
 CLOSE_WAIT = 1.0
 
 
 class OutputFolder:
-    """A folder that the user named keeps everything. A temporary one is capped, and then goes.
+    """The folder for one host's saved results.
 
-    `watch` is given each temporary folder while it is still empty, to delete it after a kill.
+    With `keep_in`, the user's `output_dir`, no file is ever deleted. Otherwise a temporary folder
+    is made at the first save, its size is capped, and it is deleted by `aclose`.
+
+    `watch` is called with each temporary folder while that is still empty, so that the guard
+    process can delete the folder if the host is killed.
     """
 
     def __init__(
@@ -42,7 +50,7 @@ class OutputFolder:
         self._lock = trio.Lock()
 
     async def save(self, name: str, data: str | bytes, owned: Files, suffix: str = ".txt") -> str:
-        """Write a file for the conversation that has the files `owned`, and add it to those."""
+        """Write a file, add it to a conversation's `owned` files, and return its path."""
         async with self._lock:
             if self._closed:
                 raise OSError("the host has closed")
@@ -53,31 +61,32 @@ class OutputFolder:
             return await off_loop(lambda: self._save(folder, name, suffix, data, owned))
 
     async def release(self, owned: Files) -> None:
-        """A conversation has ended. Its files stay for a while, for the application to read."""
+        """Take over an ended conversation's files. The newest stay, for the application to read."""
         if self._keep_in or not owned:
             return
         self._finished.extend(list(owned.items()))
         owned.clear()
-        # If there is no time now, whoever saves or ends next will do it.
+        # If this times out, the next `save` or `release` deletes the excess.
         with trio.move_on_after(RELEASE_WAIT, shield=True):
             await off_loop(self._trim_finished, abandon_on_cancel=True)
 
     async def aclose(self) -> None:
         self._closed = True
         with trio.move_on_after(CLOSE_WAIT, shield=True):
-            async with self._lock:  # A save that is under way may yet make the folder.
+            async with self._lock:  # Wait for a save in progress, which may create the folder.
                 pass
         if (folder := self._temporary) and self._owner == os.getpid():
             with trio.move_on_after(CLOSE_WAIT, shield=True):
                 await off_loop(lambda: shutil.rmtree(folder, ignore_errors=True))
 
-    # The rest runs in threads.
+    # The methods below run in threads.
 
     def _make_folder(self) -> Path:
         if self._keep_in:
             self._keep_in.mkdir(mode=0o700, parents=True, exist_ok=True)
             return self._keep_in
-        # If something has cleaned up, anyone could take the old name, so the folder gets a new one.
+        # If another program has deleted the folder, another user could create its old name. So the
+        # new folder gets a new name.
         if not (self._temporary and self._temporary.is_dir()):
             self._temporary = Path(tempfile.mkdtemp(prefix="trio-mcp-host-")).absolute()
         return self._temporary
@@ -93,7 +102,8 @@ class OutputFolder:
             try:
                 path = _write(folder, name, suffix, data)
             except OSError as error:
-                # Another conversation that is still open never pays for this one.
+                # To make room, delete ended conversations' files and then this conversation's own,
+                # but never those of another open conversation.
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if not (is_full and (self._delete_finished() or _delete_oldest(owned))):
                     raise

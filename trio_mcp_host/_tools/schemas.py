@@ -1,14 +1,15 @@
-"""Input schemas in the part of JSON Schema that the model APIs have in common.
+"""Rewrites a tool's input schema into the subset of JSON Schema that all model APIs accept.
 
-One keyword that an API dislikes gets the whole request refused, and each dislikes others. OpenAI
-refuses a `pattern` with lookaround. llama.cpp compiles a schema to a grammar, which fails on an
-unanchored `pattern` or a large `maxLength`. Gemini refuses `$ref`, `prefixItems` and most formats,
-and Moonshot a `type` beside `anyOf`. A gateway hides which of them is listening, and a definition
-cannot be changed once a model has seen it.
+One unsupported keyword gets the whole request refused, and each API refuses different keywords.
+OpenAI refuses a `pattern` with lookaround. llama.cpp compiles a schema to a grammar, which fails on
+an unanchored `pattern` or a large `maxLength`. Gemini refuses `$ref`, `prefixItems` and most
+formats, and Moonshot a `type` beside `anyOf`. We cannot adapt to each API, because a model gateway
+hides which API is behind it, and a definition cannot be changed once a model has seen it.
 
 So only the shape of the arguments is sent as keywords: `type`, `properties`, `required`,
-`additionalProperties`, `items`, `anyOf` and an `enum` of strings. Every other constraint goes at
-the end of the `description`, where a model reads it just as well. The server still checks them all.
+`additionalProperties`, `items`, `anyOf` and an `enum` of strings. Every other constraint is
+appended to the `description` as JSON, where the model can still read it. The code calls those
+constraints "notes". The server checks the arguments against its own, complete schema.
 """
 
 import contextlib
@@ -29,12 +30,12 @@ logger = logging.getLogger("trio_mcp_host")
 
 Schema: TypeAlias = dict[str, Any]
 
-MAX_SIZE = 100_000  # Characters: about as much as a whole result may be.
-MAX_OUTLINED = 200  # How many parameters an outline has, and how long each description is.
+MAX_SIZE = 100_000  # Characters in a rewritten schema: about the default limit for a result.
+MAX_OUTLINED = 200  # In an outline: the most parameters, and characters of each description.
 MAX_ALTERNATIVES = 32  # For one parameter, when alternative objects are merged.
 MAX_DEPTH = 32
 MAX_DESCRIPTION = 4096
-_NODE_SIZE = 32  # What a subschema costs beside its own text.
+_NODE_SIZE = 32  # Characters counted for each subschema, in addition to its own text.
 
 _LEGAL_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
@@ -46,34 +47,40 @@ _TYPE_SYNONYMS = {
     "int": "integer",
     "bool": "boolean",
 }
-# Keywords that are in none of these lists tell a model nothing, and are dropped.
+# Keywords beside an `anyOf` that apply to each of its alternatives.
 _SHAPE = ("type", "items", "enum", "const", "additionalProperties")
-_IN_WORDS = """
+# Keywords that become notes. Keywords that are neither shape nor notes are dropped.
+_NOTE_KEYWORDS = """
     format pattern minLength maxLength contentEncoding contentMediaType
     minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
     minItems maxItems uniqueItems contains minContains maxContains
     minProperties maxProperties propertyNames patternProperties dependentRequired
     not if then else default examples deprecated
 """.split()
-# Zod gives every integer these bounds, and every record these names.
-_SAYS_NOTHING = (None, 2**53 - 1, 1 - 2**53, {"type": "string"})
+# Values that are not worth a note. Zod gives every integer these bounds, and every record this
+# `propertyNames`.
+_UNINFORMATIVE = (None, 2**53 - 1, 1 - 2**53, {"type": "string"})
 
 
 @attrs.frozen
 class Definition:
-    """A tool as a model is shown it, and the way back from the arguments that it then writes."""
+    """A tool's definition for a model, and the means to convert the model's arguments back.
+
+    `wire` has the `name`, `description` and `input_schema` that go in a request.
+    """
 
     wire: Mapping[str, Any]
     _original_keys: Mapping[str, str]
     _read_only: bool
 
     def restore(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments under the server's own names, and of the JSON types that it asks for."""
+        """Return the arguments under the server's own names, and with the types that it wants."""
         mended = mend(dict(arguments), self.wire["input_schema"], drop_nulls=self._read_only)
         return {self._original_keys.get(key, key): value for key, value in mended.items()}
 
 
 def define(tool: ToolInfo) -> Definition:
+    """Make the definition of `tool` that a model gets."""
     schema = _within_size(tool)
     legal = _legal_keys(list(schema["properties"]))
     schema["properties"] = {legal[key]: value for key, value in schema["properties"].items()}
@@ -88,7 +95,11 @@ def define(tool: ToolInfo) -> Definition:
 
 
 def _within_size(tool: ToolInfo) -> Schema:
-    """Once found, a huge schema would stay in every request, so ever shorter forms are tried."""
+    """Rewrite the schema in the fullest form that fits `MAX_SIZE`.
+
+    A loaded tool stays in every later request, so its size matters. The forms are: each `$ref`
+    written out wherever it is used, each written out only once, and an outline.
+    """
     for repeat_references in (True, False):
         with contextlib.suppress(_TooLarge):
             return _SchemaRewriter(tool.input_schema, repeat_references).rewrite_root()
@@ -99,7 +110,7 @@ def _within_size(tool: ToolInfo) -> Schema:
 
 
 def _outline(root: Mapping[str, Any]) -> Schema:
-    """The first parameters, each with its type and the start of its description."""
+    """Make a schema of the first parameters, with only a type and a short description each."""
     top = _merge_alternatives(_expand(root, root)[0], root)
     properties = {}
     for name, inner in itertools.islice(top["properties"].items(), MAX_OUTLINED):
@@ -113,24 +124,28 @@ def _outline(root: Mapping[str, Any]) -> Schema:
 
 
 class _TooLarge(Exception):
-    pass
+    """The rewritten schema has passed `MAX_SIZE`."""
 
 
 @attrs.define
 class _SchemaRewriter:
     """Rewrites one schema, with each `$ref` written out in place.
 
-    A reference that is met again inside itself becomes a sentence that says where it was first
-    written out. Without `repeat_references`, so does one that is met again anywhere.
+    A recursive reference becomes a sentence that says where its target was first written out.
+    Without `repeat_references`, so does every use of a reference after the first.
+
+    In the methods, `path` says where a subschema is, such as `filter.tags[]`. `notes` collects the
+    constraints that go in its description.
     """
 
     _root: Mapping[str, Any]
     _repeat_references: bool
-    _written_at: dict[int, str] = attrs.field(factory=dict, init=False)  # By the target's `id`.
+    # The path at which each reference's target was written out, by the target's `id()`.
+    _written_at: dict[int, str] = attrs.field(factory=dict, init=False)
     _size: int = attrs.field(default=0, init=False)
 
     def rewrite_root(self) -> Schema:
-        """Every API wants one plain object at the top."""
+        """Rewrite the whole schema as one object without alternatives, as every API requires."""
         node, targets = _expand(self._root, self._root)
         self._written_at = dict.fromkeys([id(self._root), *targets], "the arguments as a whole")
         node = _merge_alternatives(node, self._root)
@@ -161,7 +176,7 @@ class _SchemaRewriter:
         return self._describe(_any_of(forms), about, notes)
 
     def _forms(self, node: Schema, notes: Schema, path: str, depth: int) -> list[Schema]:
-        """The forms that a value may take, each of one type. None at all means any value."""
+        """Return a schema for each form that a value may take. An empty list means any value."""
         if alternatives := _alternatives(node):
             shared = {key: node[key] for key in _SHAPE if key in node}
             forms = []
@@ -227,23 +242,26 @@ class _SchemaRewriter:
         return _described(schema, about)
 
     def _spend(self, size: int) -> None:
+        """Count characters of output, so that a schema which expands hugely is stopped early."""
         self._size += size
         if self._size > MAX_SIZE:
             raise _TooLarge
 
 
-# Reading what a server wrote, which may be an older draft, OpenAPI or a mistake
+# Reading a server's schema, which may follow an older draft or OpenAPI, or be malformed
 
 
 def _expand(given: object, root: Mapping[str, Any]) -> tuple[Schema, list[int]]:
-    """One level of a schema with its `$ref` and `allOf` merged in, and the ids of the targets.
+    """Merge a schema's `$ref` and `allOf` into its top level.
 
-    In the result, `properties` is a dict and `required` a dict with the names as its keys.
+    Returns the merged schema, and the `id()` of each reference's target. In the merged schema,
+    `properties` is a dict, and `required` is a dict with the names as its keys.
     """
     node: Schema = {}
     targets: dict[int, None] = {}
     parts = [{"type": given} if isinstance(given, str) else given]
-    for part in parts:  # It grows. What is nearest comes first, and wins.
+    # The loop appends to `parts`. Earlier parts are nearer to `given`, so their keywords win.
+    for part in parts:
         if not isinstance(part, Mapping):
             continue
         for key, value in part.items():
@@ -267,7 +285,7 @@ def _expand(given: object, root: Mapping[str, Any]) -> tuple[Schema, list[int]]:
 
 
 def resolve(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """What a reference within the same schema points at. Nothing is ever fetched."""
+    """Return the target of a `$ref` within `root`, or `None`. Nothing is ever fetched."""
     if not isinstance(reference, str):
         return None
     first, *steps = urllib.parse.unquote(reference).split("/")
@@ -282,7 +300,7 @@ def resolve(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] | N
 
 
 def _merge_alternatives(node: Schema, root: Mapping[str, Any]) -> Schema:
-    """One object with the properties of all alternatives. It requires what they all require."""
+    """Merge alternative objects into one, which requires only what all of them require."""
     forms: dict[str, list[object]] = {}
     seen: set[int] = set()
 
@@ -304,7 +322,7 @@ def _merge_alternatives(node: Schema, root: Mapping[str, Any]) -> Schema:
         name: known[0] if len(known) == 1 else {"anyOf": known} for name, known in forms.items()
     }
     merged["required"] = dict.fromkeys(sorted(required))
-    # That one of several sets of names is needed can still be said in words.
+    # If each alternative requires further names, keep that as a note.
     needs = [_expand(alternative, root)[0].get("required") for alternative in _alternatives(node)]
     if needs and all(need and need.keys() - required for need in needs):
         merged["requiredOneOf"] = [list(need or ()) for need in needs[:MAX_ALTERNATIVES]]
@@ -321,19 +339,19 @@ def _choices(node: Mapping[str, Any]) -> list[Any]:
 
 
 def _is_portable_choice(choice: object) -> bool:
-    """Gemini takes only strings that are not empty, and xAI none with a slash."""
+    """Whether all APIs take this `enum` value. Gemini needs a non-empty string; xAI, no slash."""
     return choice is None or (isinstance(choice, str) and bool(choice) and "/" not in choice)
 
 
 def named_types(given: object) -> list[str]:
-    """The types that the value of a `type` keyword means."""
+    """Return the JSON types that the value of a `type` keyword names, such as "int" or a list."""
     names = (str(name).lower() for name in _list(given) or [given])
     kinds = (_TYPE_SYNONYMS.get(name, name) for name in names)
     return list(dict.fromkeys(kind for kind in kinds if kind in _TYPES))
 
 
 def _types(node: Mapping[str, Any]) -> list[str]:
-    """The types that a schema names or, failing that, implies."""
+    """Return the types that a schema names, or else those that its other keywords imply."""
     types = named_types(node.get("type")) or list(map(json_type, _choices(node)))
     if not types and "properties" in node:
         types = ["object"]
@@ -343,15 +361,15 @@ def _types(node: Mapping[str, Any]) -> list[str]:
 
 
 def _description(node: Mapping[str, Any], name: str) -> str:
-    """A title serves too, unless it only repeats the name, as pydantic's do."""
+    """Return the description, or else the title unless it repeats the name, as pydantic's do."""
     title = _text(node, "title")
     repeats = title.replace(" ", "").casefold() == name.replace("_", "").casefold()
     return _text(node, "description") or ("" if repeats else title)
 
 
 def _notes(node: Schema) -> Schema:
-    keys = (*_IN_WORDS, "requiredOneOf")
-    return {key: node[key] for key in keys if node.get(key) not in _SAYS_NOTHING}
+    keys = (*_NOTE_KEYWORDS, "requiredOneOf")
+    return {key: node[key] for key in keys if node.get(key) not in _UNINFORMATIVE}
 
 
 def _text(node: Mapping[str, Any], key: str) -> str:
@@ -363,14 +381,16 @@ def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-# Writing
+# Building the rewritten schema
 
 
 def _bare(kind: str) -> Schema:
-    return {"type": kind, "items": {}} if kind == "array" else {"type": kind}  # OpenAI insists.
+    """Make a schema that has only a type. OpenAI requires `items` on every array."""
+    return {"type": kind, "items": {}} if kind == "array" else {"type": kind}
 
 
 def _any_of(forms: Iterable[Schema]) -> Schema:
+    """Make a schema that accepts any of `forms`, without duplicates or nested `anyOf`."""
     flat: dict[str, Schema] = {}
     for form in forms:
         for inner in form["anyOf"] if form.keys() == {"anyOf"} else [form]:
@@ -380,18 +400,20 @@ def _any_of(forms: Iterable[Schema]) -> Schema:
 
 
 def _described(schema: Schema, about: str) -> Schema:
+    """Add `about` to the start of a schema's description, in a way that all APIs accept."""
     if not about:
         return schema
-    # llama.cpp and Moonshot take `{}` for any value, but not a description on its own.
+    # llama.cpp and Moonshot accept `{}` for any value, but refuse a description without a type.
     schema = schema or _any_of(_bare(kind) for kind in _TYPES if kind != "integer")
     forms = schema.get("anyOf", ())
-    if any("description" in form for form in forms):  # Moonshot takes one there or here, not both.
+    # Moonshot refuses a description both beside an `anyOf` and inside it.
+    if any("description" in form for form in forms):
         return {"anyOf": [_described(forms[0], about), *forms[1:]]}
     return schema | {"description": f"{about} {schema.get('description', '')}".rstrip()}
 
 
 def _legal_keys(keys: list[str]) -> dict[str, str]:
-    """Anthropic's API refuses parameters such as `$filter` or `ids[]`."""
+    """Map each parameter to a distinct legal name. Anthropic's API refuses `$filter` or `ids[]`."""
     legal = {key: key for key in keys if _LEGAL_KEY.fullmatch(key)}
     taken = set(legal)
     for number, key in enumerate(keys):

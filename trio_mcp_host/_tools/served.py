@@ -1,7 +1,8 @@
-"""The names under which a gateway serves tools.
+"""Makes the names under which a gateway serves tools to its clients, such as `db__query`.
 
-A client puts its own name for the gateway in front of each, and then has a limit: 60 characters in
-Cursor, and 64 in the model APIs, of which Claude Code's `mcp__` and `__` take 7.
+A served name is shorter than an issued name, because the client puts its own name for the gateway
+in front of it. The result must fit 60 characters in Cursor. It must fit 64 in the model APIs, of
+which Claude Code's `mcp__` and `__` take 7.
 """
 
 import hashlib
@@ -13,14 +14,18 @@ from .names import MAX_LENGTH, joined, legal
 from .view import ToolList, ToolView
 
 MAX_SERVED_LENGTH = 50
-# What a longer name keeps on each side of its hash.
+# A name that is too long keeps this many characters before and after its hash.
 _HEAD, _TAIL = 26, 16
 
-Prefixes = Mapping[str, str]  # By server, for those whose entries set one.
+# What replaces a server's name, for servers whose config sets a prefix.
+Prefixes = Mapping[str, str]
 
 
 def usable_prefixes(wanted: Mapping[str, str | None]) -> Prefixes:
-    """Those with which no name could be taken for another server's. `wanted` has every server."""
+    """Return the prefixes that cannot be confused with another server's name or prefix.
+
+    `wanted` has every server, with `None` for a server that sets no prefix.
+    """
 
     def clashes(server: str, prefix: str) -> bool:
         others = (n for other, its in wanted.items() if other != server for n in (other, its) if n)
@@ -30,11 +35,11 @@ def usable_prefixes(wanted: Mapping[str, str | None]) -> Prefixes:
 
 
 def served_name(tool: ToolInfo, prefixes: Prefixes) -> str:
-    """`prefix__tool`, or if that is too long, its start and its end with a hash between them."""
+    """Return `prefix__tool`, or if that is too long, its start and end with a hash between them."""
     name = legal(f"{prefixes.get(tool.server, tool.server)}__{tool.tool}")
     plain = legal(joined(tool.server, tool.tool))
     was_only_long = len(plain) > MAX_LENGTH and legal(tool.tool) == tool.tool
-    # Where two tools come to the same name, the issued one ends in a hash that tells them apart.
+    # If the issued name has a hash to tell it from another tool's, the served name needs it too.
     suffix = "" if tool.name == plain or was_only_long else tool.name[-9:]
     if len(name + suffix) <= MAX_SERVED_LENGTH:
         return name + suffix
@@ -48,6 +53,7 @@ def could_serve(server: str, name: str, prefixes: Prefixes) -> bool:
 
 
 def find_served(name: str, tools: ToolView, prefixes: Prefixes) -> ToolInfo | None:
+    """Find a tool by its served name."""
     for server, its in tools.by_server.items():
         if could_serve(server, name, prefixes):
             if tool := its.derived(_by_served_name, prefixes.get(server)).get(name):
@@ -60,7 +66,7 @@ def _by_served_name(tools: ToolList, prefix: str | None) -> dict[str, ToolInfo]:
 
 
 def with_servers_name(name: str, prefixes: Prefixes) -> str:
-    """A name or a pattern, with the server's own name in place of its entry's prefix."""
+    """Replace the prefix at the start of a served name or pattern with the server's own name."""
     head, divider, rest = name.partition("__")
     server = next((server for server, prefix in prefixes.items() if prefix == head), None)
     return name if server is None else f"{server}{divider}{rest}"

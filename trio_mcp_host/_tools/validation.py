@@ -1,8 +1,11 @@
-"""Checking a tool's arguments or a model's answer against a schema, without stopping the loop.
+r"""Checks a tool's arguments or a model's answer against a schema, without blocking the loop.
 
-A pattern such as `^(\\w+\\s?)*$` takes exponential time on a text that nearly matches. `jsonschema`
-matches with `re`, which holds the GIL and cannot be interrupted, so here the keywords that have
-patterns use `regex`, which releases the GIL and takes a timeout.
+A pattern such as `^(\w+\s?)*$` takes exponential time on a text that nearly matches. `jsonschema`
+matches with `re`, which holds the GIL and cannot be interrupted. So the keywords that have patterns
+are replaced here with versions that use `regex`, which releases the GIL and takes a timeout.
+
+A check first runs on the event loop with a very short timeout, which is nearly always enough. If it
+times out, it runs again in a thread with a longer timeout.
 
 Only programs with in-process tools or an `output_format` import this module.
 """
@@ -23,23 +26,27 @@ from jsonschema.protocols import Validator
 
 from .._concurrency import off_loop
 
-ON_LOOP = 0.001  # CPU seconds for a call's patterns. Nearly all calls need far less.
+ON_LOOP = 0.001  # CPU seconds for all the patterns of one check, on the event loop.
+# The same for the second attempt, in a thread.
 IN_THREAD = 1.0
-MAX_THREADS = 2  # For each tool, so that a flood of near misses leaves threads for everyone else.
+MAX_THREADS = 2  # For each schema, so that many slow checks cannot use up Trio's threads.
 
 _time_left = contextvars.ContextVar[float]("time_left")
 
 
 class Checker:
+    """Validates values against one schema. A `$ref` to another document is never fetched."""
+
     def __init__(self, schema: Mapping[str, Any]) -> None:
         draft = _with_timeouts(jsonschema.validators.validator_for(schema))
-        # With `$schema` in it, a reference to the root would lead back to the unchanged class.
+        # If the root kept `$schema`, `jsonschema` would follow a `$ref` to the root with its
+        # standard validator, which has no timeouts.
         root = {key: value for key, value in schema.items() if key != "$schema"}
         self._validator = draft(root, registry=referencing.Registry())
         self._threads = trio.CapacityLimiter(MAX_THREADS)
 
     async def problem(self, arguments: Any) -> str | None:
-        """What is wrong with the arguments, if anything."""
+        """Return a message about the first error in the arguments, or `None` if they are valid."""
         try:
             errors = await self.errors(arguments, 1)
         except TimeoutError as error:
@@ -47,7 +54,7 @@ class Checker:
         return next((f"Input validation error at {e.json_path}: {e.message}" for e in errors), None)
 
     async def errors(self, value: Any, most: int) -> list[jsonschema.ValidationError]:
-        """Raises `TimeoutError` if the patterns take too long."""
+        """Return at most `most` errors. Raises `TimeoutError` if the patterns take too long."""
         with contextlib.suppress(TimeoutError):
             return self._check(value, most, ON_LOOP)
         async with self._threads:
@@ -63,6 +70,7 @@ class Checker:
 
 
 def _matches(pattern: str, text: str) -> bool:
+    """Search for `pattern`, and charge the time to the current check. May raise `TimeoutError`."""
     left, began = _time_left.get(), time.thread_time()
     with contextlib.suppress(TimeoutError):
         if left > 0:
@@ -74,6 +82,8 @@ def _matches(pattern: str, text: str) -> bool:
 
 @functools.cache
 def _with_timeouts(draft: Any) -> type[Validator]:
+    """Extend a validator class, so that its keywords match patterns with `_matches`."""
+
     def pattern(validator: Any, given: str, value: object, _: object) -> Iterator[Exception]:
         if isinstance(value, str) and not _matches(given, value):
             yield jsonschema.ValidationError(f"{value!r} does not match {given!r}")

@@ -1,8 +1,9 @@
-"""Sets of tools that never change, and that share each server's list.
+"""Defines immutable collections of tools, which share one list for each server.
 
-A host may have thousands of tools and serve thousands of queries. So what a child host or a query
-sees is put together a server at a time, and whatever needs a look at every tool is kept on that
-server's list for the next one who asks.
+A host may have thousands of tools and serve thousands of queries, so a query must not loop over all
+the tools. What a child host or a query sees is therefore assembled from whole lists, a server at a
+time. Any result that does need a loop, such as a list filtered by a policy, is cached on the
+server's list for the next query.
 """
 
 import functools
@@ -22,7 +23,7 @@ _TOOLS_PER_CHECKPOINT = 128
 
 
 class ToolList(tuple[ToolInfo, ...]):
-    """One server's tools."""
+    """One server's tools, with a cache of whatever has been computed from them."""
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
@@ -45,7 +46,7 @@ class ToolList(tuple[ToolInfo, ...]):
         return {}
 
     def derived(self, make: Callable[..., T], *arguments: Hashable) -> T:
-        """`make(self, *arguments)`, which is worked out once."""
+        """Return `make(self, *arguments)`, which is computed only once."""
         if (make, arguments) not in self._derived:
             self._derived[make, arguments] = make(self, *arguments)
         value: T = self._derived[make, arguments]
@@ -56,7 +57,10 @@ class ToolList(tuple[ToolInfo, ...]):
         return {}
 
     async def without(self, unwanted: Callable[[ToolInfo], bool], key: Hashable) -> "ToolList":
-        """The other tools. Tests that have the same `key` must give the same answers."""
+        """Return the tools that are not `unwanted`.
+
+        The result is cached under `key`, so predicates with equal keys must give the same answers.
+        """
         if key in self._filtered:
             result = self._filtered.pop(key)
         else:
@@ -64,17 +68,17 @@ class ToolList(tuple[ToolInfo, ...]):
             for start in range(0, len(self), _TOOLS_PER_CHECKPOINT):
                 await trio.lowlevel.checkpoint()
                 kept += itertools.filterfalse(unwanted, self[start : start + _TOOLS_PER_CHECKPOINT])
-            # `None` stands for this list, which a reference to itself would keep alive.
+            # `None` means that nothing was removed. Storing `self` would make a reference cycle.
             result = self._filtered.get(key, ToolList(kept) if len(kept) < len(self) else None)
         self._filtered[key] = result
         if len(self._filtered) > _MAX_FILTERS:
-            del self._filtered[next(iter(self._filtered))]  # The one that has gone longest unused.
+            del self._filtered[next(iter(self._filtered))]  # The least recently used.
         return self if result is None else result
 
 
 @attrs.frozen(eq=False, repr=False)
 class ToolView(Mapping[str, ToolInfo]):
-    """Tools by issued name, in the order of their servers' names."""
+    """Tools by issued name, in the order of their servers' names. `by_server` has the lists."""
 
     by_server: Mapping[str, ToolList]
     _lookup: Callable[[str], ToolInfo | None]
@@ -94,7 +98,7 @@ class ToolView(Mapping[str, ToolInfo]):
         return repr(dict(self))
 
     async def without(self, unwanted: Callable[[ToolInfo], bool], key: Hashable) -> "ToolView":
-        """The other tools. Tests that have the same `key` must give the same answers."""
+        """Return a view of the tools that are not `unwanted`. `key` is as in `ToolList.without`."""
 
         def lookup(name: str) -> ToolInfo | None:
             tool = self._lookup(name)

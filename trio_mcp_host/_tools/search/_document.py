@@ -1,4 +1,8 @@
-"""How much each term says about one tool: the document half of BM25F."""
+"""Works out how strongly each term describes one tool: the document's half of BM25F.
+
+A term counts for more in the tool's name than in its description, and for least in its schema. Only
+the start of a long description or schema is read.
+"""
 
 import itertools
 from collections import Counter, deque
@@ -18,12 +22,13 @@ _LENGTH_BIAS = 0.6  # BM25's b.
 
 
 def strengths(tool: ToolInfo) -> dict[str, int]:
-    """Each of the tool's terms, with a strength that approaches `FULL_STRENGTH` with use."""
+    """Return each of the tool's terms with its strength, from 0 up to `FULL_STRENGTH`."""
     description = tool.description[:_MAX_TEXT].strip()
-    # What a tool does comes first. The rest is usage notes, which often speak of other tools.
+    # The first line says what a tool does. The rest is usage notes, which often mention other
+    # tools.
     summary, _, notes = description.partition("\n")
-    # Usual lengths are constants where BM25 takes the corpus's averages, so that a tool's numbers
-    # never change when other servers come and go.
+    # BM25 compares a field's length with the average over all documents. Constants are used here
+    # instead, so that a tool need not be indexed again when other servers come and go.
     fields = (
         # text, weight, usual number of terms
         (tool.tool[:_MAX_NAME], 3.0, 3),
@@ -44,13 +49,16 @@ def strengths(tool: ToolInfo) -> dict[str, int]:
 
 
 def name_terms(tool: ToolInfo) -> tuple[str, ...]:
-    """The terms that tell a tool from the others of its server."""
+    """Return the terms of the tool's name, without those that repeat its server's name."""
     server = set(terms(tool.server[:_MAX_NAME]))
     return tuple(term for term in terms(tool.tool[:_MAX_NAME]) if term not in server)
 
 
 def _schema_texts(schema: object) -> Iterator[str]:
-    """Parameter names, descriptions and choices, outermost first. A schema may hold anything."""
+    """Yield a schema's parameter names, descriptions and choices, outermost first.
+
+    The schema is not trusted to be well formed.
+    """
     queue = deque([schema])
     for _ in range(_MAX_SCHEMA_NODES):
         if not queue:

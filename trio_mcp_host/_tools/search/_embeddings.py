@@ -1,4 +1,9 @@
-"""A ranker that adds what a small local embedding model knows to the keyword scores."""
+"""Ranks tools by blending their keyword scores with a small local embedding model.
+
+Embedding hundreds of tools takes seconds, which is too long for a search to wait. So a conversation
+or a gateway runs `_embed_in_background` from its start, and a search uses the vectors that are
+ready. Vectors are cached in memory, and on disk by `_vector_file.py`.
+"""
 
 import atexit
 import functools
@@ -32,23 +37,40 @@ T = TypeVar("T")
 _EXTRA = ("huggingface_hub", "numpy", "onnxruntime", "tokenizers")
 _MAX_VECTORS = 20_000  # 30 MB with MiniLM.
 _MAX_TEXT = 400
-# A cancelled search leaves its thread behind for one batch.
+# Texts for one thread's work. After a cancellation, the thread still finishes its batch.
 _BATCH = 16
-# How long a search waits for vectors that the background has yet to make.
+# Seconds for which a search waits for vectors that the background task has yet to make.
 _SEARCH_WAIT = 2.0
 _EXIT_WAIT = 5.0
 _KEYWORD_SHARE = 0.35
-# Below this cosine, a tool that no keyword matched has nothing to do with the query.
+# A tool whose cosine is below this is left out, unless a keyword matched it.
 _UNRELATED = 0.2
 
 
 @runs_on_trio
 class EmbeddingRanker:
-    """Ranks by meaning as well as by keywords. Needs the `embeddings` extra.
+    """A `Ranker` that goes by meaning as well as by keywords. It needs the `embeddings` extra.
 
-    `model` is a name on the Hugging Face hub, or a folder, with `tokenizer.json` and
-    the int8 build `onnx/model_quantized.onnx`, or else `onnx/model.onnx`. A conversation loads it
-    and embeds its tools in the background, and keeps the vectors in its host's `cache_dir`.
+    A conversation or a gateway that has this ranker downloads the model if necessary, and embeds
+    the tools in the background as they arrive. The vectors are kept in the host's `cache_dir`,
+    unless `discovery_cache` is off, so a later process only has to load the model. That file holds
+    the newest 50,000 vectors. The ranker itself holds up to 20,000 in memory, so share one ranker
+    between queries.
+
+    The work runs in threads. A cancelled search returns at once, and a process that is ending waits
+    up to 5 s for the batch that is being embedded.
+
+    Args:
+        model: A Hugging Face repository or a folder, with a mean-pooled sentence model. It must
+            have `tokenizer.json` and the int8 build `onnx/model_quantized.onnx`. If that build is
+            missing or cannot be downloaded, `onnx/model.onnx` is used. The default is a download of
+            24 MB, and knows only English.
+
+    Raises:
+        ConfigError: If the extra is not installed.
+
+    Example:
+        options = AgentOptions(ranker=EmbeddingRanker())
     """
 
     def __init__(self, model: str | os.PathLike[str] = "Xenova/all-MiniLM-L6-v2") -> None:
@@ -61,7 +83,7 @@ class EmbeddingRanker:
         self._encoder: Encoder | None = None
         self._vectors: OrderedDict[str, bytes] = OrderedDict()
         self._folder: Path | None = None
-        self._embedded: object = None  # The catalogue that the background last finished.
+        self._embedded: object = None  # The tools that the background task last embedded.
         self._background_tasks = 0
         # Tasks take turns, so that the model is loaded once and no tool is embedded twice.
         self._turn = trio.Lock()
@@ -69,7 +91,24 @@ class EmbeddingRanker:
     async def rank(
         self, query: str, tools: Sequence[ToolInfo], scores: Mapping[str, float]
     ) -> Sequence[ToolInfo]:
-        """Order `tools` by a blend of their likeness to `query` and their keyword scores."""
+        """Order tools by a blend of their likeness to the query and their keyword scores.
+
+        This waits for the model to load, and then up to 2 s for vectors that the background task
+        has yet to make. Until all tools have vectors, keywords decide the order, and tools that
+        match only by meaning come last.
+
+        Args:
+            query: What the model or the client searched for.
+            tools: Every tool that the search may return.
+            scores: The keyword scores of the best keyword matches, by issued name.
+
+        Returns:
+            The tools that match by keyword or by meaning, best first.
+
+        Raises:
+            ConfigError: If the model cannot be loaded. A conversation or a gateway then logs a
+                warning and uses the keyword ranking.
+        """
         texts = await map_with_checkpoints(_describe, tools)
         encoder = await self._loaded()
         vectors = self._in_memory(texts)
@@ -78,7 +117,7 @@ class EmbeddingRanker:
         vectors |= self._in_memory([text for text in texts if text not in vectors])
         compare = functools.partial(encoder.likeness, query[:MAX_QUERY], list(vectors.values()))
         likeness = dict(zip(vectors, await _in_thread(compare), strict=True))
-        # Until every tool has its vector, a blend would favour those that do. So keywords lead.
+        # While some tools have no vector, a blend would favour the others, so keywords decide.
         share = _KEYWORD_SHARE if likeness.keys() >= set(texts) else 1 - 1e-6
         best = max(scores.values(), default=0) or 1
         blended = [
@@ -108,7 +147,7 @@ class EmbeddingRanker:
             await catch_up()
             async for _ in changes:
                 await catch_up()
-        except Exception as error:  # A search will meet it again, and say so.
+        except Exception as error:  # A search will get the same error, and report it.
             logger.debug("the tools were not embedded in the background: %r", error)
         finally:
             self._background_tasks -= 1
@@ -121,7 +160,7 @@ class EmbeddingRanker:
 
     def _load(self) -> "Encoder":
         with importing:
-            from . import _vector_file  # noqa: F401  # For `_embed`, which holds no lock.
+            from . import _vector_file  # noqa: F401  # Now, as `_embed` does not hold `importing`.
             from ._encoder import Encoder
 
         return Encoder(self._model)
@@ -135,7 +174,10 @@ class EmbeddingRanker:
     async def _embed(
         self, encoder: "Encoder", texts: Sequence[str], found: dict[str, bytes]
     ) -> None:
-        """Add to `found` what it lacks, a step at a time, so that a cancellation loses little."""
+        """Add the missing vectors of `texts` to `found`, from memory, the file or the model.
+
+        Each batch is stored as soon as it is made, so a cancellation loses little work.
+        """
 
         def read(texts: list[str]) -> dict[str, bytes]:
             from ._vector_file import VectorFile
@@ -169,12 +211,15 @@ class EmbeddingRanker:
             await step(make, missing[start : start + _BATCH])
 
 
+# An event for each thread that is using the model. It is set when the thread's work is done.
 _at_work: set[threading.Event] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_at_work.clear)  # A fork copies no thread.
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread that a cancellation abandons, and that the process's exit awaits."""
+
     def run() -> T:
         _at_work.add(done := threading.Event())
         try:
@@ -188,13 +233,14 @@ async def _in_thread(work: Callable[[], T]) -> T:
 
 @atexit.register
 def _let_threads_finish() -> None:
-    """A process that ends while a thread is inside onnxruntime aborts."""
+    """Wait for abandoned threads. A process aborts if it exits while one is inside onnxruntime."""
     deadline = time.monotonic() + _EXIT_WAIT
     for done in list(_at_work):
         done.wait(max(deadline - time.monotonic(), 0))
 
 
 def _describe(tool: ToolInfo) -> str:
+    """Return the text that is embedded for a tool: the words of its name, and its description."""
     names = words(f"{tool.server} {tool.tool}"[:_MAX_TEXT])
     name = " ".join(part for word in names for part in parts(word))
     return f"{name}: {tool.description[:_MAX_TEXT]}"

@@ -1,4 +1,7 @@
-"""A sentence-embedding model in ONNX form. Importing this, and every call, blocks."""
+"""Runs a sentence-embedding model in ONNX form.
+
+Importing this module and calling it both block, so both belong in a thread.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -20,6 +23,8 @@ _FULL_WEIGHTS = "onnx/model.onnx"
 
 
 class Encoder:
+    """A loaded model. `model` is a folder, or a Hugging Face repository that is downloaded."""
+
     def __init__(self, model: str) -> None:
         try:
             tokenizer, weights = _locate(model, "tokenizer.json"), _locate_weights(model)
@@ -27,7 +32,7 @@ class Encoder:
             self._session = onnxruntime.InferenceSession(
                 weights, providers=["CPUExecutionProvider"]
             )
-            # It changes with either file, so that no other model's vectors are taken for these.
+            # The key for cached vectors. It changes if either of the model's files changes.
             self.identity = repr([_MAX_TOKENS, *map(_stamp, (tokenizer, weights))])
         except Exception as error:  # These libraries' errors have no narrower base in common.
             raise ConfigError(
@@ -37,9 +42,9 @@ class Encoder:
             ) from error
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
-        """One vector of length 1 for each text: the mean over its tokens."""
-        # An int8 model scales its numbers to the whole batch, so there a text's vector would
-        # depend on its neighbours. One at a time is no slower, as nothing is padded.
+        """Return a unit vector for each text, in the direction of the mean over its tokens."""
+        # No batching: an int8 model scales its numbers to the whole batch, so a text's vector would
+        # depend on the other texts. One text at a time is no slower, because nothing is padded.
         return [self._encode_one(text) for text in texts]
 
     def _encode_one(self, text: str) -> bytes:
@@ -59,7 +64,7 @@ class Encoder:
         return bytes((total / numpy.linalg.norm(total)).astype(_FLOAT).tobytes())
 
     def likeness(self, query: str, vectors: Sequence[bytes]) -> list[float]:
-        """The cosine between the query and each vector."""
+        """Return the cosine between the query's vector and each of `vectors`."""
         wanted = numpy.frombuffer(self.encode([query])[0], _FLOAT)
         return [float(numpy.frombuffer(vector, _FLOAT) @ wanted) for vector in vectors]
 
@@ -71,7 +76,7 @@ def _stamp(file: str) -> tuple[str, int, int]:
 
 
 def _locate_weights(model: str) -> str:
-    """The int8 build, if the model has one that can be reached, and otherwise the full one."""
+    """Return the path of the int8 build, or of the full build if there is no int8 build to get."""
     with contextlib.suppress(EntryNotFoundError):
         if Path(int8 := _locate(model, _INT8_WEIGHTS)).is_file():
             return int8

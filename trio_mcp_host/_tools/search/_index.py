@@ -1,4 +1,12 @@
-"""The index of every server's tools."""
+"""Keeps the search index of a host's tools, and answers queries from it.
+
+Indexing thousands of tools takes about a second, so it is done in short slices with a checkpoint
+between them. New tools are added to the postings hidden, and are all shown at once when the last is
+in. Removed tools are hidden at once, and taken out of the postings during the next `put`. A search
+therefore sees a server's old list or its new list, and never a mixture.
+
+A "slot" is the number by which the postings know a tool.
+"""
 
 import itertools
 import sys
@@ -15,32 +23,53 @@ from ._postings import Layers, Postings, Terms
 from ._scoring import IndexedTool, refine, rough_scores
 
 _TERMS_PER_SLICE = 400
-_LEAST_COST = 50  # A tool with few distinct terms takes time too.
+_LEAST_COST = 50  # The least that one tool counts towards a slice, in terms.
+# How many of the best matches get the second, more costly score of `refine`.
 _LEADERS = 50
-# Marks a whole name among the terms. No word starts with it.
+# A tool's whole name is indexed as a term with this prefix, which no word has.
 _EXACT = "="
 
+# Says whether the searcher may see a tool. `None` means that it may see all tools.
 Visible = Callable[[ToolInfo], bool] | None
 
 
 class Ranker(Protocol):
-    """Orders tools for a query, in place of the keyword ranking."""
+    """The protocol for the `ranker` option, which orders the results of a tool search.
+
+    A ranker is not asked about a `select:` query. It gets only tools that have every `+word` of the
+    query, and a tool whose name is exactly the query comes first whatever the ranker says. If the
+    ranker raises, or takes longer than `MCP_TIMEOUT`, a warning is logged and the keyword ranking
+    is used.
+
+    Example:
+        class ReadOnlyFirst:
+            async def rank(self, query, tools, scores):
+                matches = [tool for tool in tools if tool.name in scores]
+                return sorted(matches, key=lambda tool: (not tool.read_only, -scores[tool.name]))
+
+        options = AgentOptions(ranker=ReadOnlyFirst())
+    """
 
     async def rank(
         self, query: str, tools: Sequence[ToolInfo], scores: Mapping[str, float]
     ) -> Sequence[ToolInfo]:
-        """Return those of `tools` that answer `query`, best first.
+        """Choose and order the tools for a query.
 
-        `tools` is every tool that the search may return. `scores` has a positive keyword score,
-        by issued name, for the best keyword matches among them.
+        Args:
+            query: What the model or the client searched for.
+            tools: Every tool that the search may return.
+            scores: A positive keyword score for each of the best keyword matches, by issued name.
+
+        Returns:
+            The tools that answer the query, best first. A tool that is not in `tools` is ignored.
         """
 
 
 class Index:
-    """Keyword search over tools that come and go a server at a time.
+    """A keyword index whose tools are added and removed a server at a time.
 
-    With a `parent`, it searches the parent's tools too, but for those of the servers in `hiding`.
-    The results are those that a single index of the same tools would give.
+    With a `parent`, it also searches the parent's tools, except those of the servers in `hiding`.
+    The results are the same as from a single index of all those tools.
     """
 
     def __init__(self, parent: "Index | None" = None, hiding: Collection[str] = ()) -> None:
@@ -51,12 +80,12 @@ class Index:
         self._servers: dict[str, dict[int, IndexedTool]] = {}
         # Hidden tools whose postings the next `put` takes out.
         self._retired: list[tuple[int, tuple[str, ...]]] = []
-        # Trio runs every runnable task before it looks at I/O again. If 200 servers each ran a
-        # slice in one round, the slices would add up to one long stall, so they take turns.
+        # Servers take turns to run a slice. Trio runs every runnable task before it checks I/O
+        # again, so otherwise the slices of 200 servers would add up to one long stall.
         self._turn = trio.Lock()
 
     async def put(self, server: str, tools: Sequence[ToolInfo]) -> None:
-        """Replace a server's tools, all at once at the end. Cancelled, it changes nothing."""
+        """Replace a server's tools, all at once at the end. If cancelled, it changes nothing."""
         before = self._servers.get(server)
         wanted = set(map(id, tools))
         kept = {slot: entry for slot, entry in (before or {}).items() if id(entry.tool) in wanted}
@@ -71,7 +100,8 @@ class Index:
         except BaseException:
             self._retire(staged)
             raise
-        if kept and self._servers.get(server) is not before:  # They were removed meanwhile.
+        # The tools that were to be kept have been removed meanwhile, so start again.
+        if kept and self._servers.get(server) is not before:
             self._retire(staged)
             await self.put(server, tools)
             return
@@ -90,7 +120,7 @@ class Index:
         self._retire(entries)
 
     def search(self, query: str, limit: int, visible: Visible = None) -> list[ToolInfo]:
-        """The best matches for keywords and `+required` words, or the tools of `select:a,b`."""
+        """Return the best matches for keywords and `+required` words, or the tools of `select:`."""
         search = _Search(self._corpus(), visible)
         if (names := _query.selected_names(query)) is not None:
             return search.named(names)
@@ -119,6 +149,7 @@ class Index:
         return _first(limit, _Search(self._corpus(), visible).named([query.strip()]) + kept)
 
     def _corpus(self) -> "_Corpus":
+        """Return what can be searched now: the own tools, layered over the parent's."""
         own = _Corpus(
             terms=self._postings,
             size=len(self._entries),
@@ -130,11 +161,12 @@ class Index:
             return own
         parent = self._parent._corpus()
         hidden = {slot for server in self._hiding for slot in parent.slots_of(server)}
-        # The parent may since have issued a name that is taken here.
+        # The parent may have issued a name after this child did. The child's tool keeps the name.
         for entry in self._entries.values():
             rivals = parent.terms.slots(_EXACT + entry.tool.name)
             hidden |= {slot for slot in rivals if parent.entry(slot).tool.name == entry.tool.name}
 
+        # Slots are numbered as in `Layers`: the parent's are even, and the child's are odd.
         def renumber(own_slots: Iterable[int], parent_slots: Iterable[int]) -> set[int]:
             inherited = {2 * slot for slot in parent_slots if slot not in hidden}
             return inherited | {2 * slot + 1 for slot in own_slots}
@@ -158,23 +190,25 @@ class Index:
             slot = self._postings.add(strengths)
             staged[slot] = IndexedTool(server, tool, tuple(strengths), _document.name_terms(tool))
             yield max(len(strengths), _LEAST_COST)
-        # Again, for what other servers retired meanwhile: hidden postings slow every search.
+        # Purge what other servers retired meanwhile, because hidden postings slow every search.
         yield from self._purge()
 
     def _purge(self) -> Iterator[int]:
+        """Take retired tools out of the postings, yielding the cost of each step in terms."""
         while self._retired:
             slot, terms = self._retired.pop()
             self._postings.drop(slot, terms)
             yield max(len(terms), _LEAST_COST)
 
     def _retire(self, entries: Mapping[int, IndexedTool]) -> None:
+        """Queue tools for `_purge`, and toggle whether their slots are hidden."""
         self._postings.toggle(entries)
         self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
 
 
 @attrs.frozen(kw_only=True)
 class _Corpus:
-    """All that one index can find, its parent's tools included. It holds until a checkpoint."""
+    """All that one index can find, with its parent's tools. Valid until the next checkpoint."""
 
     terms: Terms
     size: int
@@ -185,22 +219,24 @@ class _Corpus:
 
 @attrs.frozen
 class _Search:
+    """The steps of one search, which share a corpus and a filter."""
+
     _corpus: _Corpus
     _visible: Visible
 
     def named(self, names: Sequence[str]) -> list[ToolInfo]:
-        """The tools with these issued or original names, in the order of the names."""
+        """Return the tools with these issued or original names, in the order of the names."""
         tools: list[ToolInfo] = []
         for name in dict.fromkeys(names):
             found = [
                 self._corpus.entry(slot).tool for slot in self._corpus.terms.slots(_EXACT + name)
             ]
-            # One tool's original name may be another's issued name, which has the better claim.
+            # One tool's original name may be another's issued name. The issued name comes first.
             tools += sorted(found, key=lambda tool: (tool.name != name, tool.name))
         return list(filter(self._visible, _first(len(tools), tools)))
 
     def required(self, query: str) -> set[int] | None:
-        """The slots that have every `+word`, or None if nothing is required."""
+        """Return the slots that have every `+word`, or `None` if the query requires no word."""
         slots = None
         for word in _query.required_words(query):
             if _words.is_dense(word):
@@ -219,6 +255,7 @@ class _Search:
     def rank(
         self, query: str, limit: int, required: set[int] | None
     ) -> list[tuple[ToolInfo, float]]:
+        """Return the best visible tools with their scores: at least `limit`, if so many match."""
         concepts = _query.concepts(query, self._corpus.terms)
         rough = rough_scores(concepts, self._corpus.terms, self._corpus.size)
         if required is not None:
@@ -226,7 +263,7 @@ class _Search:
         leaders: dict[int, IndexedTool] = {}
         entry, visible = self._corpus.entry, self._visible
         wanted = max(limit, _LEADERS)
-        # Ties go by name, never by slot, which depends on which server connected first.
+        # Break ties by name. The order of slots depends on which server connected first.
         by_score = sorted(rough, key=rough.__getitem__, reverse=True)
         for _, tied in itertools.groupby(by_score, key=rough.__getitem__):
             by_name = sorted(tied, key=lambda slot: entry(slot).tool.name)
@@ -239,9 +276,10 @@ class _Search:
 
 
 def _run_slice(steps: Iterator[int]) -> bool:
-    """Take a slice's worth of steps, and say whether there may be more."""
+    """Run steps until they have cost one slice, and return whether there may be more."""
     return any(spent >= _TERMS_PER_SLICE for spent in itertools.accumulate(steps))
 
 
 def _first(limit: int, tools: Sequence[ToolInfo]) -> list[ToolInfo]:
+    """Return the first `limit` distinct tools."""
     return list({tool.name: tool for tool in tools}.values())[: max(limit, 0)]

@@ -1,4 +1,8 @@
-"""What search knows about language: stems, a thesaurus and a glossary."""
+"""Provides the stemmer, the thesaurus and the glossary that search uses.
+
+`thesaurus.txt` has about 4,400 English words and phrases. `glossary.txt` has about 200 common terms
+in nine other languages. Each file explains its format at its top, and is loaded on first use.
+"""
 
 import bisect
 import functools
@@ -16,10 +20,11 @@ _ACCENT = re.compile("[\u0300-\u036f]")
 _SHORT_PLURAL = re.compile("[b-df-hj-np-tv-xz]{2,}[eu]?(?<!s)s")
 _SHORTEST_ROOT = 4
 _LONGEST_DENSE_WORD = 8
-# How far each kind of thesaurus line is trusted, where the word itself is 1.
+# The weight for each kind of thesaurus line, where the query's own word has 1: synonyms, broader or
+# plainer terms (`>`), and words of the same subject (`~`).
 _TRUST = {"": 0.9, ">": 0.75, "~": 0.55}
 
-# How far some words are trusted, and those words, between spaces. Phrases are hyphenated.
+# A weight, and the words that it applies to, with spaces between them. Phrases are hyphenated.
 Sense = tuple[float, str]
 _ENTRY = operator.itemgetter(0)
 
@@ -34,7 +39,7 @@ def fold(text: str) -> str:
 
 @functools.lru_cache(maxsize=2048)
 def stem(word: str) -> str:
-    """The English stem of a folded word."""
+    """Return the English stem of a word that has been through `fold`."""
     if _SHORT_PLURAL.fullmatch(word):
         return word[:-1]
     return _stemmer(threading.get_ident())(word)
@@ -42,21 +47,22 @@ def stem(word: str) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _stemmer(thread: int) -> Callable[[str], str]:
-    """One for each thread that runs a host, because a stemmer has state."""
+    """Return this thread's stemmer. A stemmer has state, so threads cannot share one."""
     stemmer = snowballstemmer.stemmer("english")
-    stemmer.maxCacheSize = 0  # The C build's own cache would double ours.
+    stemmer.maxCacheSize = 0  # `stem` already has a cache.
     stem_word: Callable[[str], str] = stemmer.stemWord
     return stem_word
 
 
 def related(*phrase: str) -> list[Sense]:
-    """For each sense of a word or phrase, what can stand for it."""
+    """Return what the thesaurus has for a word or a phrase, with an item for each of its senses."""
     # Stemming all of the thesaurus would slow start-up, so only likely entries are stemmed.
     likely = _thesaurus().get(_key(phrase))
     if not likely:
         return []
     stems = list(map(stem, phrase))
-    # A stem is the start of its word, but for some last letters: make, copi, possibl.
+    # A word starts with its stem, unless the stem ends in e, i or l: "making" has the stem "make",
+    # "copy" has "copi", and "possibility" has "possibl".
     start = stems[0][:-1] if stems[0][-1] in "eil" else stems[0]
     first, last = (bisect.bisect_left(likely, edge, key=_ENTRY) for edge in (start, start + "~"))
     return [
@@ -65,8 +71,8 @@ def related(*phrase: str) -> list[Sense]:
 
 
 def translate(word: str, *, inflected: bool) -> list[str]:
-    """The English for a folded word, if the glossary has it."""
-    # An ending is shorter than its root.
+    """Return the glossary's English for a folded word. With `inflected`, allow any short ending."""
+    # The entry must cover most of the word.
     shortest = max(_SHORTEST_ROOT, len(word) * 3 // 5) if inflected else len(word)
     for length in range(len(word), min(shortest, len(word)) - 1, -1):
         if english := _glossary().get(word[:length]):
@@ -75,7 +81,7 @@ def translate(word: str, *, inflected: bool) -> list[str]:
 
 
 def translate_run(run: str) -> Iterator[list[str]]:
-    """The English for each known word in a run without spaces, taking the longest each time."""
+    """Yield the English for each known word in text without spaces, by the longest match."""
     glossary = _glossary()
     start = 0
     while start < len(run):
@@ -87,12 +93,13 @@ def translate_run(run: str) -> Iterator[list[str]]:
 
 
 def _key(phrase: Sequence[str]) -> str:
-    """The first two letters of each word, which inflection leaves alone."""
+    """Return a phrase's key in the thesaurus: two letters of each word, which inflection keeps."""
     return " ".join([word[:2] for word in phrase])
 
 
 @functools.cache
 def _thesaurus() -> dict[str, list[tuple[str, Sense]]]:
+    """Load the thesaurus as sorted lists of (entry, sense), by `_key`."""
     table: dict[str, list[tuple[str, Sense]]] = {}
     for line in _lines("thesaurus.txt"):
         left, sign, right = line.partition("~" if "~" in line else ">")

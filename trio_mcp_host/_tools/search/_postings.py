@@ -1,4 +1,4 @@
-"""Which tools use each term."""
+"""Stores the inverted index: for each term, the tools that use it and how strongly."""
 
 import bisect
 import itertools
@@ -14,35 +14,37 @@ _PAIR = struct.Struct("II")
 
 
 class Terms(Protocol):
-    """What a search asks of the postings."""
+    """The read-only part of `Postings`, which `Layers` also implements."""
 
     def __contains__(self, term: str) -> bool: ...
 
     def count(self, term: str) -> int:
-        """How many tools use the term."""
+        """Return how many tools use the term."""
 
     def get(self, term: str) -> Iterable[tuple[int, int]]:
-        """The slot of each tool that uses the term, and the term's strength there."""
+        """Return the slot of each tool that uses the term, with the term's strength there."""
 
     def slots(self, term: str) -> set[int]: ...
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
-        """The first terms with this prefix, in order."""
+        """Return the first `limit` terms with this prefix, in alphabetical order."""
 
 
 class Postings:
-    """One table for all servers, so that a search costs the same however tools are spread.
+    """One table for all servers, so that a search's cost does not grow with their number.
 
-    A tool is known by its slot, a number that is never used again. A hidden slot is being
-    added or taken out, a little at a time, and no lookup can tell that it is there.
+    A tool is known by its slot, a number that is never used again. A slot is hidden while its
+    server's tools are being added or taken out, which happens in slices. No lookup finds a hidden
+    slot.
     """
 
     def __init__(self) -> None:
         # Where runs of hidden slots start and stop, in order: [3, 5, 8, 9] hides 3, 4 and 8.
         self._hidden: list[int] = []
         self._slots = itertools.count()
-        # Slot and strength alternate: 8 bytes a pair, where a dict would need about 70. The
-        # garbage collector ignores bytearrays; as many arrays would set off a long full pass.
+        # For each term, packed pairs of slot and strength. That is 8 bytes a pair, where a dict
+        # would need about 70. The garbage collector does not track bytearrays, whereas this many
+        # `array` objects would trigger a long full collection.
         self._rows: dict[str, bytearray] = {}
         self._sorted: list[str] = []
 
@@ -100,10 +102,12 @@ class Postings:
         return list(itertools.islice(filter(self.__contains__, matches), limit))
 
     def _shown(self, term: str) -> "array[int]":
+        """Return the term's row without the hidden slots. Slots and strengths alternate in it."""
         row = array("I", self._rows.get(term, b""))
         if self._hidden:
             slots = row[::2]
-            # Hidden slots come in runs, which can be cut out without looking at each.
+            # Hidden slots come in runs, so a whole run is cut out at a time, from the end
+            # backwards.
             end = len(slots)
             while end:
                 run = bisect.bisect_right(self._hidden, slots[end - 1])
@@ -116,9 +120,9 @@ class Postings:
 
 @attrs.frozen
 class Layers:
-    """A child's postings over its parent's, less the parent's slots that it hides.
+    """A child's postings and its parent's as one table, without the parent's `hidden` slots.
 
-    Both number their slots from zero, so here the parent's are doubled and the child's are odd.
+    Both number their slots from zero. So the parent's slot n is 2n here, and the child's is 2n + 1.
     """
 
     _own: Postings

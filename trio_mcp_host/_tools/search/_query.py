@@ -1,4 +1,10 @@
-"""From a query to concepts: for each thing asked for, the terms that would answer it."""
+"""Parses a search query, and expands its words into the terms that could match them.
+
+Each word of the query becomes a `Concept`: the word's own term and further guesses, each with a
+weight called its "trust". The own term has a trust of 1. The guesses are synonyms, translations,
+words that begin with the word or that begin it, and compounds such as `hackernews` for "hacker
+news". Paths, URLs and numbers count for little, apart from a file's extension.
+"""
 
 import itertools
 import re
@@ -12,12 +18,12 @@ from ._postings import Terms
 from ._words import bigrams, is_dense, is_stop_word, parts, words
 
 MAX_QUERY = 1000
-# A search runs on the event loop, so it stops reading its query at the first of these.
+# A search runs on the event loop, so it stops reading its query at the first of these limits.
 _MAX_WORDS = 48
 _MAX_TERMS = 24
 _MAX_GUESSES = 200
 
-# How far each kind of guess is trusted, where the query's own word is 1.
+# The trust in each kind of guess.
 _TRANSLATION = 0.9
 _PREFIX = 0.6
 _PIECE = 0.7
@@ -37,14 +43,14 @@ _EXTENSION = re.compile(r"\.([A-Za-z]\w{1,4})\W*$")
 
 @attrs.frozen
 class Concept:
-    """The query's own `term`, and how far each term that may stand for it is trusted."""
+    """One word of a query: its own `term`, and the `trust` in each term that may stand for it."""
 
     term: str
     trust: dict[str, float]
 
 
 def selected_names(query: str) -> list[str] | None:
-    """The names in a `select:` query, or None for any other query."""
+    """Return the names in a `select:` query, or `None` for any other query."""
     keyword, colon, names = query.partition(":")
     if not colon or keyword.strip().lower() != "select":
         return None
@@ -52,11 +58,13 @@ def selected_names(query: str) -> list[str] | None:
 
 
 def required_words(query: str) -> list[str]:
+    """Return the words that are marked with `+`."""
     marked = " ".join(_REQUIRED.findall(query[:MAX_QUERY]))
     return list(dict.fromkeys(words(marked)))[:_MAX_TERMS]
 
 
 def concepts(query: str, postings: Terms) -> list[Concept]:
+    """Return a concept for each distinct word of the query, within the limits above."""
     text, arguments = _set_arguments_aside(query[:MAX_QUERY])
     found: dict[str, dict[str, float]] = {}
     guesses = 0
@@ -72,7 +80,10 @@ def concepts(query: str, postings: Terms) -> list[Concept]:
 
 
 def _set_arguments_aside(query: str) -> tuple[str, str]:
-    """A URL or a path is what a tool is given. Its kind says more about the tool than its words."""
+    """Split a query into its ordinary words, and the words of its URLs and paths.
+
+    A URL or a path is an argument for the tool, so its words say little about which tool is wanted.
+    """
     arguments = [f"url {host}" for host in _URL.findall(query)]
     query = _URL.sub(" ", query)
     arguments += [f"file path {path}" for path in _PATH.findall(query)]
@@ -81,7 +92,10 @@ def _set_arguments_aside(query: str) -> tuple[str, str]:
 
 
 def _all_readings(text: str, postings: Terms) -> Iterator[tuple[str, dict[str, float]]]:
-    """What each word may mean, alone and with those before it. Nothing is read until asked for."""
+    """Yield a term and its guesses for each word, and for each phrase of two or three words.
+
+    This is lazy, so that the work stops when the caller reaches a limit.
+    """
     split = (part for word in words(text) for part in _split(word, postings))
     asked: list[str] = []
     for word in itertools.islice(split, _MAX_WORDS):
@@ -96,7 +110,7 @@ def _all_readings(text: str, postings: Terms) -> Iterator[tuple[str, dict[str, f
 
 
 def _split(word: str, postings: Terms) -> list[str]:
-    """`readFile` is two words, but `PowerPoint` is one."""
+    """Split a camelCase word such as `readFile`, unless it is a known name like `PowerPoint`."""
     whole = _lexicon.fold(word)
     if word[0].isupper() and (stem(whole) in postings or _lexicon.related(whole)):
         return [whole]
@@ -104,6 +118,7 @@ def _split(word: str, postings: Terms) -> list[str]:
 
 
 def _readings(word: str, postings: Terms) -> Iterator[tuple[str, dict[str, float]]]:
+    """Yield the terms that one word stands for, each with its guesses."""
     if is_dense(word):
         for pair in bigrams(word):
             if pair in postings:
@@ -122,8 +137,9 @@ def _readings(word: str, postings: Terms) -> Iterator[tuple[str, dict[str, float
     english = _lexicon.translate(word, inflected=not known)
     yield from _translated(english)
     if len(term) >= _SHORTEST_PREFIX:
-        # "config" finds "configuration", and "repository" finds "repo". A word that nothing here
-        # knows may be misspelt at the end, or be the English word in another language's dress.
+        # "config" finds "configuration", and "repository" finds "repo". An unknown word may be
+        # misspelt at the end, or be a foreign word that starts like the English word, so only its
+        # start has to match.
         start = term if known else term[:_COGNATE_PREFIX]
         near = postings.starting_with(start, _MAX_COMPLETIONS)
         near += [term[:end] for end in range(_SHORTEST_PREFIX + known, len(term))]
@@ -146,10 +162,11 @@ def _with_synonyms(word: str, trust: float) -> dict[str, float]:
 
 
 def _synonyms(phrase: list[str]) -> dict[str, float]:
+    """Return the thesaurus's terms for a word or a phrase, with the trust in each."""
     trust: dict[str, float] = {}
     for value, others in sorted(_lexicon.related(*phrase)):
         for other in others.split():
-            # The index holds single words, so a phrase is looked for as one: "signin", "todo".
+            # The index holds single words, so a phrase is joined into one word: "signin", "todo".
             trust[stem(other.replace("-", ""))] = value
             # An abbreviation also finds the words that it is short for: "pr", "pull request".
             if "-" in other and "".join(word[0] for word in other.split("-")) == stem(phrase[0]):
@@ -158,7 +175,7 @@ def _synonyms(phrase: list[str]) -> dict[str, float]:
 
 
 def _phrase(phrase: list[str], postings: Terms) -> dict[str, float]:
-    """Terms for neighbouring words taken together: "hacker news" may be `hackernews`."""
+    """Return the guesses for neighbouring words together: "hacker news" may be `hackernews`."""
     trust = _synonyms(phrase)
     if (
         not is_stop_word(phrase[0])
@@ -171,7 +188,7 @@ def _phrase(phrase: list[str], postings: Terms) -> dict[str, float]:
 
 
 def _halves(word: str, postings: Terms) -> tuple[str, ...]:
-    """The two known words that a compound is made of, if there are such."""
+    """Split a compound into two known words, or return nothing if that is not possible."""
 
     def known(piece: str) -> bool:
         return bool(_lexicon.translate(piece, inflected=True)) or stem(piece) in postings

@@ -1,4 +1,9 @@
-"""How well tools answer a query: the query half of BM25F, and a second look at the leaders."""
+"""Scores tools against a query's concepts, in two passes.
+
+`rough_scores` is the query's half of BM25F, and scores every tool that matches a term. `refine`
+then adjusts the scores of the best few. It favours a tool whose whole name is in the query, a tool
+that has all of the query's own words, and a tool whose server matches as a whole.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -10,9 +15,10 @@ from ._document import FULL_STRENGTH
 from ._postings import Terms
 from ._query import Concept, merge
 
-# The most (term, tool) pairs that one search reads. Only queries to large catalogues reach it, and
-# they lose their weakest guesses and commonest terms, which would have moved the order least.
+# The most (term, tool) pairs that one search reads. Only a query to a large catalogue reaches this.
+# It then loses its weakest guesses and commonest terms, which affect the order least.
 _MAX_POSTINGS = 2500
+# The share of its weight that a term adds for each further concept that it stands for.
 _REPEAT = 0.25
 _NAME_BONUS = 0.3
 _LITERAL_BONUS = 0.8
@@ -30,10 +36,11 @@ class IndexedTool:
 
 
 def rough_scores(concepts: Sequence[Concept], postings: Terms, size: int) -> dict[int, float]:
-    """A score for each tool that matches, by slot, out of `size` tools in all."""
+    """Return a score for each tool that matches, by slot. `size` is the number of all tools."""
     scores: dict[int, float] = {}
     for weights in _affordable(concepts, postings, size):
-        # A second word for the same thing adds a little: two equal ones are worth 1.4 of one.
+        # Two terms for the same concept do not count double: two equal scores add up to 1.4 times
+        # one.
         earned: dict[int, float] = {}
         for term, weight in weights.items():
             for slot, strength in postings.get(term):
@@ -50,12 +57,12 @@ def refine(
     concepts: Sequence[Concept],
     slots_of: Callable[[str], Set[int]],
 ) -> list[tuple[ToolInfo, float]]:
-    """The leading tools, best first, after evidence that costs too much to gather for all."""
+    """Adjust the scores of the `leaders`, and return those tools with their scores, best first."""
     trust: dict[str, float] = {}
     for concept in concepts:
         merge(trust, concept.trust)
-    # A server whose tools match on the whole is about the query's subject. Two blanks join the
-    # average, because a server of one tool says nothing that the tool did not.
+    # A server whose tools match on average is probably about the query's subject. The average
+    # includes two extra zeros, so that a server with one tool does not get that tool's score again.
     subject = {}
     for server in {entry.server for entry in leaders.values()}:
         slots = slots_of(server)
@@ -63,17 +70,21 @@ def refine(
     own = {concept.term for concept in concepts}
     ranked = []
     for slot, entry in leaders.items():
-        # A name that the query wholly accounts for beats one with words to spare.
+        # The share of the tool's name that is in the query.
         asked = sum(trust.get(term, 0) for term in entry.name_terms) / (len(entry.name_terms) or 1)
         score = rough[slot] + _SERVER_BONUS * subject[entry.server]
-        # A tool that has all of the query's own words needs no guesses. Having some says little.
+        # The share of the query's own words that the tool has. The fourth power makes this small
+        # unless the tool has nearly all of them.
         literal = (len(own.intersection(entry.terms)) / (len(own) or 1)) ** 4
         ranked.append((entry.tool, score * (1 + _NAME_BONUS * asked + _LITERAL_BONUS * literal)))
     return sorted(ranked, key=lambda pair: (-pair[1], pair[0].name))
 
 
 def _affordable(concepts: Sequence[Concept], postings: Terms, size: int) -> list[dict[str, float]]:
-    """Each concept's terms with their weights, less those that the budget does not reach."""
+    """Return each concept's terms with their weights, as far as `_MAX_POSTINGS` allows.
+
+    The query's own terms are taken first, and then the guesses in order of weight.
+    """
 
     def rarity(count: int) -> float:
         return math.log(1 + (size - count + 0.5) / (count + 0.5))
@@ -81,13 +92,14 @@ def _affordable(concepts: Sequence[Concept], postings: Terms, size: int) -> list
     offers = []
     for number, concept in enumerate(concepts):
         counts = {term: count for term in concept.trust if (count := postings.count(term))}
-        # A rare synonym of a common word is no better evidence than that word.
+        # A rare synonym of a common word must not weigh more than the word itself.
         ceiling = rarity(counts.get(concept.term, 0))
         for term, count in counts.items():
             weight = concept.trust[term] * min(ceiling, rarity(count))
             offers.append((term != concept.term, -weight, number, term, count))
     chosen: list[dict[str, float]] = [{} for _ in concepts]
-    # A term is read once, for the concept with the best claim. The others add to its weight.
+    # A term's postings are read once, for the first concept that wants them. Further concepts only
+    # add to the term's weight. The weights in `offers` are negated, for sorting.
     owners: dict[str, dict[str, float]] = {}
     spent = 0
     for _, weight, number, term, count in sorted(offers):

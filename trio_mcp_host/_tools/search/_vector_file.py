@@ -1,6 +1,12 @@
-"""Tools' vectors on disk, which processes share. Importing this, and every call, blocks.
+"""Caches tools' embedding vectors in a SQLite file, which several processes may share.
 
-Whatever goes wrong here is a miss, since a vector can always be made again.
+The file is `vectors-v1.sqlite3` in the host's `cache_dir`, and only its user can read it. A
+vector's key is a hash of the tool's text and of the model's identity, so the vectors of one model
+or build are never used for another.
+
+Any error counts as a cache miss, because a vector can always be computed again. A vector with a
+wrong checksum is ignored, and a corrupt file is deleted. Importing this module and calling it both
+block, so both belong in a thread.
 """
 
 import contextlib
@@ -26,6 +32,8 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS vectors (
 
 
 class VectorFile:
+    """The cached vectors of one model, by text. `model` is the `Encoder.identity`."""
+
     def __init__(self, folder: Path, model: str) -> None:
         self._path = folder / f"vectors-v{FORMAT_VERSION}.sqlite3"
         self._model = model
@@ -57,6 +65,7 @@ class VectorFile:
         return hashlib.sha256(f"{self._model}\0{text}".encode(errors="surrogatepass")).digest()
 
     def _transact(self, work: Callable[[sqlite3.Connection], None]) -> None:
+        """Run `work` in one transaction on a new connection. Errors are only logged."""
         try:
             create_private_file(self._path)
             with (

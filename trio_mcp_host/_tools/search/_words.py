@@ -1,4 +1,9 @@
-"""From text to the terms that are indexed and looked up."""
+"""Turns text into the terms that are indexed and looked up.
+
+Identifiers are split into words, case and accents are dropped, and English words are stemmed.
+Chinese, Japanese and Korean, called "dense" here, are indexed as pairs of characters and as the
+English words that the glossary has for them.
+"""
 
 import functools
 import itertools
@@ -11,7 +16,7 @@ from . import _lexicon
 # Indic and Thai vowel signs are not letters to `re`, but they are inside words.
 _WORD = re.compile(r"(?:[^\W_]|[\u0900-\u0e4e]){1,64}")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]{1,64}")
-# getURLs, HTMLParser and oauth2Token have two parts each.
+# The boundaries in camelCase. getURLs, HTMLParser and oauth2Token have two parts each.
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z](?!s\b)[a-z])")
 
 _STOP_WORDS = frozenset(
@@ -29,16 +34,17 @@ _STOP_WORDS = frozenset(
 
 
 def words(text: str) -> list[str]:
-    """The runs of letters and digits, their case kept."""
+    """Return the runs of letters and digits, with their case unchanged."""
     if text.isascii():
         return _ASCII_WORD.findall(text)
-    # One character can normalise to eighteen, and callers count on their caps.
+    # Normalising can turn one character into eighteen. The slice keeps callers' caps on length
+    # true.
     runs = _WORD.findall(unicodedata.normalize("NFKC", text)[: 2 * len(text)])
     return ["".join(word) for run in runs for _, word in itertools.groupby(run, is_dense)]
 
 
 def parts(word: str) -> list[str]:
-    """The folded parts of a camelCase word."""
+    """Split a camelCase word into its parts, without case or accents."""
     return [_lexicon.fold(part) for part in _HUMP.split(word)]
 
 
@@ -53,12 +59,12 @@ def is_stop_word(word: str) -> bool:
 
 
 def bigrams(run: str) -> list[str]:
-    """Overlapping pairs of characters: they find words without knowing where words end."""
+    """Return the overlapping pairs of characters, which match words in text that has no spaces."""
     return [run[i : i + 2] for i in range(max(1, len(run) - 1))]
 
 
 def terms(text: str) -> Iterator[str]:
-    """Every term under which a text can be found, with repeats."""
+    """Yield every term under which a text can be found, with repeats."""
     return itertools.chain.from_iterable(map(_terms_of_word, words(text)))
 
 
