@@ -207,10 +207,29 @@ async def test_put_is_atomic_wherever_it_is_cancelled():
             nursery.cancel_scope.cancel()
         if finished:
             break
-        await index.put("other", [])
         assert index.search("new file", 100) == before
+        await index.put("other", [])  # This takes out what the cancelled one had added.
+        assert index.search("new file", 100) == before
+        assert index._postings._hidden == []
     assert ticks > 3
     assert set(index.search("+files", 100)) == set(new)
+
+
+async def test_put_is_atomic_if_its_server_is_removed_meanwhile():
+    old = [tool("files", "old_file")]
+    new = old + [tool("files", f"new_file_{n}") for n in range(40)]
+    index = await filled(old)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(index.put, "files", new)
+        for _ in range(3):
+            await trio.lowlevel.checkpoint()
+        assert index.search("file", 100) == old
+        index.remove("files")
+        while nursery.child_tasks:
+            assert len(index.search("file", 100)) in (0, len(new))
+            await trio.lowlevel.checkpoint()
+    assert set(index.search("file", 100)) == set(new)
+    assert index._postings._hidden == []
 
 
 async def test_many_servers_at_once_take_turns():

@@ -117,6 +117,7 @@ class Index:
         entries = self._servers.pop(server, {})
         for slot in entries:
             del self._entries[slot]
+        self._postings.toggle(entries)
         self._retire(entries)
 
     def search(self, query: str, limit: int, visible: Visible = None) -> list[ToolInfo]:
@@ -201,8 +202,7 @@ class Index:
             yield max(len(terms), _LEAST_COST)
 
     def _retire(self, entries: Mapping[int, IndexedTool]) -> None:
-        """Queue tools for `_purge`, and toggle whether their slots are hidden."""
-        self._postings.toggle(entries)
+        """Queue tools for `_purge`. Their slots must be hidden, as staged slots already are."""
         self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
 
 
