@@ -26,6 +26,7 @@ HookEvent: TypeAlias = Literal[
     "SubagentStop",
     "Notification",  # Never fires. It is accepted so that programs for claude_agent_sdk still run.
 ]
+"""The name of an event at which hooks run. These are the keys of the `hooks` option."""
 
 _LIST_OF_NAMES = re.compile(r"[\w\-|, ]*")
 
@@ -86,11 +87,18 @@ class PermissionRequestHookInput(_ToolHookInput):
 
     The hook may answer in the person's place, with a `decision` in its `hookSpecificOutput`. That
     is `{"behavior": "allow", "updatedInput": ...}` or `{"behavior": "deny", "message": ...,
-    "interrupt": ...}`, where only `behavior` is required. The other keys of the input are those of
-    `PreToolUseHookInput`.
+    "interrupt": ...}`, where only `behavior` is required.
+
+    The input also has the keys of `BaseHookInput`.
 
     Attributes:
         hook_event_name: "PermissionRequest".
+        tool_name: The tool's issued name.
+        tool_input: A copy of the arguments, as the `PreToolUse` hooks left them.
+        tool_use_id: The id of the call.
+        mcp_server: `{"name": ...}`, if the call goes to a server.
+        agent_id: The id of the subagent, if a subagent makes the call.
+        agent_type: The name of the subagent's definition, if a subagent makes the call.
         permission_suggestions: Always empty.
     """
 
@@ -103,11 +111,18 @@ class PostToolUseHookInput(_ToolHookInput):
 
     The hook may replace the result with an `updatedToolOutput` in its `hookSpecificOutput`: a list
     of blocks, a string or any other JSON value. That replaces `structuredContent` too, unless the
-    output is equal to `tool_response`, which leaves the result as it was. The other keys of the
-    input are those of `PreToolUseHookInput`, with the arguments that really ran.
+    output is equal to `tool_response`, which leaves the result as it was.
+
+    The input also has the keys of `BaseHookInput`.
 
     Attributes:
         hook_event_name: "PostToolUse".
+        tool_name: The tool's issued name.
+        tool_input: A copy of the arguments that really ran.
+        tool_use_id: The id of the call.
+        mcp_server: `{"name": ...}`, if the call goes to a server.
+        agent_id: The id of the subagent, if a subagent makes the call.
+        agent_type: The name of the subagent's definition, if a subagent makes the call.
         tool_response: The result as a model would get it: a list of `text`, `image` and `document`
             (PDF) blocks. Other embedded resources and `structuredContent` are given as text, and
             other binary data only as a description.
@@ -124,11 +139,18 @@ class PostToolUseFailureHookInput(_ToolHookInput):
 
     The hook may replace the error with an `updatedToolOutput` in its `hookSpecificOutput`. If the
     call raised `CallError`, that replaces the error's text and the cause of its `failure`, and both
-    lose their `data` and the server's output. The other keys of the input are those of
-    `PreToolUseHookInput`, with the arguments that really ran.
+    lose their `data` and the server's output.
+
+    The input also has the keys of `BaseHookInput`.
 
     Attributes:
         hook_event_name: "PostToolUseFailure".
+        tool_name: The tool's issued name.
+        tool_input: A copy of the arguments that really ran.
+        tool_use_id: The id of the call.
+        mcp_server: `{"name": ...}`, if the call goes to a server.
+        agent_id: The id of the subagent, if a subagent makes the call.
+        agent_type: The name of the subagent's definition, if a subagent makes the call.
         error: The text of the error.
         is_interrupt: Whether the call was cancelled.
         duration_ms: How long the call took.
@@ -252,9 +274,28 @@ HookInput: TypeAlias = (
     | SubagentStartHookInput
     | SubagentStopHookInput
 )
+"""The first argument of a hook. Its `hook_event_name` says which of these types it is."""
+
 HookJSONOutput: TypeAlias = Mapping[str, Any]
+"""What a hook returns. An unknown or misplaced key counts as a failure of the hook.
+
+Any hook may return these keys:
+
+- `decision`: "block" blocks a call or a prompt, and `reason` says why. After a call, the model is
+  only told the reason.
+- `continue_`: `False` ends the prompt, and `stopReason` says why. No more calls run, and the
+  result is a `success` whose `terminal_reason` is `hook_stopped`, as for a blocked prompt.
+- `systemMessage`: text for the user, which arrives as a `SystemMessage` with the subtype
+  `informational`.
+- `hookSpecificOutput`: a dict with `additionalContext`, which is text for the model, and with the
+  keys that the event's input class describes.
+
+The other keys that `claude_agent_sdk` defines for the event are accepted, and have no effect.
+"""
+
 # The input is `Any`, so that a hook may be annotated with that of its own event.
 HookCallback: TypeAlias = Callable[[Any, str | None, HookContext], Awaitable[HookJSONOutput | None]]
+"""A hook: an async function of the event's input, the call's id or `None`, and a `HookContext`."""
 
 
 @also_dataclass

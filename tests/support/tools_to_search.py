@@ -1,6 +1,6 @@
 """A small catalogue for the search tests."""
 
-from trio_mcp_host._tools.info import ToolInfo
+from trio_mcp_host import ToolInfo
 from trio_mcp_host._tools.search import Index
 
 

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from trio_mcp_host._tools.content import of_result
+from tests.support.agents import Raw, converse
+from trio_mcp_host import UserMessage
+from trio_mcp_host.testing import tool_call
 
 ROWS = {"rows": [{"id": 1, "name": "é"}, {"id": 2, "name": "b"}]}
 IMAGE = {"type": "image", "data": "R0lGODlh", "mimeType": "image/gif"}
@@ -12,11 +14,14 @@ LINK = {"type": "resource_link", "uri": "db://rows", "name": "rows"}
 LONG = "line\n" * 100
 
 
-def added(content, structured):
+async def added(content, structured):
     """The JSON that follows the result's own blocks, if any."""
     blocks = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
-    raw = {"content": blocks, "structuredContent": structured}
-    shown = of_result(raw)
+    server = Raw([{"name": "t"}], {"content": blocks, "structuredContent": structured})
+    run = await converse(
+        tool_call("mcp__s__t"), mcp_servers={"s": server}, allowed_tools=["mcp__s"]
+    )
+    [shown] = (b.content for m in run if isinstance(m, UserMessage) for b in m.content)
     return [json.loads(block["text"]) for block in shown[len(content) :]]
 
 
@@ -32,8 +37,8 @@ def added(content, structured):
         (["2 rows"], [1, 2]),
     ],
 )
-def test_data_that_the_content_lacks_follows_it(content, structured):
-    assert added(content, structured) == [structured]
+async def test_data_that_the_content_lacks_follows_it(content, structured):
+    assert await added(content, structured) == [structured]
 
 
 @pytest.mark.parametrize(
@@ -50,9 +55,9 @@ def test_data_that_the_content_lacks_follows_it(content, structured):
         (["Done."], {}),
     ],
 )
-def test_data_that_the_content_holds_is_not_repeated(content, structured):
-    assert added(content, structured) == []
+async def test_data_that_the_content_holds_is_not_repeated(content, structured):
+    assert await added(content, structured) == []
 
 
-def test_a_long_field_that_is_the_text_is_not_repeated_beside_the_others():
-    assert added([LONG], {"stdout": LONG, "exit": 1}) == [{"stdout": "(as above)", "exit": 1}]
+async def test_a_long_field_that_is_the_text_is_not_repeated_beside_the_others():
+    assert await added([LONG], {"stdout": LONG, "exit": 1}) == [{"stdout": "(as above)", "exit": 1}]

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 
 from tests.support.agents import Raw, converse
-from trio_mcp_host import PermissionResultAllow
-from trio_mcp_host._tools.info import ToolInfo
+from trio_mcp_host import PermissionResultAllow, ToolInfo
 from trio_mcp_host._tools.schemas import MAX_SIZE, define
 from trio_mcp_host.testing import tool_call
 

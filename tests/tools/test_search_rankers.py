@@ -9,10 +9,15 @@ import pytest
 import trio
 
 from tests.support.tools_to_search import CATALOGUE, filled, names, tool
-from trio_mcp_host import AgentClient, AgentOptions, create_sdk_mcp_server
+from trio_mcp_host import (
+    AgentClient,
+    AgentOptions,
+    ConfigError,
+    EmbeddingRanker,
+    create_sdk_mcp_server,
+)
 from trio_mcp_host import tool as sdk_tool
-from trio_mcp_host._errors import ConfigError
-from trio_mcp_host._tools.search import EmbeddingRanker, _embeddings, _vector_file
+from trio_mcp_host._tools.search import _embeddings, _vector_file
 from trio_mcp_host.testing import ScriptedModel
 
 needs_extra = pytest.mark.skipif(

@@ -7,6 +7,14 @@ way, because a wrong guess there would grant a right.
 There are two steps. `readings` divides a rule into a server's name and a pattern for that server's
 tools, which needs only the servers' names. `tools_meant` then compares the pattern with that one
 server's tools. So the answer never depends on which other servers have connected.
+
+These limits keep a guess from denying too much:
+
+- A rule that matches a tool as it is written is not taken for any similar tool of that server.
+- Case and separators may differ. Beyond that, one word may have one typo: a plural, or two swapped
+  letters in a word of five or more. So `unlock_user` does not deny `unblock_user`.
+- A rule for one of Claude Code's own tools, such as `Bash` or `Read(./.env)`, denies only a tool of
+  exactly that name.
 """
 
 import fnmatch

@@ -26,6 +26,14 @@ from .policy import Clause, Policy, Verdict, whole_server
 PermissionMode: TypeAlias = Literal[
     "default", "acceptEdits", "plan", "bypassPermissions", "dontAsk"
 ]
+"""How a conversation treats the calls that no rule denies.
+
+- "default": `allowed_tools` allows a call, and `can_use_tool` is asked about the others.
+- "acceptEdits": the same as "default".
+- "plan": like "default", but every tool without `readOnlyHint` is denied.
+- "bypassPermissions": every call is allowed, unless its tool needs a person.
+- "dontAsk": like "default", but a call is denied where somebody would be asked.
+"""
 
 
 def check_mode(mode: object) -> None:
