@@ -3,7 +3,8 @@
     python tests/compat/run.py [--peer-python PATH] [SCENARIO ...]
 
 The two runs differ in the import alone. Both are confined, and talk to the same mock of the model.
-`observe` is where the differences that docs/migrating.md lists are set aside.
+`observe` is where the differences are set aside that docs/migrating.md and
+docs/evidence/conformance.md list.
 """
 
 import argparse
