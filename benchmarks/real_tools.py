@@ -1,7 +1,8 @@
 """Send a catalogue of real tools to strict mocks of both model APIs: `real_tools.py DATA`.
 
-`DATA` is the folder that docs/tools.md describes. This fails if a request is refused, if a
-call does not reach its tool, or if search makes the first request less than 90 % smaller.
+`DATA` is the folder that docs/evidence/performance.md describes under "Tool search". This fails if
+a request is refused, if a call does not reach its tool, or if search makes the first request less
+than 90 % smaller.
 """
 
 import collections

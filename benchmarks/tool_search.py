@@ -2,7 +2,8 @@
 
     python benchmarks/tool_search.py DATA [--embeddings]
 
-DATA is a folder with tools.jsonl and queries.jsonl, as docs/tools.md describes.
+DATA is a folder with tools.jsonl and queries.jsonl, as docs/evidence/performance.md describes
+under "Tool search".
 """
 
 import argparse
