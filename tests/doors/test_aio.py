@@ -22,7 +22,7 @@ from tests.support.remote_server import RemoteServer
 from tests.support.stdio_server import entry
 from trio_mcp_host import aio
 from trio_mcp_host._bridge import crossing, thread
-from trio_mcp_host._bridge.arguments import adopt
+from trio_mcp_host._bridge.arguments import wrap_for_trio
 from trio_mcp_host._marks import Holds
 from trio_mcp_host.aio import models
 from trio_mcp_host.aio._forms import Context as OnTrio
@@ -272,7 +272,7 @@ async def test_a_model_client_can_be_extended_with_asyncio_code():
 
     async with beside(mock_api(["Hello."])) as api:
         async with Paced("claude-sonnet-5-6", api_key=KEY, base_url=api.url) as model:
-            on_trio = adopt(crossing.AsyncioCrossing(), model, Holds.OBJECT)
+            on_trio = wrap_for_trio(crossing.AsyncioCrossing(), model, Holds.OBJECT)
             assert isinstance(on_trio, models.AnthropicModel)  # Spans name its provider by this.
             options = aio.AgentOptions(model=model, include_partial_messages=True)
             messages = await everything(options)
@@ -577,7 +577,7 @@ def test_a_loop_that_has_closed_leaves_no_descriptor():
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(5):
         asyncio.run(echo_many())
-    thread.at_once(gc.collect)
+    thread.call_in_trio_thread(gc.collect)
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
@@ -604,9 +604,9 @@ def test_a_callback_whose_loop_has_closed_fails_its_call():
 async def test_a_flood_of_notes_to_a_blocked_loop_is_capped(caplog, monkeypatch):
     monkeypatch.setattr(crossing, "OBSERVER_BACKLOG", 3)
     heard, way = [], crossing.AsyncioCrossing()
-    way._enter()
+    way._check_caller()
     observer = crossing.Observer(heard.append, "stderr", way)
-    thread.at_once(lambda: [observer(number) for number in range(10)])
+    thread.call_in_trio_thread(lambda: [observer(number) for number in range(10)])
     with caplog.at_level(logging.WARNING):
         await way.settle()
     assert (heard, "fell behind" in caplog.text) == ([7, 8, 9], True)

@@ -29,7 +29,7 @@ def kinds(messages):
 def let_trio_run(steps=30):
     """Block the caller's thread, so that it cannot hear what Trio does meanwhile."""
     for _ in range(steps):
-        thread.at_once(lambda: None)
+        thread.call_in_trio_thread(lambda: None)
 
 
 @contextlib.contextmanager
@@ -141,7 +141,7 @@ def test_ctrl_c_twice_in_a_row_loses_nothing(lands_in, monkeypatch):
                 if lands_in == "start":
                     patch.setattr(thread.TrioJob, "start", start_and_interrupt)
                 else:
-                    patch.setattr(crossing.BlockingCrossing, "linger", interrupt)
+                    patch.setattr(crossing.BlockingCrossing, "wait_shielded", interrupt)
                 next(messages)
             seen.append(next(messages))
         assert list(messages) == []

@@ -77,7 +77,7 @@ def test_every_function_crosses_with_the_same_arguments(door):
 def test_open_gateway_passes_on_every_option(door):
     assert arguments(door.open_gateway) == arguments(trio_mcp_host.open_gateway)
     given = {name: object() for name, _, _ in arguments(door.open_gateway)[1:]}
-    assert door.open_gateway(None, **given)._needed[1] == given
+    assert door.open_gateway(None, **given)._keep_alive[1] == given
 
 
 @each_door

@@ -127,7 +127,7 @@ class Outside(trio.abc.Instrument):
         return self.wrap(job.result())
 
     def wrap(self, value):
-        is_proxy = isinstance(value, proxies.Proxy | proxies.ContextProxy)
+        is_proxy = isinstance(value, proxies.ObjectProxy | proxies.ContextProxy)
         return StandIn(value, self) if is_proxy else value
 
     def function(self, function, *, waits):
@@ -191,7 +191,7 @@ async def through(door, modules):
     async def hold_jobs(task_status):
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as jobs:
-                task_status.started(thread.Place(trio.lowlevel.current_trio_token(), jobs))
+                task_status.started(thread.TrioExecutor(trio.lowlevel.current_trio_token(), jobs))
                 await finished.wait()
                 jobs.cancel_scope.relative_deadline = 0.25 if is_mock else 30
             assert not jobs.cancel_scope.cancel_called, "a job is left"
@@ -203,7 +203,7 @@ async def through(door, modules):
         with pytest.MonkeyPatch.context() as monkeypatch:
             async with hidden_nursery() as nursery:
                 with trio.CancelScope(shield=True):
-                    monkeypatch.setattr(thread, "_place", await nursery.start(hold_jobs))
+                    monkeypatch.setattr(thread, "_executor", await nursery.start(hold_jobs))
                 try:
                     _redirect(outside, modules, monkeypatch)
                     yield
@@ -247,11 +247,11 @@ def _redirect(outside, modules, monkeypatch):
                 waits = inspect.iscoroutinefunction(ours)
                 monkeypatch.setattr(module, name, outside.function(theirs, waits=waits))
 
-    async def linger(self, outcome, limit):
+    async def wait_shielded(self, outcome, limit):
         threading.current_thread().wait_for(outcome)
 
     monkeypatch.setattr(aio, "on_own_trio", lambda: False)
-    monkeypatch.setattr(crossing.BlockingCrossing, "linger", linger)
+    monkeypatch.setattr(crossing.BlockingCrossing, "wait_shielded", wait_shielded)
     monkeypatch.setattr(crossing, "_spare_loop", lambda process: outside.loop)
     # The tests' tools and callbacks now run on asyncio, and may still use Trio's clock.
     monkeypatch.setattr(trio, "current_time", trio.lowlevel.current_clock().current_time)

@@ -1,4 +1,13 @@
-"""What `aio` and `sync` stand on: the package runs on a Trio thread, and calls cross to it."""
+"""The bridge by which `aio` and `sync` use the package without running Trio themselves.
+
+The package always runs on Trio. For these two modules, Trio runs in one background thread
+(`thread.py`), and each call from the application is sent there as a job (`crossing.py`). The
+application's own code, such as a hook or a store, must not run in that thread. So it is wrapped on
+the way in (`arguments.py`), and Trio's calls of it are sent back.
+
+The application never holds a real `Host` or `AgentClient`, which only the Trio thread may touch. It
+holds a proxy (`proxies.py`), and a Trio task keeps the real `async with` block open (`blocks.py`).
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,7 +15,7 @@ from typing import Any
 from .. import _api, types
 
 _LOADED_LATE = ("SdkMcpTool", "ToolAnnotations", "create_sdk_mcp_server", "tool")
-# These block, so Trio has only the forms that take a store.
+# These functions block, so only `aio` and `sync` have them. Trio has the `*_from_store` forms.
 _BLOCKING = (
     "delete_session",
     "get_session_info",
@@ -17,13 +26,16 @@ _BLOCKING = (
 )
 
 
-def exports(door: Mapping[str, Any]) -> tuple[list[str], Callable[[str], Any]]:
-    """A door's `__all__`, and its `__getattr__` for the names that are slow to import."""
+def exports(namespace: Mapping[str, Any]) -> tuple[list[str], Callable[[str], Any]]:
+    """Return the `__all__` and the `__getattr__` of `aio` or `sync`, given its globals.
+
+    The `__getattr__` loads the names that are slow to import on their first use.
+    """
 
     def load(name: str) -> Any:
         if name not in _LOADED_LATE:
-            raise AttributeError(f"module {door['__name__']!r} has no attribute {name!r}")
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
         return getattr(_api, name)
 
     shared = types.__all__  # type: ignore[attr-defined]  # It is computed.
-    return sorted({*shared, *_LOADED_LATE, *_BLOCKING, *(door.keys() & _api.__all__)}), load
+    return sorted({*shared, *_LOADED_LATE, *_BLOCKING, *(namespace.keys() & _api.__all__)}), load

@@ -1,6 +1,7 @@
-"""`SystemExit` and its kin, when the application's code raises them: only that call fails.
+"""Turns `SystemExit` and other `BaseException`s from the application's code into errors.
 
-On the Trio thread such an exception would end the host, for every caller that shares it.
+A tool may call `sys.exit()`, as `argparse` does on bad input. If that exception reached the Trio
+thread, it would end the host for every caller that shares it. Only the one call should fail.
 """
 
 import contextlib
@@ -12,7 +13,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def as_failure(kinds: tuple[type[BaseException], ...] = (BaseException,)) -> Iterator[None]:
-    """Replace an exception of these kinds, unless it is an `Exception` or comes from a signal."""
+    """Replace an exception of these kinds with a `RuntimeError`.
+
+    An ordinary `Exception` passes unchanged, and so does one that a signal handler raised.
+    """
     try:
         yield
     except kinds as error:
@@ -22,7 +26,11 @@ def as_failure(kinds: tuple[type[BaseException], ...] = (BaseException,)) -> Ite
 
 
 def _is_from_signal(error: BaseException) -> bool:
-    """A signal's handler interrupts whatever the main thread runs, and speaks for the program."""
+    """Whether `error` is Ctrl-C or came from a signal handler, and so should end the program.
+
+    A handler runs on top of whatever the main thread was doing, so its exception can seem to come
+    from a callback. We recognise it by the handler's frame in the traceback.
+    """
     if threading.current_thread() is not threading.main_thread():
         return False
     handlers = [getattr(h, "func", h) for h in map(signal.getsignal, signal.valid_signals())]

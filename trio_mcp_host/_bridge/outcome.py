@@ -1,4 +1,4 @@
-"""How a job ended, for another thread to hear."""
+"""The result of a job, which one thread sets and other threads wait for."""
 
 import threading
 from collections.abc import Callable
@@ -10,9 +10,11 @@ T = TypeVar("T")
 
 
 class Outcome(Generic[T]):
-    """Like `concurrent.futures.Future`, whose locks add 4% to the CPU of a call through `aio`.
+    """A value, an error or a cancellation that will be known later.
 
-    One thread settles it. Any thread may listen.
+    Only one thread may set it, and any thread may listen for it. This is
+    `concurrent.futures.Future` without the locks, which added 4% to the CPU time of a call through
+    `aio`.
     """
 
     __slots__ = ("_error", "_listeners", "_value", "is_cancelled", "is_done")
@@ -36,6 +38,7 @@ class Outcome(Generic[T]):
             self._announce()
 
     def result(self) -> T:
+        """Return the value or raise the error. A cancelled job raises `ClosedError`."""
         if self.is_cancelled:
             raise ClosedError("the call was stopped, as what it belongs to has ended")
         if self._error is not None:
@@ -43,12 +46,13 @@ class Outcome(Generic[T]):
         return self._value
 
     def when_done(self, listener: Callable[[], object]) -> None:
+        """Call `listener` once the outcome is set. It may be called in any thread."""
         self._listeners.append(listener)
         if self.is_done:
             self._announce()
 
     def block(self, limit: float = -1) -> None:
-        """Block until it is done, or for `limit` seconds. Ctrl-C interrupts this."""
+        """Block until the outcome is set, or for `limit` seconds. Ctrl-C interrupts this."""
         lock = threading.Lock()
         lock.acquire()
         self.when_done(lock.release)
@@ -58,7 +62,7 @@ class Outcome(Generic[T]):
         self.is_done = True
         while self._listeners:
             try:
-                listener = self._listeners.pop(0)  # If two threads are here, only one gets each.
+                listener = self._listeners.pop(0)  # Atomic, so no listener is called twice.
             except IndexError:
                 return
             listener()

@@ -1,12 +1,12 @@
-"""Hosts, clients, queries and iterators as the application holds them, whichever door it took.
+"""The objects that the application holds in place of a real host, client, query or iterator.
 
-Each door adds only the form of the methods: `async def`, or blocking.
+The real objects live on the Trio thread. A proxy sends each call there. The logic is here, and
+`aio` and `sync` add only the public methods, as `async def` or as blocking calls.
 """
 
 import collections
 import contextlib
 import functools
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
@@ -17,7 +17,6 @@ from .._agent.client import AgentClient
 from .._agent.messages import Message, ResultMessage
 from .._agent.options import AgentOptions
 from .._agent.query import query
-from .._concurrency import calls_for_haste
 from .._config.options import HostOptions
 from .._errors import ClosedError, ConfigError, HostError
 from .._facade.host import Host
@@ -26,123 +25,20 @@ from .._host.status import ServerStatus
 from .._marks import Holds
 from .._records import snapshot
 from .._tools.info import ToolInfo
-from .arguments import adopt, parameter_marks
+from .arguments import parameter_marks, wrap_for_trio
+from .blocks import Block
 from .crossing import Crossing
-from .outcome import Outcome
-from .thread import at_once
+from .thread import call_in_trio_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Manager = contextlib.AbstractAsyncContextManager
 
 
-class Block(Generic[T]):
-    """An `async with` block that a Trio task of its own holds open, so that any task may end it.
+class ObjectProxy:
+    """Stands in for `_inner`, which only the Trio thread may touch.
 
-    It also ends when this object is dropped, when its opener's loop ends, and at exit.
+    Its reference to the `Block` keeps that block open for as long as the proxy is in use.
     """
-
-    def __init__(self, crossing: Crossing, manager: Callable[[], Manager[T]]) -> None:
-        self._crossing = crossing
-        held = self._held = _Held(manager)
-        job = self._job = crossing.job(held.run)
-        job.when_done(held.entered.cancel)
-        job.when_done(crossing.cancel_callbacks)
-        weakref.finalize(self, job.place.soon, held.leave.set).atexit = False
-
-    @property
-    def has_ended(self) -> bool:
-        return self._job.is_done
-
-    async def enter(self) -> T:
-        try:
-            self._job.start(is_brief=False)
-            await self._crossing.keep(self._job)
-            await self._crossing.wait(self._held.entered)
-        except BaseException as error:
-            await self._crossing.stop(self._job, error)
-            raise
-        if self._held.entered.is_cancelled:
-            await self._crossing.settle()
-            self._job.result()
-        return self._held.entered.result()
-
-    async def exit(self, error: BaseException | None) -> None:
-        """End the block on Trio as the application's ended: normally, by an error or in haste."""
-        if self._job.place.is_inherited:
-            return
-        if (error is not None and calls_for_haste(error)) or not self._held.entered.is_done:
-            await self._crossing.stop(self._job, error)
-            return
-        try:
-            self._held.has_failed = error is not None
-            self._job.place.soon(self._held.leave.set)
-            await self._crossing.wait(self._job)
-        except BaseException as interruption:
-            await self._crossing.stop(self._job, interruption)
-            raise
-        await self._crossing.settle()
-        if not (self._job.is_cancelled or self._held.is_reported):
-            self._job.result()
-
-    def guard(self, function: Callable[[], Awaitable[Any]]) -> Callable[[], Awaitable[Any]]:
-        """On Trio, a crash in the background cancels the block. Here, the next call reports it."""
-        return functools.partial(self._held.call, function)
-
-    def check_process(self) -> None:
-        if self._job.place.is_inherited:
-            raise ClosedError("this was opened before a fork; open another in this process")
-
-
-class _BlockFailed(Exception):
-    """Stands on Trio for the error that ended the application's block."""
-
-
-class _Held(Generic[T]):
-    """Trio's side of a `Block`. It does not refer to that, so that one can be dropped."""
-
-    def __init__(self, manager: Callable[[], Manager[T]]) -> None:
-        self.entered: Outcome[T] = Outcome()
-        self.leave = trio.Event()
-        self.is_reported = False
-        self.has_failed = False  # The application's side of the block.
-        self._manager = manager
-        self._is_cut_short = False
-        self._ended = trio.Event()
-        self._crash: Exception | None = None
-
-    async def run(self) -> None:
-        try:
-            async with self._manager() as value:
-                self.entered.set_result(value)
-                try:
-                    await self.leave.wait()
-                finally:
-                    self._is_cut_short = not self.leave.is_set()
-                if self.has_failed:
-                    raise _BlockFailed
-        except _BlockFailed:
-            pass  # The application's own error goes on in its own thread.
-        except Exception as error:
-            self._crash = error
-            raise
-        finally:
-            self._ended.set()
-
-    async def call(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            return await function()
-        except Exception:
-            if self._is_cut_short:
-                await self._ended.wait()
-            if not (self._is_cut_short and self._crash):
-                raise
-        self.is_reported = True
-        raise self._crash
-
-
-class Proxy:
-    """Stands for `_inner`, which only the Trio thread touches, and keeps its block open."""
 
     _new_crossing: ClassVar[Callable[[], Crossing]]
 
@@ -162,17 +58,20 @@ def bind(
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> Callable[[], T]:
-    """A call of `function` that is fit to be made on Trio."""
+    """Return a call of `function` whose arguments are ready for the Trio thread.
+
+    Proxies are replaced by their real objects, and the application's code is wrapped.
+    """
     marks = parameter_marks(function)
 
     def convert(name: str, value: Any) -> Any:
-        if isinstance(value, Proxy):
+        if isinstance(value, ObjectProxy):
             return value._unwrap()
         if isinstance(value, Host):
             raise ConfigError(f"{name} was opened on Trio; open it with this module's open_host")
-        if isinstance(value, HostOptions):  # Copied here, before Trio's thread can read them.
-            return adopt(crossing, snapshot(value))
-        return adopt(crossing, value, holds, name) if (holds := marks.get(name)) else value
+        if isinstance(value, HostOptions):  # Copy them now: the caller may change them later.
+            return wrap_for_trio(crossing, snapshot(value))
+        return wrap_for_trio(crossing, value, holds, name) if (holds := marks.get(name)) else value
 
     given = [*map(convert, marks, arguments), *arguments[len(marks) :]]
     return functools.partial(function, *given, **{k: convert(k, v) for k, v in keywords.items()})
@@ -186,29 +85,32 @@ def call(
 ) -> Coroutine[Any, Any, T]:
     """Call an async function or method on Trio."""
     bound = bind(crossing, function, arguments, keywords)
-    block = arguments[0]._block if arguments and isinstance(arguments[0], Proxy) else None
+    block = arguments[0]._block if arguments and isinstance(arguments[0], ObjectProxy) else None
     return crossing.run(block.guard(bound) if block else bound)
 
 
 def immediate(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
-    """A method that does not wait, and so has the same form behind both doors."""
+    """Make a proxy's method of a synchronous one. It is the same in `aio` and in `sync`."""
 
     @functools.wraps(method)
-    def cross(self: Proxy, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return at_once(lambda: method(self._unwrap(), *arguments, **keywords))
+    def cross(self: ObjectProxy, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return call_in_trio_thread(lambda: method(self._unwrap(), *arguments, **keywords))
 
     return cross
 
 
 class ContextProxy(Generic[T]):
-    """A call of a function that gives an async context manager. `wrap` makes its value a proxy."""
+    """Stands in for the async context manager that `function` returns.
+
+    Entering it opens a `Block`, and `wrap` makes a proxy of the value that the block gives.
+    """
 
     _new_crossing: ClassVar[Callable[[], Crossing]]
 
     def __init__(
         self,
         wrap: Callable[[Any, Block[Any]], T],
-        function: Callable[..., Manager[Any]],
+        function: Callable[..., contextlib.AbstractAsyncContextManager[Any]],
         /,
         *arguments: Any,
         **keywords: Any,
@@ -216,7 +118,7 @@ class ContextProxy(Generic[T]):
         self._wrap = wrap
         self._crossing = type(self)._new_crossing()
         self._manager = bind(self._crossing, function, arguments, keywords)
-        self._needed = arguments, keywords  # A host stays open while its child or a watcher does.
+        self._keep_alive = arguments, keywords  # Keeps a parent or watched host open.
         self._block: Block[Any] | None = None
 
     async def _enter(self) -> T:
@@ -230,10 +132,11 @@ class ContextProxy(Generic[T]):
         await self._block.exit(error)
 
 
-class _Unread(collections.deque[T | Exception]):
-    """What Trio has taken from an iterator, until the application's own thread removes it.
+class _UnreadItems(collections.deque[T | Exception]):
+    """Items and errors that Trio has taken from an iterator, and the application has not read.
 
-    A reader that is cancelled removes nothing, so no item is lost or has to be put back.
+    Only the application's thread removes an item. So if a reader is cancelled while an item is on
+    its way, the item stays here for the next reader.
     """
 
     def __init__(self) -> None:
@@ -247,24 +150,28 @@ class _Unread(collections.deque[T | Exception]):
             except trio.ClosedResourceError:
                 raise ClosedError("the block that gave this iterator has ended") from None
             except StopAsyncIteration:
-                raise  # The next reader is told again.
+                raise  # Not queued: the iterator will raise it for the next reader too.
             except Exception as error:
                 self.append(error)
 
 
-class IteratorProxy(Proxy, Generic[T]):
-    """Each item is asked for when the application asks, so nothing runs ahead."""
+class IteratorProxy(ObjectProxy, Generic[T]):
+    """Stands in for an async iterator. Trio takes an item only when the application asks for it.
+
+    The iterator ends after an item of the type `ends_with`. Several iterators over the same source
+    share one `unread` queue.
+    """
 
     def __init__(
         self,
         inner: AsyncIterator[T],
         block: Block[Any] | None,
-        unread: _Unread[T] | None = None,
+        unread: _UnreadItems[T] | None = None,
         ends_with: type | tuple[()] = (),
     ) -> None:
         super().__init__(inner, block)
         self._crossing = type(self)._new_crossing()
-        self._unread = _Unread[T]() if unread is None else unread
+        self._unread = _UnreadItems[T]() if unread is None else unread
         self._ends_with = ends_with
         self._is_over = False
 
@@ -287,16 +194,21 @@ class IteratorProxy(Proxy, Generic[T]):
 
 
 class QueryProxy(IteratorProxy[Message]):
+    """Stands in for a query, which may be used with `async with` or iterated bare.
+
+    A bare query has no block, so the first step opens a `Block` that closes the query at its end.
+    """
+
     def __init__(self, **keywords: Any) -> None:
         crossing = type(self)._new_crossing()
         super().__init__(bind(crossing, query, (), keywords)(), None)
-        self._crossing = crossing  # A bare query starts in its first step, callbacks and all.
-        self._needed = keywords
+        self._crossing = crossing  # The one that the query's callbacks were wrapped with.
+        self._keep_alive = keywords
         self._is_bare = False
 
     async def _enter(self) -> None:
         inner = self._inner
-        block = Block(self._crossing, lambda: inner)  # Trio must not refer to `self`.
+        block = Block(self._crossing, lambda: inner)  # No `self`, so that it can be collected.
         await block.enter()
         self._block = block
 
@@ -322,49 +234,59 @@ class QueryProxy(IteratorProxy[Message]):
             await self._exit(None)
 
 
-class HostProxy(Proxy):
+class HostProxy(ObjectProxy):
+    """The members of `Host` that do not wait, and so are the same in `aio` and in `sync`."""
+
     _inner: Host
 
     def __repr__(self) -> str:
-        return at_once(self._inner.__repr__)
+        return call_in_trio_thread(self._inner.__repr__)
 
     @property
     def servers(self) -> Mapping[str, ServerStatus]:
-        """Every server's status, by name. A snapshot."""
+        """A snapshot of every server's `ServerStatus`, by name."""
         return self._snapshot(lambda host: host.servers)
 
     @property
     def tools(self) -> Mapping[str, ToolInfo]:
-        """Every tool, by issued name, those from the cache included. A snapshot."""
+        """A snapshot of every tool's `ToolInfo`, by the name that `call_tool` takes."""
         return self._snapshot(lambda host: host.tools)
 
     @property
     def startup(self) -> Startup:
-        """Which servers start-up waited for, why, and for how long."""
+        """Which servers the start-up waited for, why, and for how long."""
         return self._snapshot(lambda host: host.startup)
 
     def _snapshot(self, take: Callable[[Host], T]) -> T:
-        return at_once(lambda: take(self._unwrap()))
+        return call_in_trio_thread(lambda: take(self._unwrap()))
 
     search_tools = immediate(Host.search_tools)
+    """Return the tools that match a query, best first. See `trio_mcp_host.Host.search_tools`.
+
+    Args:
+        query: Keywords, of which a `+word` is required, or `select:name,name`.
+        max_results: The most tools to return.
+    """
 
 
-class ClientProxy(Proxy):
+class ClientProxy(ObjectProxy):
+    """Stands in for an `AgentClient`. Each `connect` makes a new real client on Trio."""
+
     def __init__(self, options: AgentOptions | None, host: HostProxy | None) -> None:
         super().__init__(AgentClient(), None)
         self.options = options or AgentOptions()
         self._shared_host = host
-        self._unread = _Unread[Message]()
+        self._unread = _UnreadItems[Message]()
 
     async def _connect(self, prompt: object = None) -> None:
         if self._block and not self._block.has_ended:
             raise HostError("the client is already connected")
         crossing = type(self)._new_crossing()
         client = bind(crossing, AgentClient, [self.options], {"host": self._shared_host})()
-        prompt = adopt(crossing, prompt, Holds.STREAM)
+        prompt = wrap_for_trio(crossing, prompt, Holds.STREAM)
         block = Block(crossing, lambda: _connected(client, prompt))
-        # Before the wait, so that another task's `connect` or `disconnect` finds it.
-        self._inner, self._block, self._unread = client, block, _Unread()
+        # Set these before waiting, so that a `connect` or `disconnect` in another task sees them.
+        self._inner, self._block, self._unread = client, block, _UnreadItems()
         try:
             await block.enter()
         except BaseException:
@@ -378,13 +300,18 @@ class ClientProxy(Proxy):
             await block.exit(error)
 
     def _host(self, wrap: Callable[[Host, Block[Any] | None], T]) -> T:
-        return wrap(at_once(lambda: self._inner.host), self._block)
+        return wrap(call_in_trio_thread(lambda: self._inner.host), self._block)
 
     def _response(self, wrap: Callable[..., T]) -> T:
-        return wrap(at_once(self._inner.receive_response), self._block, self._unread, ResultMessage)
+        return wrap(
+            call_in_trio_thread(self._inner.receive_response),
+            self._block,
+            self._unread,
+            ResultMessage,
+        )
 
     def _messages(self, wrap: Callable[..., T]) -> T:
-        return wrap(at_once(self._inner.receive_messages), self._block, self._unread)
+        return wrap(call_in_trio_thread(self._inner.receive_messages), self._block, self._unread)
 
 
 @contextlib.asynccontextmanager
@@ -395,13 +322,13 @@ async def _connected(client: AgentClient, prompt: Any) -> AsyncIterator[None]:
         yield
 
 
-class GatewayProxy(Proxy):
-    """Its methods are found by name, so that only a program with a gateway imports one."""
+class GatewayProxy(ObjectProxy):
+    """Stands in for a `Gateway`. Methods are found by name, to avoid importing the gateway here."""
 
     def _call(self, method: str, *arguments: object) -> Coroutine[Any, Any, Any]:
         function = getattr(type(self._inner), method)
         return call(type(self)._new_crossing(), function, [self, *arguments], {})
 
     def reopen_log(self) -> None:
-        """Open the call log again by its name, as after it was rotated."""
-        at_once(self._unwrap().reopen_log)
+        """Open the call log again by its name, for use after the file has been rotated."""
+        call_in_trio_thread(self._unwrap().reopen_log)

@@ -1,6 +1,7 @@
-"""The session functions of `claude_agent_sdk` that name no store, and that block, as they do there.
+"""The session functions of `claude_agent_sdk` that take no store.
 
-They work on the store in `TRIO_MCP_HOST_STORE`. `directory` is by default the current one.
+They work on the SQLite store whose path is in `TRIO_MCP_HOST_STORE`. They block, in `aio` too,
+because they do so in `claude_agent_sdk`.
 """
 
 import os
@@ -23,26 +24,69 @@ def list_sessions(
     offset: int = 0,
     include_worktrees: bool = True,
 ) -> list[SDKSessionInfo]:
-    """The conversations held in `directory`, newest first. `include_worktrees` has no effect."""
+    """List the conversations in the store at `TRIO_MCP_HOST_STORE`, newest first. This blocks.
+
+    Args:
+        directory: The folder whose conversations to list. By default, the current one.
+        limit: The most conversations to return.
+        offset: How many conversations to skip.
+        include_worktrees: Accepted for `claude_agent_sdk` programs. It has no effect.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be read.
+    """
     return _on_store(sessions.list_sessions_from_store, directory, limit, offset)
 
 
 def get_session_info(session_id: str, directory: Directory = None) -> SDKSessionInfo | None:
-    """One conversation as `list_sessions` would give it, or `None` if there is none."""
+    """Describe a conversation in the store at `TRIO_MCP_HOST_STORE`. This blocks.
+
+    Args:
+        session_id: The conversation's id.
+        directory: The folder in which the conversation was held. By default, the current one.
+
+    Returns:
+        The conversation as `list_sessions` would give it, or None if there is no such conversation.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be read.
+    """
     return _on_store(sessions.get_session_info_from_store, session_id, directory)
 
 
 def get_session_messages(
     session_id: str, directory: Directory = None, limit: int | None = None, offset: int = 0
 ) -> list[SessionMessage]:
-    """A conversation's whole history, which is empty if there is no such conversation."""
+    """Read a conversation's whole history from the store at `TRIO_MCP_HOST_STORE`. This blocks.
+
+    Args:
+        session_id: The conversation's id. If there is no such conversation, the list is empty.
+        directory: The folder in which the conversation was held. By default, the current one.
+        limit: The most messages to return.
+        offset: How many messages to skip.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be read.
+    """
     return _if_stored(
         sessions.get_session_messages_from_store, directory, session_id, limit=limit, offset=offset
     )
 
 
 def list_subagents(session_id: str, directory: Directory = None) -> list[str]:
-    """The ids of a conversation's subagents. There are none if there is no such conversation."""
+    """List the ids of a conversation's subagents, from `TRIO_MCP_HOST_STORE`. This blocks.
+
+    Args:
+        session_id: The conversation's id. If there is no such conversation, the list is empty.
+        directory: The folder in which the conversation was held. By default, the current one.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be read.
+    """
     return _if_stored(sessions.list_subagents_from_store, directory, session_id)
 
 
@@ -53,7 +97,19 @@ def get_subagent_messages(
     limit: int | None = None,
     offset: int = 0,
 ) -> list[SessionMessage]:
-    """A subagent's whole history, which is empty if there is no such subagent."""
+    """Read a subagent's whole history from the store at `TRIO_MCP_HOST_STORE`. This blocks.
+
+    Args:
+        session_id: The conversation's id.
+        agent_id: An id from `list_subagents`. If there is no such subagent, the list is empty.
+        directory: The folder in which the conversation was held. By default, the current one.
+        limit: The most messages to return.
+        offset: How many messages to skip.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be read.
+    """
     if agent_id not in list_subagents(session_id, directory):
         return []
     read = sessions.get_subagent_messages_from_store
@@ -61,13 +117,24 @@ def get_subagent_messages(
 
 
 def delete_session(session_id: str, directory: Directory = None) -> None:
-    """Delete a conversation and its saved results. One that is not there is no error."""
+    """Delete a conversation and its saved results from `TRIO_MCP_HOST_STORE`. This blocks.
+
+    Args:
+        session_id: The conversation's id. It is no error if there is no such conversation.
+        directory: The folder in which the conversation was held. By default, the current one.
+
+    Raises:
+        ConfigError: `TRIO_MCP_HOST_STORE` is not set.
+        SessionStoreError: The store cannot be written.
+    """
     _on_store(sessions.delete_session_via_store, session_id, directory)
 
 
 def _if_stored(
     read: Callable[..., Awaitable[list[T]]], directory: Directory, session_id: str, **page: Any
 ) -> list[T]:
+    """Call `read`, or return an empty list if `directory` has no such conversation."""
+
     async def read_if_stored(store: SqliteSessionStore) -> list[T]:
         project = Project(store, directory)
         stored = await project.load(session_id, abridged=True)

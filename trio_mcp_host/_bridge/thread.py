@@ -1,7 +1,7 @@
-"""The Trio thread, and the jobs that other threads give it.
+"""The background thread that runs Trio, and the jobs that other threads send to it.
 
-One thread serves the whole process. It starts on first use, and never waits for another thread, so
-nothing that an application does to its own event loop can delay a deadline here.
+One thread serves the whole process, and starts on first use. It never waits for another thread, so
+an application that blocks its own event loop cannot delay a server's deadline.
 """
 
 import atexit
@@ -21,12 +21,17 @@ from .outcome import Outcome
 
 T = TypeVar("T")
 
-STOP_LIMIT = 2.0  # A host stops in 0.25 s. This only keeps a fault from becoming a hang.
+# Seconds to wait for a cancelled job. A host stops in 0.25 s, so only a bug can reach this limit.
+STOP_LIMIT = 2.0
 
 
 @attrs.frozen
-class Place:
-    """Where jobs run. Any thread may use it."""
+class TrioExecutor:
+    """A Trio nursery in which any thread may start jobs.
+
+    The Trio thread has one for the whole process. A callback that calls back into Trio gets one of
+    its own, so that those calls end with the callback.
+    """
 
     token: trio.lowlevel.TrioToken
     nursery: trio.Nursery
@@ -34,63 +39,70 @@ class Place:
     process: int = attrs.field(factory=os.getpid)
 
     @property
-    def is_inherited(self) -> bool:
-        """Whether a fork copied this place. It copies no thread, so a held lock stays held."""
+    def is_from_before_fork(self) -> bool:
+        """Whether this is a child process that got the executor from its parent by a fork.
+
+        A fork copies no threads. So Trio is not running here, and a lock that it held at the time
+        of the fork will never be released.
+        """
         return self.process != os.getpid()
 
     def soon(self, function: Callable[[], object]) -> None:
-        """Call `function` on Trio, in the order asked. It must not raise."""
-        if not self.is_inherited:
+        """Ask Trio to call `function`, which must not raise. Calls run in the order asked."""
+        if not self.is_from_before_fork:
             with contextlib.suppress(trio.RunFinishedError):
                 self.token.run_sync_soon(function)
 
 
-_place: Place | None = None
+_executor: TrioExecutor | None = None
 _starting = threading.Lock()
 
 
-def trio_thread() -> Place:
-    global _place
-    if _place is None:
+def trio_thread() -> TrioExecutor:
+    """Return the executor of the Trio thread, and start that thread if it is not running."""
+    global _executor
+    if _executor is None:
         with _starting:
-            _place = _place or _start()
-    return _place
+            _executor = _executor or _start()
+    return _executor
 
 
-def _start() -> Place:
-    started: Outcome[Place] = Outcome()
+def _start() -> TrioExecutor:
+    started: Outcome[TrioExecutor] = Outcome()
     caller = threading.get_native_id()
 
     async def serve() -> None:
         async with trio.open_nursery() as nursery:
             if standby := _Standby() if hasattr(os, "eventfd") else None:
                 nursery.start_soon(standby.serve)
-            started.set_result(Place(trio.lowlevel.current_trio_token(), nursery, standby))
+            started.set_result(TrioExecutor(trio.lowlevel.current_trio_token(), nursery, standby))
             await trio.sleep_forever()
 
     def run() -> None:
         try:
-            if threading.get_native_id() == caller:  # Trio would block its caller for ever.
+            # Under gevent this "thread" is the caller's own, and Trio would block it for ever.
+            if threading.get_native_id() == caller:
                 raise RuntimeError("threading makes green threads")
             contextvars.Context().run(trio.run, serve)
         except BaseException as error:
             if started.is_done:
                 raise
-            # An OSError, such as no descriptor left, names its own cause.
+            # An OSError, such as too many open files, already explains itself.
             started.set_error(error if isinstance(error, OSError) else _cannot_start(error))
 
     def stop() -> None:
-        if place is _place:
-            place.soon(place.nursery.cancel_scope.cancel)
+        if executor is _executor:
+            executor.soon(executor.nursery.cancel_scope.cancel)
             thread.join(STOP_LIMIT)
 
-    # The interpreter waits for other threads before it calls `stop`, so this has to be a daemon.
+    # At exit, Python joins non-daemon threads before it runs `atexit` functions such as `stop`.
+    # So this thread must be a daemon, or the exit would hang.
     thread = threading.Thread(target=run, name="trio-mcp-host", daemon=True)
     thread.start()
     started.block()
-    place = started.result()
+    executor = started.result()
     atexit.register(stop)
-    return place
+    return executor
 
 
 def _cannot_start(cause: BaseException) -> RuntimeError:
@@ -102,22 +114,24 @@ def _cannot_start(cause: BaseException) -> RuntimeError:
     return error
 
 
-def _forget() -> None:
-    global _place, _starting
-    _place, _starting = None, threading.Lock()
+def _reset_after_fork() -> None:
+    global _executor, _starting
+    _executor, _starting = None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)  # A fork copies no thread.
+    os.register_at_fork(after_in_child=_reset_after_fork)  # The child starts a thread of its own.
 
 
 def in_trio_thread() -> bool:
     in_trio = trio.lowlevel.in_trio_run()
-    return in_trio and _place is not None and trio.lowlevel.current_trio_token() is _place.token
+    return (
+        in_trio and _executor is not None and trio.lowlevel.current_trio_token() is _executor.token
+    )
 
 
-def at_once(function: Callable[[], T]) -> T:
-    """Call a function that does not wait, between two of Trio's steps, and block until it has."""
+def call_in_trio_thread(function: Callable[[], T]) -> T:
+    """Call a synchronous function in the Trio thread, and block until it has returned."""
     if in_trio_thread():
         return function()
 
@@ -131,30 +145,37 @@ def at_once(function: Callable[[], T]) -> T:
 
 
 class TrioJob(Outcome[T]):
-    """An async function that runs on Trio. The job is cancelled if the function was."""
+    """A call of an async function on Trio, which another thread can start, stop and wait for.
 
-    __slots__ = ("_context", "_function", "_is_stopping", "_scope", "place")
+    If the function ends by a cancellation, the job's outcome is `is_cancelled`.
+    """
+
+    __slots__ = ("_context", "_function", "_is_stopping", "_scope", "executor")
 
     def __init__(
-        self, function: Callable[[], Awaitable[T]], context: contextvars.Context, place: Place
+        self,
+        function: Callable[[], Awaitable[T]],
+        context: contextvars.Context,
+        executor: TrioExecutor,
     ) -> None:
         super().__init__()
-        self.place = place
+        self.executor = executor
         self._function = function
         self._context = context
         self._scope: trio.CancelScope | None = None
         self._is_stopping = False
 
     def start(self, *, is_brief: bool = True) -> None:
-        if is_brief and self.place.standby and self.place.standby.take(self, self._context):
+        """Start the job. A long job passes `is_brief=False`, to leave the standby task free."""
+        if is_brief and self.executor.standby and self.executor.standby.take(self, self._context):
             return
         try:
-            self.place.token.run_sync_soon(self._context.run, self._spawn)
+            self.executor.token.run_sync_soon(self._context.run, self._spawn)
         except trio.RunFinishedError:
             self.set_error(ClosedError("the interpreter is exiting, and every host has closed"))
 
     def stop(self) -> None:
-        self.place.soon(self._stop)
+        self.executor.soon(self._stop)
 
     def _stop(self) -> None:
         self._is_stopping = True
@@ -163,16 +184,19 @@ class TrioJob(Outcome[T]):
 
     def _spawn(self) -> None:
         try:
-            self.place.nursery.start_soon(self._run_alone)
+            self.executor.nursery.start_soon(self._run_in_new_task)
         except RuntimeError:  # The nursery has closed.
             self.cancel()
 
-    async def _run_alone(self) -> None:
+    async def _run_in_new_task(self) -> None:
         with trio.CancelScope() as scope:
             await self.run(scope)
 
     async def run(self, scope: trio.CancelScope, on_end: Callable[[], None] = lambda: None) -> None:
-        """Run the function within `scope`, which `stop` cancels only until the function ends."""
+        """Run the function within `scope`, call `on_end`, and then publish the outcome.
+
+        `stop` cancels the scope only while the function runs, so the scope can serve another job.
+        """
         self._scope = scope
         if self._is_stopping:
             scope.cancel()
@@ -180,10 +204,10 @@ class TrioJob(Outcome[T]):
             try:
                 result = await self._function()
             finally:
-                del self._function, self._context  # They may refer to something that is open.
+                del self._function, self._context  # They might keep a dropped host alive.
                 self._scope = None
                 on_end()
-        except BaseException as error:  # It is the caller's, and no other job's concern.
+        except BaseException as error:  # Pass it to the caller. It must not end other jobs.
             cancellations, others = BaseExceptionGroup("", [error]).split(trio.Cancelled)
             if not others:
                 self.cancel()
@@ -194,24 +218,26 @@ class TrioJob(Outcome[T]):
 
 
 class _Standby:
-    """A task that waits for the next job, on a descriptor of its own.
+    """A Trio task that is kept ready to run the next job, and is woken through an eventfd.
 
-    Calls made one after another then need no `run_sync_soon` and no new task, which saves an
-    eighth of their CPU. A job that finds it busy goes the usual way.
+    Calls that are made one after another then need no `run_sync_soon` and no new task, which saves
+    an eighth of their CPU time. If this task is busy, a job gets a new task as usual.
     """
 
     def __init__(self) -> None:
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)  # For the life of the process.
-        self._idle: list[trio.lowlevel.Task] = []  # Whichever thread pops it has the task.
+        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)  # Never closed.
+        # Holds the task while it is idle. `pop` is atomic, so only one thread can claim it.
+        self._idle: list[trio.lowlevel.Task] = []
         self._jobs: list[TrioJob[Any]] = []
 
     def take(self, job: TrioJob[Any], context: contextvars.Context) -> bool:
+        """From any thread, give `job` to the standby task. Return False if the task is busy."""
         try:
-            self._idle.pop().context = context  # It counts from the task's next step.
+            self._idle.pop().context = context  # This takes effect at the task's next step.
         except IndexError:
             return False
         self._jobs.append(job)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._eventfd, 1)
         return True
 
     async def serve(self) -> None:
@@ -224,12 +250,12 @@ class _Standby:
 
         stand_by()
         try:
-            while True:  # noqa: ASYNC913 - A new scope is not cancelled, so it waits at once.
-                with trio.CancelScope() as scope:  # One for all jobs, until one is stopped.
+            while True:  # noqa: ASYNC913 - The inner loop always reaches a checkpoint.
+                with trio.CancelScope() as scope:  # Reused until a job is cancelled.
                     while not scope.cancel_called:
-                        await trio.lowlevel.wait_readable(self._bell)
-                        os.eventfd_read(self._bell)
-                        await self._jobs.pop().run(scope, stand_by)  # The next may come at once.
+                        await trio.lowlevel.wait_readable(self._eventfd)
+                        os.eventfd_read(self._eventfd)
+                        await self._jobs.pop().run(scope, stand_by)
         finally:
             self._idle.clear()
             for job in self._jobs:
@@ -237,7 +263,7 @@ class _Standby:
 
 
 async def wait_on_trio(outcome: Outcome[T]) -> None:
-    """Return when `outcome`, which another thread settles, is done."""
-    done, place = trio.Event(), trio_thread()
-    outcome.when_done(functools.partial(place.soon, done.set))
+    """In a Trio task, wait until another thread has set `outcome`."""
+    done, executor = trio.Event(), trio_thread()
+    outcome.when_done(functools.partial(executor.soon, done.set))
     await done.wait()

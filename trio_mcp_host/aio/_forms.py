@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import trio
 
 from .._bridge.crossing import AsyncioCrossing
-from .._bridge.proxies import ContextProxy, IteratorProxy, Proxy, call
+from .._bridge.proxies import ContextProxy, IteratorProxy, ObjectProxy, call
 from .._marks import runs_on_trio
 
 P = ParamSpec("P")
@@ -25,7 +25,7 @@ def on_own_trio() -> bool:
 def awaited(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(function)
     async def cross(*arguments: P.args, **keywords: P.kwargs) -> T:
-        if not (arguments and isinstance(arguments[0], Proxy)) and on_own_trio():
+        if not (arguments and isinstance(arguments[0], ObjectProxy)) and on_own_trio():
             return await function(*arguments, **keywords)
         return await call(AsyncioCrossing(), function, arguments, keywords)
 
