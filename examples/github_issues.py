@@ -21,7 +21,7 @@ async def main(repository: str, url: str) -> None:
         allowed_tools=["mcp__github__list_issues"],
     )
     async with AgentClient(options) as client:
-        # A server that fails raises nothing, so look before paying for a turn of the model.
+        # A server that fails raises nothing, so check its status before paying for a model turn.
         github = await client.host.wait_ready("github")
         if github.status != "connected":
             sys.exit(f"github: {github.status}: {github.error}")
@@ -29,7 +29,7 @@ async def main(repository: str, url: str) -> None:
         await client.query(f"List the three newest open issues of {repository}.")
         async for message in client.receive_response():
             if isinstance(message, ResultMessage):
-                if message.errors:  # Unlike `query`, a client raises nothing for these.
+                if message.errors:  # Unlike `query`, a client does not raise on an error result.
                     sys.exit(message.errors[0])
                 print(message.result)
 

@@ -77,7 +77,7 @@ class User:
 
 
 def digest(key: str) -> bytes:
-    """Keys are looked up by their digest, so that timing says nothing about them."""
+    """Keys are looked up by their digest, so that the time a lookup takes gives no key away."""
     return hashlib.sha256(key.encode()).digest()
 
 
@@ -113,7 +113,7 @@ async def write_log(lines: trio.MemoryReceiveChannel[str]) -> None:
 
 
 async def no_prompt() -> AsyncIterator[Any]:
-    """On a resume, an empty stream has the waiting call decided again."""
+    """An empty stream of prompts. With `resume`, it sends the waiting call to `decide` again."""
     return
     yield
 
@@ -129,7 +129,7 @@ def describe(conversation: ResultMessage | SDKSessionInfo) -> dict[str, Any]:
     }
 
 
-class Answer(Response):
+class StreamedAnswer(Response):
     """Server-sent events, written by a coroutine.
 
     A `StreamingResponse` wants a generator, and a generator must not yield inside `query()`.
@@ -187,7 +187,7 @@ class Answer(Response):
                 nursery.cancel_scope.cancel()
         finally:
             self.user.open_questions -= 1
-        # Outside the nursery, as a server reports the end of a response as a disconnect too.
+        # Sent outside the nursery, because the server reports a finished response as a disconnect.
         await send({"type": "http.response.body"})
 
     async def stream(self, emit: Callable[[str, object], Awaitable[None]]) -> None:
@@ -234,7 +234,7 @@ async def ask(host: Host, mail_url: str, user: User, request: Request) -> Respon
         return Response(status_code=408)
     if not (question := body.decode(errors="replace").strip()):
         return PlainTextResponse("The question is empty.\n", 400)
-    return Answer(host, mail_url, user, question)
+    return StreamedAnswer(host, mail_url, user, question)
 
 
 async def list_waiting(user: User, request: Request) -> Response:
@@ -242,14 +242,14 @@ async def list_waiting(user: User, request: Request) -> Response:
     return JSONResponse([describe(each) for each in stored if each.deferred_tool_use])
 
 
-async def settle(
+async def answer_waiting_call(
     host: Host, mail_url: str, answer: PermissionResult, user: User, request: Request
 ) -> Response:
     id, call = request.path_params["conversation"], request.path_params["call"]
     stored = await get_session_info_from_store(user.store, id, user.folder)
     if not (stored and stored.deferred_tool_use and stored.deferred_tool_use.id == call):
         return PlainTextResponse("No such call is waiting.\n", 404)
-    return Answer(host, mail_url, user, resume=id, answers={call: answer})
+    return StreamedAnswer(host, mail_url, user, resume=id, answers={call: answer})
 
 
 def routes(host: Host, mail_url: str, users: dict[bytes, User]) -> list[Route]:
@@ -261,8 +261,12 @@ def routes(host: Host, mail_url: str, users: dict[bytes, User]) -> list[Route]:
     return [
         route("POST", "/ask", ask, host, mail_url),
         route("GET", "/waiting", list_waiting),
-        route("POST", "/approve/{conversation}/{call:path}", settle, host, mail_url, yes),
-        route("POST", "/decline/{conversation}/{call:path}", settle, host, mail_url, no),
+        route(
+            "POST", "/approve/{conversation}/{call:path}", answer_waiting_call, host, mail_url, yes
+        ),
+        route(
+            "POST", "/decline/{conversation}/{call:path}", answer_waiting_call, host, mail_url, no
+        ),
     ]
 
 
@@ -280,7 +284,7 @@ async def main(args: argparse.Namespace, users: dict[bytes, User]) -> None:
     config = hypercorn.Config.from_mapping(
         bind=f"127.0.0.1:{args.port}", graceful_timeout=args.grace, loglevel="WARNING"
     )
-    # They stop from the inside out: the requests, then the servers, and last the log.
+    # These blocks end from the inside out: the requests, then the servers, and last the log.
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as log:
             log.start_soon(write_log, backlog)

@@ -1,4 +1,9 @@
-"""Connect an agent to MCP servers on Trio, with exact deadlines and clean cancellation."""
+"""Connect an agent to MCP servers on Trio, with exact deadlines and clean cancellation.
+
+Start with `query` to run an agent on one prompt, `AgentClient` for a conversation, or `open_host`
+to call tools yourself. `trio_mcp_host.aio` has the same names for asyncio, and `trio_mcp_host.sync`
+has them as blocking calls. docs/api.md is a map of all the names.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

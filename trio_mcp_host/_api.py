@@ -1,4 +1,4 @@
-"""Where the public names come from. Those that are slow to import load on first use."""
+"""Gathers the public names of `trio_mcp_host`. Those that are slow to import load on first use."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -52,10 +52,15 @@ else:
         return getattr(importlib.import_module(module, __package__), name)
 
 
-# For programs that were written for claude_agent_sdk.
 ClaudeSDKError = HostError
+"""Another name for `HostError`, for programs that were written for `claude_agent_sdk`."""
+
 CLIConnectionError = ClosedError
+"""Another name for `ClosedError`, for programs that were written for `claude_agent_sdk`."""
+
 ProcessError = ResultError
+"""Another name for `ResultError`, for programs that were written for `claude_agent_sdk`."""
+
 
 # ruff: noqa: F405
 __all__ = [

@@ -22,13 +22,14 @@ class Holds(enum.Enum):
     AUTH = "an httpx2.Auth, or server entries and subagents that may have one"
 
 
-_on_trio = weakref.WeakValueDictionary[int, object]()  # By identity: not all code can be hashed.
+_on_trio = weakref.WeakValueDictionary[int, object]()  # By id, as a callable may be unhashable.
 
 
 def runs_on_trio(definition: T) -> T:
-    """Mark a class or function of ours that an application may pass in place of its own code.
+    """Mark a class or function of ours, so that it stays on Trio when it is passed as an option.
 
-    The mark covers the bases of a class, but not its subclasses.
+    An application may pass `SqliteSessionStore` where it could pass a store of its own. The mark
+    covers a class and its bases, but not its subclasses, which may be the application's.
     """
     for marked in getattr(definition, "__mro__", [definition]):
         _on_trio[id(marked)] = marked
@@ -36,4 +37,5 @@ def runs_on_trio(definition: T) -> T:
 
 
 def is_on_trio(definition: object) -> bool:
+    """Whether `definition` was marked by `runs_on_trio`."""
     return id(definition) in _on_trio

@@ -1,8 +1,9 @@
-"""Spans and metrics for OpenTelemetry, when the application has set up an SDK.
+"""Records spans and metrics for OpenTelemetry, if the application has set up an SDK.
 
-An application that has done so has imported the API. So this module never imports it first: it
-looks in `sys.modules`, and callers ask `is_on()` before they put any attributes together. What
-each span is called, and what it holds, is decided beside the work that it describes.
+Such an application has already imported the OpenTelemetry API. So this module looks for the API in
+`sys.modules`, and other programs never pay for the import. Callers check `is_on()` before they
+build any attributes. The name and attributes of each span are chosen in the module that does the
+work.
 """
 
 import contextvars
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import Counter, Histogram
     from opentelemetry.trace import Tracer
 
-Attributes: TypeAlias = Mapping[str, Any]  # One whose value is `None` is left out.
+Attributes: TypeAlias = Mapping[str, Any]  # An attribute whose value is None is left out.
 
 SCOPE = "trio_mcp_host"
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -43,7 +44,7 @@ _HISTOGRAMS = {
     "gen_ai.client.inference.operation.input_tokens": _TOKENS,
     "gen_ai.client.inference.operation.output_tokens": _TOKENS,
 }
-# These have few values. Any other attribute would make a time series for each call.
+# The attributes that metrics keep. Each has few values, so the number of time series stays small.
 _FOR_METRICS = frozenset(
     """
     error.type rpc.status_code server.address server.port trio_mcp_host.server.name
@@ -53,6 +54,7 @@ _FOR_METRICS = frozenset(
     """.split()
 )
 
+# For each signal: its package, its provider's getter, and the module and variable behind that.
 _SIGNALS = {
     "trace": (
         "opentelemetry.trace",
@@ -72,14 +74,15 @@ _current = contextvars.ContextVar["Operation | None"]("trio_mcp_host.operation",
 
 
 def is_on() -> bool:
+    """Whether the application has set a tracer provider or a meter provider."""
     return "opentelemetry" in sys.modules and bool(_provider("trace") or _provider("metrics"))
 
 
 def _provider(signal: str) -> Any:
-    """The provider that the application has set. Those of the API itself do nothing."""
+    """Return the application's provider for a signal, or None if it is the API's own no-op."""
     package, getter, home, variable = _SIGNALS[signal]
-    # `mcp` imports the API too, and the getter then takes 5 µs to find nothing. So look first at
-    # the private variable behind it. If that is ever renamed, this is only slower.
+    # `mcp` imports the API even when there is no SDK, and the getter then takes 5 µs on each call.
+    # So check its private variable first. If that is ever renamed, we fall through to the getter.
     if getattr(sys.modules.get(home), variable, True) is None:
         return None
     # Another thread may be half way through importing it.
@@ -89,16 +92,18 @@ def _provider(signal: str) -> Any:
 
 
 def wants_content() -> bool:
+    """Whether the process has opted in to recording the arguments and results of calls."""
     return os.environ.get(CAPTURE_CONTENT, "").lower() in ("true", "span_only", "span_and_event")
 
 
 def as_content(value: object) -> str:
+    """Return `value` as JSON that fits in an attribute."""
     text = json.dumps(value, ensure_ascii=False, default=str)[:MAX_CONTENT]
     return to_utf8(text).decode()
 
 
 def address_of(url: str) -> Attributes:
-    """Only the host and port, as the rest of a URL may hold a secret."""
+    """Return the attributes for a URL's host and port. The rest of a URL may hold a secret."""
     try:
         parts = urllib.parse.urlsplit(url)
         port = parts.port or (443 if parts.scheme in ("https", "wss") else 80)
@@ -117,7 +122,7 @@ def current_context() -> "Context | None":
 
 
 def remote_context(meta: Mapping[str, Any] | None) -> "Context | None":
-    """The trace that a caller's `_meta` names, unless a span is current."""
+    """Return the trace context that a caller put in `_meta`, or None if a span is current."""
     from opentelemetry import propagate, trace
 
     if not meta or trace.get_current_span().get_span_context().is_valid:
@@ -127,7 +132,10 @@ def remote_context(meta: Mapping[str, Any] | None) -> "Context | None":
 
 
 def leave_trace() -> None:
-    """For a task that outlives whoever started it, and serves others too."""
+    """Detach the current task from its trace.
+
+    This is for a task that outlives the call that started it, and goes on to serve other callers.
+    """
     _current.set(None)
     if is_on():
         from opentelemetry import context
@@ -136,7 +144,10 @@ def leave_trace() -> None:
 
 
 def trace_fields() -> dict[str, str]:
-    """`traceparent` and its kin, for a request's `_meta`. Baggage may name users: it stays out."""
+    """Return `traceparent` and the other propagated fields, for a request's `_meta`.
+
+    Baggage is left out, because it may identify users to the server.
+    """
     from opentelemetry import baggage, propagate
 
     fields: dict[str, str] = {}
@@ -145,10 +156,12 @@ def trace_fields() -> dict[str, str]:
 
 
 def current_operation() -> "Operation | None":
+    """Return the innermost `Operation` that has a span."""
     return _current.get()
 
 
 def record(metric: str, value: float, attributes: Attributes) -> None:
+    """Add a value to one of the `_HISTOGRAMS`."""
     if provider := _provider("metrics"):
         _histogram(provider, metric).record(value, _for_metrics(attributes))
 
@@ -159,14 +172,14 @@ def count_tokens(metric: str, count: int, attributes: Attributes) -> None:
 
 
 def _for_metrics(attributes: Attributes) -> dict[str, Any]:
-    return {key: value for key, value in _present(attributes).items() if key in _FOR_METRICS}
+    return {key: value for key, value in _without_none(attributes).items() if key in _FOR_METRICS}
 
 
 class Operation:
-    """A block of work, as a span if it has a `name` and as a duration if it has a `metric`.
+    """A `with` block that is recorded as a span called `name`, and as a duration in `metric`.
 
-    An exception that leaves the block gives it an `error.type`. The exception's text may quote an
-    argument or a result, so it is never recorded.
+    Either may be None. An exception that leaves the block sets `error.type`. The exception's text
+    is never recorded, because it may quote an argument or a result.
     """
 
     def __init__(
@@ -191,14 +204,15 @@ class Operation:
 
         self._began = trio.current_time()
         if self._name is not None:
-            # A connection's tasks start within the span of its attempt, and outlive it.
+            # A connection's tasks inherit the span of the attempt to connect, and outlive it. What
+            # they do afterwards starts a new trace.
             outer = _current.get()
             if outer and outer._has_ended and trace.get_current_span() is outer._span:
                 self._parent = context.Context()
             kind = trace.SpanKind.CLIENT if self._is_client else trace.SpanKind.INTERNAL
             tracer = _tracer(trace.get_tracer_provider())
             self._span = tracer.start_span(
-                self._name, self._parent, kind, _present(self.attributes)
+                self._name, self._parent, kind, _without_none(self.attributes)
             )
             self._otel_token = context.attach(trace.set_span_in_context(self._span, self._parent))
             self._token = _current.set(self)
@@ -208,11 +222,11 @@ class Operation:
         from opentelemetry import context, trace
 
         if error is not None and not self.attributes.get("error.type"):
-            self.attributes |= _describe(error)
+            self.attributes |= _error_attributes(error)
         if self._metric:
             record(self._metric, trio.current_time() - self._began, self.attributes)
         if self._name is not None:
-            self._span.set_attributes(_present(self.attributes))
+            self._span.set_attributes(_without_none(self.attributes))
             if self.attributes.get("error.type"):
                 self._span.set_status(trace.StatusCode.ERROR)
             _current.reset(self._token)
@@ -221,12 +235,13 @@ class Operation:
             self._has_ended = True
 
 
-def _describe(error: BaseException) -> Attributes:
+def _error_attributes(error: BaseException) -> Attributes:
+    """Return the `error.type` attribute, and any status code, for an exception."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, trio.Cancelled):
         return {"error.type": "timeout" if error.source == "deadline" else "cancelled"}
-    # `CallError` has a failure. `Fault` and `ModelError` have such fields themselves.
+    # A `CallError` keeps its code and kind in `failure`. Our other errors have them directly.
     failure = getattr(error, "failure", error)
     if type(failure).__module__.partition(".")[0] == SCOPE:
         if (code := getattr(failure, "code", None)) is not None:
@@ -236,7 +251,7 @@ def _describe(error: BaseException) -> Attributes:
     return {"error.type": type(error).__qualname__}
 
 
-def _present(attributes: Attributes) -> dict[str, Any]:
+def _without_none(attributes: Attributes) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
 
 

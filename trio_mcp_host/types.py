@@ -1,7 +1,7 @@
-"""The values, options, errors and type names, which are the same on Trio, on asyncio and in `sync`.
+"""The options, messages, errors and type names that Trio, `aio` and `sync` programs all share.
 
-The type names are those that programs import from `claude_agent_sdk` for the features that this
-package has. docs/api.md lists them.
+The type names are those that programs import from `claude_agent_sdk`, for the features that this
+package has. Where one is an alias of `dict[str, Any]`, a type checker does not know its keys.
 """
 
 import typing
@@ -94,16 +94,33 @@ from ._hooks import UserPromptSubmitHookInput as UserPromptSubmitHookInput
 from ._policy.permissions import PermissionMode as PermissionMode
 
 SdkBeta: TypeAlias = str
+"""An item of `betas`: the name of a beta feature of Anthropic's API."""
+
 SettingSource: TypeAlias = Literal["user", "project", "local"]
+"""An item of `setting_sources`: a kind of config file to read."""
 
 
 class SessionListSubkeysKey(TypedDict):
+    """The key that a store's `list_subkeys` is given.
+
+    Attributes:
+        project_key: Stands for the folder in which the conversation was held.
+        session_id: The conversation's id.
+    """
+
     project_key: str
     session_id: str
 
 
 class SystemPromptPreset(TypedDict):
-    """As a `system_prompt`, this stands for the text in `append`."""
+    """A `system_prompt` as `claude_agent_sdk` programs write it. Only `append` is used.
+
+    Attributes:
+        type: Always `"preset"`.
+        preset: Always `"claude_code"`. This package does not have that prompt.
+        append: The text that becomes the system prompt.
+        exclude_dynamic_sections: Has no effect.
+    """
 
     type: Literal["preset"]
     preset: Literal["claude_code"]
@@ -112,24 +129,41 @@ class SystemPromptPreset(TypedDict):
 
 
 class RateLimitInfo:
-    """The limits of a Claude subscription, which is never used here."""
+    """The limits of a Claude subscription. This package never uses one, so the class is empty."""
 
 
 class RateLimitEvent:
-    """A message that is never yielded, for programs that test for it."""
+    """A message that is never yielded, for `claude_agent_sdk` programs that test for it.
+
+    Attributes:
+        rate_limit_info: Declared only so that such programs pass a type check.
+    """
 
     rate_limit_info: RateLimitInfo
 
 
 class SdkPluginConfig(TypedDict):
+    """An item of `plugins`.
+
+    Attributes:
+        type: Always `"local"`.
+        path: The plugin's folder.
+    """
+
     type: Literal["local"]
     path: str
 
 
-# Entries of `mcp_servers`. These have the commonest keys; docs/configuration.md has them all.
-
-
 class McpStdioServerConfig(TypedDict):
+    """An entry of `mcp_servers` for a local program. docs/configuration.md has more keys.
+
+    Attributes:
+        command: The program to run.
+        type: `"stdio"`, which may be left out.
+        args: The program's arguments.
+        env: Environment variables to set for it.
+    """
+
     command: str
     type: NotRequired[Literal["stdio"]]
     args: NotRequired[list[str]]
@@ -142,39 +176,78 @@ class _Remote(TypedDict):
 
 
 class McpHttpServerConfig(_Remote):
+    """An entry of `mcp_servers` for Streamable HTTP. docs/configuration.md has more keys.
+
+    Attributes:
+        type: Always `"http"`.
+        url: The server's endpoint.
+        headers: Headers to send with each request.
+    """
+
     type: Literal["http"]
 
 
 class McpSSEServerConfig(_Remote):
+    """An entry of `mcp_servers` for the older SSE transport. docs/configuration.md has more keys.
+
+    Attributes:
+        type: Always `"sse"`.
+        url: The server's endpoint.
+        headers: Headers to send with each request.
+    """
+
     type: Literal["sse"]
 
 
-McpSdkServerConfig: TypeAlias = dict[str, Any]  # What `create_sdk_mcp_server` returns.
+McpSdkServerConfig: TypeAlias = dict[str, Any]
+"""An entry of `mcp_servers` for an in-process server, as `create_sdk_mcp_server` returns."""
+
 McpServerConfig: TypeAlias = (
     McpStdioServerConfig | McpHttpServerConfig | McpSSEServerConfig | McpSdkServerConfig
 )
+"""Any entry of `mcp_servers` that is written as a dict."""
 
-# What `get_mcp_status` and `get_context_usage` return, and the `data` of `init`: JSON objects.
 
 McpStatusResponse: TypeAlias = dict[str, Any]
-McpServerStatus: TypeAlias = dict[str, Any]
-McpToolAnnotations: TypeAlias = dict[str, Any]
-ContextUsageResponse: TypeAlias = dict[str, Any]
-SystemInitData: TypeAlias = dict[str, Any]
+"""What `AgentClient.get_mcp_status` returns."""
 
-# What a hook returns. docs/rules.md has the keys.
+McpServerStatus: TypeAlias = dict[str, Any]
+"""One item of the `mcpServers` list in an `McpStatusResponse`."""
+
+McpToolAnnotations: TypeAlias = dict[str, Any]
+"""The hints of one tool in an `McpServerStatus`."""
+
+ContextUsageResponse: TypeAlias = dict[str, Any]
+"""What `AgentClient.get_context_usage` returns."""
+
+SystemInitData: TypeAlias = dict[str, Any]
+"""The `data` of the `SystemMessage` whose subtype is `init`."""
+
 
 SyncHookJSONOutput: TypeAlias = dict[str, Any]
-PermissionRequestHookSpecificOutput: TypeAlias = dict[str, Any]
-PostToolUseFailureHookSpecificOutput: TypeAlias = dict[str, Any]
-PostToolUseHookSpecificOutput: TypeAlias = dict[str, Any]
-PreToolUseHookSpecificOutput: TypeAlias = dict[str, Any]
-StopHookSpecificOutput: TypeAlias = dict[str, Any]
-UserPromptSubmitHookSpecificOutput: TypeAlias = dict[str, Any]
+"""What a hook returns. docs/rules.md has the keys."""
 
-# The input of a hook that is accepted, and never called.
+PermissionRequestHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `PermissionRequest` hook returns."""
+
+PostToolUseFailureHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `PostToolUseFailure` hook returns."""
+
+PostToolUseHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `PostToolUse` hook returns."""
+
+PreToolUseHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `PreToolUse` hook returns."""
+
+StopHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `Stop` hook returns."""
+
+UserPromptSubmitHookSpecificOutput: TypeAlias = dict[str, Any]
+"""The `hookSpecificOutput` that a `UserPromptSubmit` hook returns."""
+
 
 NotificationHookInput: TypeAlias = dict[str, Any]
+"""The input of a `Notification` hook. Such a hook is accepted, but is never called."""
 
 
 class _Thinking(TypedDict):
@@ -182,19 +255,43 @@ class _Thinking(TypedDict):
 
 
 class ThinkingConfigAdaptive(_Thinking):
+    """A `thinking` option that lets the model decide how much to think.
+
+    Attributes:
+        type: Always `"adaptive"`.
+        display: Whether the model's thinking comes back `summarized`, or is `omitted`.
+    """
+
     type: Literal["adaptive"]
 
 
 class ThinkingConfigEnabled(_Thinking):
+    """A `thinking` option that gives the model a fixed budget.
+
+    Attributes:
+        type: Always `"enabled"`.
+        budget_tokens: The most tokens that the model may spend on thinking in one reply.
+        display: Whether the model's thinking comes back `summarized`, or is `omitted`.
+    """
+
     type: Literal["enabled"]
     budget_tokens: int
 
 
 class ThinkingConfigDisabled(TypedDict):
+    """A `thinking` option that turns thinking off.
+
+    Attributes:
+        type: Always `"disabled"`.
+    """
+
     type: Literal["disabled"]
 
 
 ThinkingConfig: TypeAlias = ThinkingConfigAdaptive | ThinkingConfigEnabled | ThinkingConfigDisabled
+"""Any value of the `thinking` option."""
 
-if not typing.TYPE_CHECKING:  # Type checkers see the same names: those defined, or imported `as`.
+
+# Without `__all__`, a type checker exports the same names: those defined here or imported `as`.
+if not typing.TYPE_CHECKING:
     __all__ = [name for name in dir() if name[0].isupper() and name not in typing.__all__]

@@ -33,7 +33,8 @@ def as_tool(host: Host, info: ToolInfo) -> StructuredTool:
 
 
 def main(prompt: str) -> None:
-    with open_host(HostOptions(startup_wait=30)) as host:  # The agent's tools are fixed.
+    # Wait for the servers, because this agent cannot be given more tools later.
+    with open_host(HostOptions(startup_wait=30)) as host:
         tools = [as_tool(host, info) for info in host.tools.values()]
         agent = create_agent("anthropic:claude-sonnet-5-6", tools)
         state = agent.invoke({"messages": [{"role": "user", "content": prompt}]})

@@ -27,7 +27,8 @@ def as_tool(host: Host, info: ToolInfo) -> FunctionTool:
 
 
 async def main(prompt: str) -> None:
-    async with open_host(HostOptions(startup_wait=30)) as host:  # The agent's tools are fixed.
+    # Wait for the servers, because this agent cannot be given more tools later.
+    async with open_host(HostOptions(startup_wait=30)) as host:
         agent = Agent(name="assistant", tools=[as_tool(host, info) for info in host.tools.values()])
         run = Runner.run_streamed(agent, prompt)
         async for event in run.stream_events():

@@ -27,7 +27,8 @@ def as_tool(host: Host, info: ToolInfo) -> Tool:
 
 
 async def main(prompt: str) -> None:
-    async with open_host(HostOptions(startup_wait=30)) as host:  # The agent's tools are fixed.
+    # Wait for the servers, because this agent cannot be given more tools later.
+    async with open_host(HostOptions(startup_wait=30)) as host:
         tools = [as_tool(host, info) for info in host.tools.values()]
         agent = Agent("anthropic:claude-sonnet-5-6", tools=tools)
         print((await agent.run(prompt)).output)

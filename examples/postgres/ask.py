@@ -26,7 +26,7 @@ async def main(question: str) -> None:
         await client.query(question)
         async for message in client.receive_response():
             if isinstance(message, ResultMessage):
-                if message.errors:  # Unlike `query`, a client raises nothing for these.
+                if message.errors:  # Unlike `query`, a client does not raise on an error result.
                     sys.exit(message.errors[0])
                 print(message.result)
 

@@ -31,7 +31,7 @@ async def main(folder: Path, task: str) -> None:
             "db": StdioServer("npx", ["-y", "@bytebase/dbhub", "--config", CONFIG]),
             "files": StdioServer("npx", ["-y", "@modelcontextprotocol/server-filesystem", folder]),
         },
-        # A program's calls meet these rules too. `RunCode` itself needs none, and grants nothing.
+        # These rules also apply to the calls that a program makes. `RunCode` itself needs no rule.
         allowed_tools=["mcp__db__execute_sql", "mcp__db__search_objects", "mcp__files__write_file"],
         system_prompt=f"Write files in {folder}. A query gives at most 200 rows, so read in pages.",
     )

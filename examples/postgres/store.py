@@ -29,7 +29,7 @@ CREATE TABLE IF NOT EXISTS conversation_entries (
 )
 """
 AT_KEY = "FROM conversation_entries WHERE (project_key, session_id, subpath) = (%s, %s, %s)"
-# The first entry, and all from the last compaction on. An entry's type is its first field.
+# Selects the first entry, and all from the last compaction on. `type` is an entry's first field.
 ABRIDGED = f"""
 SELECT entry FROM (
     (SELECT id, entry {AT_KEY} ORDER BY id LIMIT 1)
@@ -53,7 +53,7 @@ ON CONFLICT DO NOTHING
 
 
 class PostgresSessionStore:
-    checks_parent = True  # `append` refuses a worker that another has overtaken.
+    checks_parent = True  # `append` refuses a write if another worker has written since.
     abridges = True  # `load` can leave out what has been compacted.
     is_transactional = True  # Each write acts on its key's `deletions`, `fork_of` and `cwd`.
 
@@ -71,7 +71,7 @@ class PostgresSessionStore:
     async def append(self, key: SessionKey, entries: list[dict[str, Any]]) -> None:
         def insert(database: Connection) -> None:
             lock(database, key["session_id"])
-            trio.from_thread.check_cancelled()  # Or it might land after a later deletion.
+            trio.from_thread.check_cancelled()  # A late write might undo a deletion.
             if "deletions" in key and key["deletions"] != count_tombstones(database, key):
                 raise SessionStoreError("the conversation has been deleted")
             if "fork_of" in key:
@@ -85,7 +85,7 @@ class PostgresSessionStore:
                 if key.get("subpath") and "owner" in entry:
                     require_entry(database, *columns(key)[:2], entry["owner"])
                 row = *columns(key), entry.get("uuid"), json.dumps(entry)
-                if database.execute(INSERT, row).rowcount:  # Or else it was stored before.
+                if database.execute(INSERT, row).rowcount:  # 0 if it is already stored.
                     if entry.get("parent", last) != last:
                         raise SessionStoreError("another worker has gone on with the conversation")
                     last = entry.get("uuid")
@@ -140,7 +140,10 @@ class PostgresSessionStore:
         return await self._transact(lambda database: count_tombstones(database, key))
 
     async def _transact(self, work: Callable[[Connection], T]) -> T:
-        """In a thread, as psycopg's async interface is for asyncio. A busy service adds a pool."""
+        """Run `work` in one transaction, in a thread: psycopg's async interface is for asyncio.
+
+        A busy service would add a connection pool here.
+        """
 
         def run() -> T:
             # A cancelled caller leaves this thread behind, so it needs limits of its own.
@@ -152,7 +155,11 @@ class PostgresSessionStore:
 
 
 def without_dropped_images(newest_first: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The entries in order. Each has the `content` that the last revision of its images gave it."""
+    """Return the entries oldest first, without the images that later entries have dropped.
+
+    A later entry can replace the `content` of an earlier one. Applying that while reading keeps the
+    old images out of memory.
+    """
     entries: list[dict[str, Any]] = []
     contents: dict[str, Any] = {}
     for entry in newest_first:
@@ -170,7 +177,7 @@ def columns(key: SessionKey) -> tuple[str, str, str]:
 
 
 def tombstone(key: SessionKey) -> tuple[str, str, str]:
-    """Where each deletion leaves an empty row. It names neither the folder nor the conversation."""
+    """The key under which each deletion adds an empty row. It is hashed, so that no name is kept."""
     return "", hashlib.sha256(json.dumps(columns(key)[:2]).encode()).hexdigest(), "deleted"
 
 
@@ -185,5 +192,5 @@ def require_entry(database: Connection, project_key: str, session_id: str, uuid:
 
 
 def lock(database: Connection, name: str) -> None:
-    """Until the transaction ends."""
+    """Take a lock on `name` until the transaction ends."""
     database.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [name])

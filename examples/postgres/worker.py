@@ -27,7 +27,7 @@ FILED_UNDER = "/"  # Conversations are filed by `cwd`, so every worker needs the
 
 
 async def answer(host: Host, store: PostgresSessionStore, job: dict[str, str]) -> dict[str, object]:
-    # The store knows nothing of users: a real service checks here whose conversation this is.
+    # The store does not know about users. A real service checks here who owns the conversation.
     conversation = job.get("conversation")
     options = AgentOptions(
         session_store=store,
@@ -55,6 +55,6 @@ async def main(url: str, config: str | None) -> None:
 
 
 if __name__ == "__main__":
-    # Popped, so that no server inherits the way into everyone's conversations.
+    # Remove it from the environment, so that no server inherits the database's password.
     url = os.environ.pop("DATABASE_URL", None) or sys.exit("Set DATABASE_URL.")
     trio.run(main, url, os.path.abspath(sys.argv[1]) if sys.argv[1:] else None)

@@ -1,4 +1,4 @@
-"""The forms that Trio's functions, blocks and iterators take on asyncio."""
+"""Helpers that turn the package's Trio functions, blocks and iterators into asyncio ones."""
 
 import functools
 import inspect
@@ -18,11 +18,16 @@ Class = TypeVar("Class", bound=type)
 
 
 def on_own_trio() -> bool:
-    """A library on AnyIO cannot know its backend. If that is Trio, no door is needed."""
+    """Whether the caller is already running on Trio, and so needs no bridge.
+
+    A library that is written on AnyIO imports from `aio` without knowing its backend.
+    """
     return trio.lowlevel.in_trio_task()
 
 
 def awaited(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Make an asyncio function that runs an async function of ours in the Trio thread."""
+
     @functools.wraps(function)
     async def cross(*arguments: P.args, **keywords: P.kwargs) -> T:
         if not (arguments and isinstance(arguments[0], ObjectProxy)) and on_own_trio():
@@ -35,12 +40,12 @@ def awaited(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Corout
 def method(
     function: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    """As `awaited`, where the first argument is a proxy."""
+    """Like `awaited`, but typed so that the first argument can be a proxy."""
     return awaited(function)
 
 
 def on_either_loop(kind: Class) -> Class:
-    """Let an object that runs on Trio, such as a model client, also be awaited on asyncio."""
+    """Class decorator: let the async methods of a Trio class be awaited on asyncio too."""
     for name, member in inspect.getmembers_static(kind, inspect.iscoroutinefunction):
         if not name.startswith("_") or name in ("__aenter__", "__aexit__"):
             setattr(kind, name, awaited(member))
@@ -48,6 +53,8 @@ def on_either_loop(kind: Class) -> Class:
 
 
 class Context(ContextProxy[T]):
+    """An asyncio context manager that stands in for an `async with` block on Trio."""
+
     _new_crossing = AsyncioCrossing
 
     async def __aenter__(self) -> T:
@@ -58,6 +65,8 @@ class Context(ContextProxy[T]):
 
 
 class Items(IteratorProxy[T]):
+    """An asyncio iterator that stands in for an async iterator on Trio."""
+
     _new_crossing = AsyncioCrossing
 
     def __aiter__(self) -> Self:
@@ -67,14 +76,14 @@ class Items(IteratorProxy[T]):
         return await self._next()
 
     async def aclose(self) -> None:
-        """End this iterator. What it has not given is left for the next one."""
+        """End this iterator. The items that it has not given are left for the next iterator."""
         self._is_over = True
 
 
 def watcher(
     function: Callable[Concatenate[Any, P], AbstractAsyncContextManager[AsyncIterable[T]]],
 ) -> Callable[Concatenate[Any, P], Context[Items[T]]]:
-    """A method whose block gives a channel."""
+    """Make the asyncio form of a method such as `Host.watch`, whose block gives a channel."""
 
     @functools.wraps(function)
     def cross(self: object, /, *arguments: P.args, **keywords: P.kwargs) -> Context[Items[T]]:

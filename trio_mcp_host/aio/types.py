@@ -1,4 +1,4 @@
-"""`trio_mcp_host.types`, under the name that `claude_agent_sdk.types` becomes."""
+"""The same names as `trio_mcp_host.types`, for programs that import `claude_agent_sdk.types`."""
 
 import typing
 

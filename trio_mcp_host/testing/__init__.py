@@ -1,4 +1,4 @@
-"""Test your agent without a model, a process or a real second: everything runs on Trio's clock."""
+"""Test your agent without a real model, a process or any waiting. See docs/testing.md."""
 
 from ._model import ScriptedModel, tool_call
 from ._server import FakeServer

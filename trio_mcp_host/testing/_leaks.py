@@ -1,4 +1,4 @@
-"""What a process holds of the operating system's, before and after."""
+"""Finds the processes, descriptors and temporary files that a piece of code leaves behind."""
 
 import contextlib
 import os
@@ -13,10 +13,10 @@ _MARK = "TRIO_MCP_HOST_SWEEP"
 
 @contextlib.contextmanager
 def watch_for_leaks(*, orphans: bool) -> Iterator[Callable[[], list[str]]]:
-    """Give a function that describes what has appeared since, and is still there.
+    """Give a function that describes what has appeared since the block began, and is still there.
 
-    Processes are found on Linux only. With `orphans`, those that have lost their parent are too,
-    by a variable that they inherit.
+    Processes are found on Linux only. With `orphans`, processes that have lost their parent are
+    found too, by an environment variable that they inherit.
     """
     mark = uuid.uuid4().hex
     descriptors, children = _descriptors(), _children()
@@ -46,6 +46,7 @@ def watch_for_leaks(*, orphans: bool) -> Iterator[Callable[[], list[str]]]:
 
 def _descriptors() -> set[str]:
     listed = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []
+    # Listing the folder opens a descriptor too, which is closed again by now.
     return {number for number in listed if os.path.exists(f"/dev/fd/{number}")}
 
 
@@ -62,5 +63,5 @@ def _marked(mark: str) -> set[str]:
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except OSError:  # It has just exited, or is someone else's.
+    except OSError:  # The process has just exited, or belongs to another user.
         return b""

@@ -1,4 +1,4 @@
-"""A model that says what it is told to."""
+"""A model for tests, which gives the replies that you wrote for it."""
 
 import copy
 import itertools
@@ -19,19 +19,36 @@ Turn: TypeAlias = _Reply | Callable[[ModelRequest], _Reply]
 
 
 def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
-    """A call, for a `ScriptedModel` to make."""
+    """Make a turn in which a `ScriptedModel` calls a tool.
+
+    Args:
+        name: The tool's full name, such as `mcp__shop__order`.
+        **arguments: The tool's arguments.
+    """
     return {"type": "tool_use", "name": name, "input": arguments}
 
 
 @runs_on_trio
 class ScriptedModel:
-    """Gives `turns` one after another, each after `delay` seconds, and keeps the `requests`.
+    """A model that gives your replies one after another, and records what it was sent.
 
-    A turn is text, a `tool_call`, a list of those, a whole `ModelReply`, an exception to raise, or
-    a function from the request to any of these.
+    A request past the end of the script raises `ModelError`. Under `max_budget_usd` a turn costs
+    nothing, unless it is a `ModelReply` with `usage`, and `prices` has an entry for `"scripted"`.
 
-    With `append_only`, a request that does not extend the one before raises `AssertionError`, as it
-    would draw a 400 from a model that binds its thinking to what came before it.
+    Args:
+        turns: The replies. Each is text, a `tool_call`, a list of those, a whole `ModelReply`, an
+            exception to raise, or a function from the `ModelRequest` to any of these.
+        delay: Seconds that each reply takes.
+        append_only: Raise `AssertionError`, naming what changed, if a request does not extend the
+            last request with the same `prefix_id`. Current Claude models refuse such a request, so
+            use this if code of yours stands between the agent and the model.
+
+    Attributes:
+        requests: Every `ModelRequest` so far, in order.
+
+    Example:
+        model = ScriptedModel([tool_call("mcp__db__echo", text="hi"), "Done."])
+        options = AgentOptions(model=model, mcp_servers={"db": FakeServer()})
     """
 
     name = "scripted"
@@ -48,10 +65,20 @@ class ScriptedModel:
         self._sent: dict[str, dict[str, list[Any]]] = {}
 
     async def reply(self, request: ModelRequest, on_event: OnEvent | None = None) -> ModelReply:
+        """Record the request, and give the script's next turn.
+
+        Args:
+            request: What the agent sends.
+            on_event: Awaited with one streaming event for each block of text.
+
+        Raises:
+            ModelError: The script has no more turns.
+            AssertionError: With `append_only`, the request does not extend the last one.
+        """
         self.requests.append(request)
         number = len(self.requests)
         if self._append_only and not request.server_tools:
-            self._check_growth(request, number)
+            self._check_append_only(request, number)
         await trio.sleep(self._delay)
         turn = next(self._turns, ModelError(f"the script has no turn {number}"))
         if callable(turn):
@@ -66,7 +93,7 @@ class ScriptedModel:
                     await on_event({"type": "content_block_delta", "index": index, "delta": delta})
         return reply
 
-    def _check_growth(self, request: ModelRequest, number: int) -> None:
+    def _check_append_only(self, request: ModelRequest, number: int) -> None:
         parts = copy.deepcopy(_parts(request))
         for name, before in self._sent.get(request.prefix_id, {}).items():
             now = parts[name] if name in ("system", "open tools") else parts[name][: len(before)]
@@ -80,6 +107,10 @@ class ScriptedModel:
 
 
 def _parts(request: ModelRequest) -> dict[str, list[Any]]:
+    """Split a request into the lists that `append_only` compares.
+
+    The system prompt and the open tools must not change. The other two lists may only grow.
+    """
     return {
         "system": [request.system],
         "open tools": [tool for tool in request.tools if tool["name"] not in request.deferred],

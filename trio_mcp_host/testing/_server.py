@@ -1,4 +1,4 @@
-"""A server that is slow, hangs or crashes on Trio's clock."""
+"""An in-process server for tests, which can be slow, hang or crash on Trio's clock."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,17 +15,30 @@ from .._transports.in_process import Incoming
 
 
 class FakeServer(ToolServer, StandIn):
-    """An entry for `mcp_servers` that runs in process, and poses as a server of any `type`.
+    """An entry for `mcp_servers` that runs in process, and behaves like a real server.
 
-    It answers nothing for `ready_after` seconds from each start; `math.inf` hangs. While `down` is
-    true it refuses connections, and while `needs_auth` is, it wants a login. All three can be
-    changed as it runs. With `scope="project"` it counts as coming from `.mcp.json`, and with a
-    `url` its tools are cached. `timeout` is in milliseconds, as in any entry.
+    `ready_after`, `down` and `needs_auth` are also attributes, which a test may change at any time.
 
-    Unless given `tools`, it has `echo(text)`, `sleep(seconds)` and `crash()`.
+    Args:
+        tools: Tools made with `tool`. By default they are `echo(text)`, `sleep(seconds)` and
+            `crash()`.
+        ready_after: Seconds from each start until the server answers. `math.inf` makes it hang.
+        down: Refuse connections.
+        needs_auth: Ask for a sign-in, as with HTTP 401.
+        type: The transport that the host should take it to have, such as `"stdio"` or `"http"`.
+        scope: Where the host should take its entry to come from. `"project"` is `.mcp.json`, whose
+            servers connect in the background.
+        url: The address that it should seem to have. With one, its tools are cached.
+        always_load, share, disabled: As in any entry.
+        timeout: The deadline for its calls in milliseconds, as in any entry.
 
-    It records when it `starts`, the `calls` that reach it as (tool, arguments), and how many
-    `connections` are open.
+    Attributes:
+        starts: The time on Trio's clock of each attempt to connect.
+        calls: Each `(tool, arguments)` that has reached the server.
+
+    Example:
+        async with open_host(HostOptions(mcp_servers={"db": FakeServer(ready_after=2)})) as host:
+            await host.call_tool("mcp__db__echo", {"text": "hi"})
     """
 
     def __init__(
@@ -43,7 +56,7 @@ class FakeServer(ToolServer, StandIn):
         timeout: float | None = None,
         disabled: bool = False,
     ) -> None:
-        super().__init__("fake", "1.0.0", self._stock_tools() if tools is None else tools)
+        super().__init__("fake", "1.0.0", self._default_tools() if tools is None else tools)
         self.ready_after = ready_after
         self.down = down
         self.needs_auth = needs_auth
@@ -62,6 +75,7 @@ class FakeServer(ToolServer, StandIn):
 
     @property
     def connections(self) -> int:
+        """How many connections to the server are open."""
         return len(self._open)
 
     def crash(self) -> None:
@@ -70,13 +84,17 @@ class FakeServer(ToolServer, StandIn):
             self._on_trio(scope.cancel)
 
     def set_tools(self, tools: Sequence[SdkMcpTool]) -> None:
-        """Replace the tools, and announce that."""
+        """Replace the server's tools, and notify every connected host.
+
+        Args:
+            tools: The new tools, made with `tool`.
+        """
         self._set_tools(tools)
         for send in list(self._open.values()):
             self._on_trio(send, {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
 
     def _on_trio(self, function: Callable[..., object], *arguments: object) -> None:
-        """A test that goes through `aio` or `sync` is in another thread than its connections."""
+        """Call `function` in Trio's thread. A test that uses `aio` or `sync` is in another one."""
         if trio.lowlevel.in_trio_run():
             function(*arguments)
         else:
@@ -96,6 +114,7 @@ class FakeServer(ToolServer, StandIn):
             )
         if self.needs_auth:
             raise AuthNeeded("it answered HTTP 401 Unauthorized", "Bearer")
+        # Calls are recorded as they arrive, but are served only after `ready_after`.
         backlog, when_ready = trio.open_memory_channel[Incoming](math.inf)
 
         async def boot(serve: Callable[..., Any]) -> None:
@@ -115,7 +134,7 @@ class FakeServer(ToolServer, StandIn):
                 del self._open[nursery.cancel_scope]
             nursery.cancel_scope.cancel()
 
-    def _stock_tools(self) -> list[SdkMcpTool]:
+    def _default_tools(self) -> list[SdkMcpTool]:
         @runs_on_trio
         async def echo(arguments: Mapping[str, str]) -> str:
             await trio.lowlevel.checkpoint()
@@ -135,9 +154,9 @@ class FakeServer(ToolServer, StandIn):
             properties = {name: {"type": kind} for name, kind in types.items()}
             return {"type": "object", "properties": properties, "required": list(types)}
 
-        harmless = {"readOnlyHint": True}
+        read_only = {"readOnlyHint": True}
         return [
-            SdkMcpTool("echo", "Return the text.", schema(text="string"), echo, harmless),
-            SdkMcpTool("sleep", "Wait a while.", schema(seconds="number"), sleep, harmless),
+            SdkMcpTool("echo", "Return the text.", schema(text="string"), echo, read_only),
+            SdkMcpTool("sleep", "Wait a while.", schema(seconds="number"), sleep, read_only),
             SdkMcpTool("crash", "Make the server crash.", schema(), crash),
         ]

@@ -1,4 +1,4 @@
-"""Cancel a scenario at every checkpoint in turn, and see that it leaves nothing behind."""
+"""Cancels a scenario at every checkpoint in turn, and checks that it leaves nothing behind."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import trio.testing
 from ._leaks import watch_for_leaks
 
 STOP_LIMIT = 0.25
-_REAL_PATIENCE = 5.0  # On a real clock the machine's load decides, so only a hang counts.
+_REAL_CLOCK_STOP_LIMIT = 5.0  # Longer, so that a busy machine does not fail the test.
 
 
 def sweep_cancellation(
@@ -21,15 +21,31 @@ def sweep_cancellation(
     every: int = 1,
     mock_clock: bool = True,
 ) -> int:
-    """Run `scenario` again and again, cancelled at its first checkpoint, its second, and so on.
+    """Run `scenario` in full, then cancelled at its first checkpoint, its second, and so on.
 
-    Checkpoints are counted across all of its tasks, and each of `seeds` fixes one order in which
-    Trio runs them. Raises `AssertionError` if anything but the cancellation comes out, if stopping
-    takes over 0.25 s, or if a task, process, descriptor or temporary file is left. Returns the
-    number of runs that were cancelled.
+    Checkpoints are counted across all of the scenario's tasks. Call this from a synchronous test,
+    because it calls `trio.run`.
 
-    Call it from a synchronous test, as it calls `trio.run`. For real processes and sockets, pass
-    `mock_clock=False`, and `every=n` to try each nth checkpoint.
+    Args:
+        scenario: An async function. It should build its own fakes, so that each run has new ones.
+        seeds: The sweep is repeated for each seed, which fixes the order in which Trio runs tasks.
+        every: Try only every nth checkpoint, to save time.
+        mock_clock: Run on a `MockClock`. Pass False if there are real processes or sockets.
+
+    Returns:
+        The number of runs that were cancelled.
+
+    Raises:
+        AssertionError: A run raised anything but the cancellation, took more than 0.25 s to stop (5
+            s on a real clock), or left a task, a descriptor, a temporary file or, on Linux, a
+            process. The message has the seed and the checkpoint.
+
+    Example:
+        async def scenario():
+            async with open_host(HostOptions(mcp_servers={"db": FakeServer()})) as host:
+                await host.call_tool("mcp__db__sleep", {"seconds": 60})
+
+        sweep_cancellation(scenario)
     """
     cancelled = 0
     for seed in seeds:
@@ -44,8 +60,8 @@ def sweep_cancellation(
 def _run_once(
     scenario: Callable[[], Awaitable[object]], seed: int, checkpoint: float, mock_clock: bool
 ) -> bool:
-    """Return whether the scenario got as far as `checkpoint`."""
-    trial = _Trial(checkpoint, STOP_LIMIT if mock_clock else _REAL_PATIENCE)
+    """Run and check the scenario once. Return whether it got as far as `checkpoint`."""
+    trial = _Trial(checkpoint, STOP_LIMIT if mock_clock else _REAL_CLOCK_STOP_LIMIT)
     clock = trio.testing.MockClock(autojump_threshold=0) if mock_clock else None
     when = "not cancelled" if checkpoint == math.inf else f"cancelled at checkpoint {checkpoint}"
     try:
@@ -60,8 +76,9 @@ def _run_once(
 
 @contextlib.contextmanager
 def _seeded_scheduler(seed: int) -> Iterator[None]:
-    # Trio keeps these two for Hypothesis, and has no public name for them. The import is here so
-    # that a Trio which moves them breaks only the sweep.
+    """Make Trio run ready tasks in an order that depends only on `seed`."""
+    # Trio has this switch and this generator for Hypothesis, but they are private. Import them
+    # here, so that if Trio moves them, only the sweep breaks.
     from trio._core import _run as scheduler
 
     was, state = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
@@ -75,9 +92,11 @@ def _seeded_scheduler(seed: int) -> Iterator[None]:
 
 
 class _Trial(trio.abc.Instrument):
+    """One run of a scenario. It counts task steps to cancel at the right one, and tracks tasks."""
+
     def __init__(self, checkpoint: float, limit: float) -> None:
         self.cancelled_at: float | None = None
-        self._to_go = checkpoint
+        self._steps_left = checkpoint
         self._limit = limit
         self._scope = trio.CancelScope()
         self._tasks: set[trio.lowlevel.Task] = set()
@@ -91,21 +110,23 @@ class _Trial(trio.abc.Instrument):
         self._exits.unpark_all()
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._to_go -= 1
-        if self._to_go == 0:
+        self._steps_left -= 1
+        if self._steps_left == 0:
             self.cancelled_at = trio.current_time()
             self._scope.cancel()
 
     async def run(self, scenario: Callable[[], Awaitable[object]]) -> list[str]:
+        """Run the scenario, and describe any slowness in stopping and any task that is left."""
         trio.lowlevel.add_instrument(self)
         with self._scope:
             await scenario()
-        self._to_go = math.inf
+        self._steps_left = math.inf
         problems = []
         since = trio.current_time() if self.cancelled_at is None else self.cancelled_at
         if (took := trio.current_time() - since) > self._limit:
             problems.append(f"it took {took:g} s to stop")
-        with trio.move_on_after(self._limit):  # A bare query that was dropped stops by itself.
+        # A query that was dropped without `async with` needs a moment to stop its own task.
+        with trio.move_on_after(self._limit):
             while self._tasks:
                 await self._exits.park()
         return problems + [f"task {task.name} is left" for task in self._tasks]
