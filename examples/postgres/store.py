@@ -177,7 +177,7 @@ def columns(key: SessionKey) -> tuple[str, str, str]:
 
 
 def tombstone(key: SessionKey) -> tuple[str, str, str]:
-    """The key under which each deletion adds an empty row. It is hashed, so that no name is kept."""
+    """The key under which each deletion adds an empty row. It is hashed, to keep no name."""
     return "", hashlib.sha256(json.dumps(columns(key)[:2]).encode()).hexdigest(), "deleted"
 
 
