@@ -23,7 +23,7 @@ class EachModel(ScriptedModel):
         number = sum(message["role"] == "assistant" for message in request.messages)
         one = ScriptedModel([self._script[min(number, len(self._script) - 1)]])
         self.requests.append(request)
-        self._check_growth(request, len(self.requests))
+        self._check_append_only(request, len(self.requests))
         reply = await one.reply(request, on_event)
         usage = {"input_tokens": self._tokens} if self._tokens else {}
         return ModelReply(content=reply.content, stop_reason=reply.stop_reason, usage=usage)
