@@ -2,8 +2,18 @@
 
 Such an application has already imported the OpenTelemetry API. So this module looks for the API in
 `sys.modules`, and other programs never pay for the import. Callers check `is_on()` before they
-build any attributes. The name and attributes of each span are chosen in the module that does the
-work.
+build any attributes. Each span's attributes are chosen in the module that does the work:
+
+- `invoke_agent` and `chat` have the model, the API (`anthropic`, `openai` or `custom`), the
+  session's id as `gen_ai.conversation.id`, the stop reason and the token counts. Input tokens
+  include cached ones. A subagent's span adds `gen_ai.agent.name` and `gen_ai.agent.id`.
+- `tools/call` and `execute_tool` have the server's name for the tool, and the id of the model's
+  call. An in-process tool's own spans are children of `tools/call`.
+- Every request but `subscriptions/listen` has the method, the request's id, the revision, the
+  transport, and the server's host and port. A server from before revision 2026-07-28 may fail
+  `server/discover` on its way to connecting.
+- `connect` is a child of the span of whoever caused the attempt. An attempt that follows a failure
+  starts a trace of its own, and so does reading a list that has changed.
 """
 
 import contextvars

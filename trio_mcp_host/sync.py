@@ -1,7 +1,11 @@
 """The package as blocking calls, for a program with no event loop.
 
-Any thread may use any object, and Ctrl-C cancels a call. Tools, hooks and callbacks may be plain
-functions, which run in worker threads. See docs/asyncio.md.
+Any thread may use any object, and Ctrl-C cancels a call. The calls also work while an event loop is
+running, as in Jupyter, and block that loop.
+
+Tools, hooks and callbacks may be plain functions, which run in worker threads with a copy of the
+caller's context variables. Except for tools, their annotations ask for `async def`, so a type
+checker will object to a plain function. See docs/asyncio.md.
 """
 
 import functools

@@ -1,7 +1,16 @@
 """The package for asyncio. A `claude_agent_sdk` program moves here by changing its import.
 
-The servers and the agent run on a Trio thread. Your tools, hooks, callbacks, stores and models run
-on your own event loop. See docs/asyncio.md.
+The servers and the agent run on a Trio thread. Your own code runs on your event loop: tools, hooks
+and other callbacks, prompt streams, stores, models, rankers, `auth` objects, an official
+`anthropic` or `openai` client, and a server object of `mcp` or FastMCP. Each callback is a task of
+its own, so a context variable that it sets is not seen by the next.
+
+What needs no waiting, such as `Host.servers`, blocks until Trio's current step is over. On Linux,
+each event loop that makes a call keeps one extra descriptor until it closes. After a call is
+cancelled on a host that stays open, an in-process tool may still be cleaning up. In a notebook,
+ipykernel 7.4 cancels an `await` only when its event loop next wakes.
+
+Called under Trio, `open_host`, `query` and `AgentClient` are Trio's own. See docs/asyncio.md.
 """
 
 from collections.abc import AsyncIterator
@@ -356,7 +365,12 @@ def open_host(
 
 
 class Gateway(GatewayProxy):
-    """The MCP server that `open_gateway` gives. It is also an ASGI app for any asyncio server."""
+    """The MCP server that `open_gateway` gives.
+
+    It is also an ASGI app for any asyncio server. Each event then crosses between threads, which
+    `serve_http` avoids. Unlike on Trio, `serve_http` does not report the port that it chose, and
+    `serve_stdio` takes no stream.
+    """
 
     _new_crossing = AsyncioCrossing
 
