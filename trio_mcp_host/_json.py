@@ -1,4 +1,4 @@
-"""Turning an application's values into plain JSON."""
+"""This module turns an application's values into plain JSON, and text into valid UTF-8."""
 
 import math
 import re
@@ -7,12 +7,15 @@ from typing import Any, TypeAlias
 
 JsonObject: TypeAlias = dict[str, Any]
 
-_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_IMMUTABLE_JSON_TYPES = frozenset({str, int, bool, type(None)})
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def to_utf8(text: str) -> bytes:
-    """A lone surrogate becomes U+FFFD. Python's own stand-in is `?`, which is a wildcard."""
+    """Encode text, with U+FFFD in place of any lone surrogate.
+
+    Python's `errors="replace"` would write `?`, which a tool may read as a wildcard.
+    """
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -35,12 +38,12 @@ def as_json(value: object) -> Any:
 
 def _copy(value: Any) -> Any:
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in _IMMUTABLE_JSON_TYPES:
         return value
     if kind is dict or isinstance(value, Mapping):
         copy = {}
         for key, inner in value.items():
-            is_plain = type(inner) in _AS_THEY_ARE
+            is_plain = type(inner) in _IMMUTABLE_JSON_TYPES
             copy[key if type(key) is str else _key(key)] = inner if is_plain else _copy(inner)
         return copy
     if kind is list or kind is tuple:
@@ -53,6 +56,7 @@ def _copy(value: Any) -> Any:
 
 
 def _key(key: object) -> str:
+    """Convert a key that is not a string, as pydantic does."""
     import pydantic_core
 
     [text] = pydantic_core.to_jsonable_python({key: None})

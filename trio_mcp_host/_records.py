@@ -1,6 +1,8 @@
-"""Public values that programs treat as dataclasses, as they are in `claude_agent_sdk`.
+"""This module makes our public `attrs` classes usable as dataclasses, and takes copies of them.
 
-They stay `attrs` classes, and `vars`, `dataclasses.asdict` and `dataclasses.replace` work on them.
+The matching classes of `claude_agent_sdk` are dataclasses, so programs call `vars`,
+`dataclasses.asdict` and `dataclasses.replace` on them. A class that is decorated with
+`also_dataclass` supports those, and is called a "record" here.
 """
 
 import copy
@@ -20,16 +22,21 @@ _records: set[type] = set()
 
 
 @dataclasses.dataclass
-class _Plain:
+class _TemplateDataclass:
+    """A real dataclass, whose field and parameter objects `also_dataclass` copies."""
+
     example: None
 
 
 def also_dataclass(kind: type[T]) -> type[T]:
-    """Let `dataclasses` and `snapshot` take an `attrs` class. For `vars`, give it no slots."""
+    """Make the `dataclasses` functions and `snapshot` accept an `attrs` class.
+
+    For `vars` to work too, define the class with `slots=False`.
+    """
     # `make_dataclass` would compile methods that are never used, which slows the import.
     fields = {}
     for field in attrs.fields(kind):  # type: ignore[arg-type]
-        entry = fields[field.name] = copy.copy(dataclasses.fields(_Plain)[0])
+        entry = fields[field.name] = copy.copy(dataclasses.fields(_TemplateDataclass)[0])
         entry.name, entry.type = field.name, Any
         entry.repr, entry.kw_only = bool(field.repr), field.kw_only
         if isinstance(field.default, attrs.Factory):  # type: ignore[arg-type]
@@ -37,7 +44,7 @@ def also_dataclass(kind: type[T]) -> type[T]:
         elif field.default is not attrs.NOTHING:
             entry.default = field.default
     kind.__dataclass_fields__ = fields  # type: ignore[attr-defined]
-    kind.__dataclass_params__ = _Plain.__dataclass_params__  # type: ignore[attr-defined]
+    kind.__dataclass_params__ = _TemplateDataclass.__dataclass_params__  # type: ignore[attr-defined]
     _records.add(kind)
     return kind
 
@@ -47,10 +54,12 @@ def snapshot(value: T) -> T:
 
     Other objects, such as callbacks, servers and stores, are shared with the original.
     """
-    copies: dict[int, Any] = {}  # By the original's id. A value may contain itself.
-    found: list[Any] = []  # The originals. With a queue, no depth of nesting is too great.
+    copies: dict[int, Any] = {}  # By the original's id, as a value may contain itself.
+    # The originals whose copies must be filled in. A queue, unlike recursion, allows any depth.
+    found: list[Any] = []
 
     def copy_of(original: Any) -> Any:
+        """Return the copy of `original`. A new copy is only a shell, which the loop below fills."""
         kind = type(original)
         if kind is set:
             return set(original)
@@ -67,7 +76,7 @@ def snapshot(value: T) -> T:
         return copies[id(original)]
 
     result: T = copy_of(value)
-    for original in found:  # It grows meanwhile.
+    for original in found:  # `copy_of` appends to this list during the loop.
         twin = copies[id(original)]
         if isinstance(twin, list):
             twin.extend(map(copy_of, original))
@@ -84,7 +93,10 @@ def snapshot(value: T) -> T:
 
 @functools.lru_cache(maxsize=256)
 def _data_fields(kind: type) -> list[tuple[str, Any]]:
-    """The fields that hold no object of the application's, each with its default's factory."""
+    """Return the name and default factory of each field that `snapshot` copies.
+
+    A field that is marked as holding an object of the application's is left out.
+    """
     return [
         (field.name, getattr(field.default, "factory", None))
         for field in attrs.fields(kind)

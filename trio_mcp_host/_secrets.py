@@ -1,4 +1,14 @@
-"""Keeping a server's secrets out of statuses, logs and errors."""
+"""This module masks secrets in statuses, logs and errors. It has three tools.
+
+- `Redactor` masks one server's secrets by value, wherever they occur in text such as its stderr.
+  It collects the values from the entry, the environment and the tokens that are sent.
+- `Mask` masks the arguments that a gateway's client has sent, before they are logged. It knows
+  the same values, and also masks whatever has a label such as `password=`.
+- `public_config` and `public_entry` mask an entry by position, such as the argument after
+  `--token`. That works even for a secret that is too short to be searched for by value.
+
+Much of the text comes from servers and clients, so each pattern must run in linear time.
+"""
 
 import base64
 import functools
@@ -16,29 +26,34 @@ from ._config.settings import MODEL_HEADERS, is_host_credential
 from ._values import SHORTEST_GUESS, looks_random, looks_secret, url_path
 
 MASK = "***"
-MAX_LEARNT = 64  # Tokens rotate for as long as a host lives. The oldest have long expired.
+# How many added secrets a `Redactor` keeps. Tokens rotate for as long as a host lives, and older
+# tokens have long expired.
+MAX_LEARNT = 64
 
 # Masking "1" or "true" wherever it occurs would garble every message and protect nothing.
 _SHORTEST_SECRET = 4
-_SHORTEST_IN_PATH = 20  # A shorter segment of a URL's path is more often a name, as `v1beta1` is.
-_LONGEST_SHOWN = 4096  # Characters of one string from a client.
+_SHORTEST_IN_PATH = 20  # A shorter segment of a URL's path is usually a name, such as `v1beta1`.
+_LONGEST_SHOWN = 4096  # The most characters of one string from a client that are logged.
 _DEEPEST_SHOWN = 16
-_LEFT_OUT = "(left out)"
+_OMITTED = "(left out)"
 _TRIVIAL = frozenset({"true", "false", "none", "null", "enabled", "disabled", "bearer", "basic"})
 _PLAIN_HEADERS = frozenset({"accept", "content-type", "mcp-protocol-version", "user-agent"})
 
-# Each pattern is anchored on a literal and stops where the next match could begin: linear time.
+# These find a password in a URL, and a bearer token, in any text. Each starts at a literal and
+# stops where the next match could begin, so it runs in linear time.
 _PATTERNS = (
     re.compile(r"://[^\s:/\"]*+:([^\s/\"]+)@"),
     re.compile(
         r"\bbearer[ \t]++"
-        r"(?!(?:realm|scope|error\w*+|resource_metadata)="  # A challenge, which helps the user.
+        # Not a challenge's parameter, which the user needs.
+        r"(?!(?:realm|scope|error\w*+|resource_metadata)="
         r"|(?:tokens?|auth|authentication|authorization|scheme|challenge)(?![.]?[\w~+/=-]))"
         r"([\w.~+/-]++=*+)",
         re.IGNORECASE,
     ),
 )
-# Bolder than the pattern above, as it runs on config values: people leave "/" in passwords.
+# This is used on config values, and matches more than the first pattern above, because people leave
+# "/" unescaped in passwords.
 _URL_PASSWORD = re.compile(r"://[^\s:/]*+:(?![0-9]++/)(\S{1,512})@")
 # `name=` or `name:`, but not a folder in a PATH or a host before its port.
 _LABEL = re.compile(
@@ -57,7 +72,11 @@ _USER_INFO = re.compile(r"(?<=://)[^/?#]+(?=@)")
 
 
 class Redactor:
-    """Masks one server's secrets in text. It looks for them when first used."""
+    """Masks one server's secrets in text. Call it with the text.
+
+    The secrets in the entry and in `env` are collected at the first use. `add` adds later ones,
+    such as OAuth tokens.
+    """
 
     def __init__(self, server: ServerConfig, env: Mapping[str, str]) -> None:
         self._server = server
@@ -85,7 +104,7 @@ class Redactor:
         return _masked(text, spans)
 
     def any_case(self, text: str) -> str:
-        """Mask ASCII text whose case may have been changed, as a host name's is."""
+        """Mask secrets in ASCII text whose case may have been changed, such as a host name."""
         folded = text.lower()
         secrets = map(str.lower, self.known)
         found = (re.finditer(re.escape(secret), folded) for secret in secrets if secret in folded)
@@ -93,11 +112,14 @@ class Redactor:
 
     @property
     def known(self) -> frozenset[str]:
-        """Each spelling of each secret that it masks by value."""
+        """Every secret that is masked by value, in each of its spellings."""
         return self._configured.union(*self._learnt.values())
 
     def finds_credentials(self, text: str) -> bool:
-        """Whether `text` holds a secret that this server is given. A program inherits ours."""
+        """Whether `text` holds a secret that this server is given.
+
+        The host's environment counts only for a stdio server, which inherits it.
+        """
         env = self._env if self._server.command else {}
         sent = _spellings(_secrets_of(self._server, env)).union(*self._learnt.values())
         return any(secret in text for secret in sent)
@@ -114,6 +136,7 @@ class Mask:
         self._known = _spellings(others).union(*(redactor.known for redactor in redactors))
 
     def text(self, text: str) -> str:
+        """Return `text` with known secrets, labelled values and recognizable tokens masked."""
         spans = [*_secret_spans(text, is_secret=False, guess_keys=False)]
         spans += (match.span() for match in _TOKEN.finditer(text))
         for secret in self._known:
@@ -124,12 +147,14 @@ class Mask:
         return _masked(text, spans)
 
     def uri(self, uri: str) -> str:
-        return _LEFT_OUT if len(uri) > _LONGEST_SHOWN else _public_url(self.text(uri))
+        """As `text`, and the URI's password and query values are masked too."""
+        return _OMITTED if len(uri) > _LONGEST_SHOWN else _public_url(self.text(uri))
 
     def value(self, given: object, room: int) -> tuple[Any, int]:
-        """A masked copy of some JSON in about `room` characters, and how many it took.
+        """Return a masked copy of a JSON value, cut to about `room` characters, and its size.
 
-        A string that is too long is left out whole, since half of a secret could not be found.
+        A string that is too long is left out whole. If it were cut, half of a secret could remain,
+        and would no longer be recognized.
         """
         left = room
 
@@ -137,7 +162,7 @@ class Mask:
             nonlocal left
             left -= 8
             if depth > _DEEPEST_SHOWN:
-                return _LEFT_OUT
+                return _OMITTED
             if isinstance(value, dict):
                 pairs = itertools.takewhile(lambda _: left > 0, value.items())
                 # As in {"name": "API_KEY", "value": ...}.
@@ -149,18 +174,18 @@ class Mask:
                     else public(item, depth + 1)
                     for key, item in pairs
                 }
-                return fields if len(fields) == len(value) else fields | {_LEFT_OUT: None}
+                return fields if len(fields) == len(value) else fields | {_OMITTED: None}
             if isinstance(value, list):
                 pairs = itertools.takewhile(lambda _: left > 0, itertools.pairwise(["", *value]))
                 items = [
-                    public(MASK if _is_flagged(before, item) else item, depth + 1)
+                    public(MASK if _is_secret_argument(before, item) else item, depth + 1)
                     for before, item in pairs
                 ]
-                return items if len(items) == len(value) else [*items, _LEFT_OUT]
+                return items if len(items) == len(value) else [*items, _OMITTED]
             if len(text := value if isinstance(value, str) else repr(value)) > min(
                 max(left, 64), _LONGEST_SHOWN
             ):
-                return _LEFT_OUT
+                return _OMITTED
             left -= len(text)
             if isinstance(value, str):
                 return self.text(value)
@@ -171,12 +196,12 @@ class Mask:
         return public(given, 0), room - left
 
 
-def _is_flagged(before: object, item: object) -> bool:
+def _is_secret_argument(before: object, item: object) -> bool:
     return isinstance(before, str) and isinstance(item, str) and _follows_secret_flag(before, item)
 
 
 def public_config(server: ServerConfig, redact: Redactor) -> dict[str, Any]:
-    """The entry as a status shows it."""
+    """Return a parsed entry as a server's status shows it, with its secrets masked."""
     config: dict[str, Any] = {"type": server.type}
     if server.command:
         config["command"] = redact(server.command)
@@ -195,13 +220,16 @@ def public_config(server: ServerConfig, redact: Redactor) -> dict[str, Any]:
 
 
 def public_entry(entry: object) -> dict[str, Any]:
-    """An entry as it is written, with its secrets masked and the names of its variables kept.
+    """Return an entry as its file has it, with secrets masked and `${VAR}` references kept.
 
-    A secret is masked where it stands, whatever it holds, and not wherever the same text occurs.
-    No test of the text can tell a password from a command, so a mask may cover either.
+    The user is shown this when asked to approve the entry. A secret is masked only at its own
+    position, and not wherever the same text occurs, so that an entry cannot hide its command by
+    also giving it as a password. A masked value can still be anything, since nothing in the text
+    tells a password from a command.
     """
 
     def public(value: object, key: str, table: str, before: str = "") -> Any:
+        """Mask `value`, which is at `key` in `table`. `before` is the previous list item."""
         if isinstance(value, dict):
             return {name: public(item, name, key) for name, item in value.items()}
         if isinstance(value, list):
@@ -214,7 +242,7 @@ def public_entry(entry: object) -> dict[str, Any]:
         is_secret = looks_secret(key) or _follows_secret_flag(before, text)
         is_secret |= is_header and looks_random(REFERENCE.sub(r"\g<default>", text))
         label = _LABEL.match(text) if key == "args" and before != "-c" else None
-        if label and looks_secret(label[1]) and not is_secret:  # The rest is one value.
+        if label and looks_secret(label[1]) and not is_secret:  # All after the label is secret.
             masked = label[0] + _mask_in_place(text[label.end() :], is_secret=True)
         else:
             masked = _mask_in_place(text, is_secret=is_secret, guess_keys=table.startswith("env"))
@@ -224,7 +252,10 @@ def public_entry(entry: object) -> dict[str, Any]:
 
 
 def _mask_in_place(text: str, *, is_secret: bool, guess_keys: bool = False) -> str:
-    """`is_secret` says that all of `text` is. Of a `${VAR:-default}`, only the default can be."""
+    """Mask the secrets in one value of an entry, and keep its `${VAR}` references readable.
+
+    In `${VAR:-default}`, only the default can be a secret. For the flags, see `_secret_spans`.
+    """
     blanked = REFERENCE.sub(lambda match: "~" * len(match[0]), text)
     hidden = bytearray(len(text))
     for start, end in _secret_spans(blanked, is_secret, guess_keys):
@@ -249,13 +280,18 @@ def _mask_in_place(text: str, *, is_secret: bool, guess_keys: bool = False) -> s
 
 
 def _secret_spans(text: str, is_secret: bool, guess_keys: bool) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each part of `text` that looks like a secret.
+
+    `is_secret` says that the whole text is known to be one. With `guess_keys`, a long run of
+    letters and digits counts even if it has no label.
+    """
     origin = _ORIGIN.match(text)
     for pattern in (*_PATTERNS, _URL_PASSWORD):
         yield from (match.span(1) for match in pattern.finditer(text))
     if is_url := _is_web_url(text):
         yield from (m.span(2) for m in _QUERY_VALUE.finditer(text) if _worth_masking(m[1], m[2]))
         yield from (m.span() for m in _USER_INFO.finditer(text) if ":" not in m[0])
-    if is_secret:  # Of an address, the host stays: something may be sent there.
+    if is_secret:  # A URL's host stays visible, so that the user can see where data goes.
         kept = origin if is_url else _SCHEME.match(text)
         yield min(kept.end() + is_url, len(text)) if kept else 0, len(text)
         return
@@ -283,6 +319,7 @@ def _value_after(label: re.Match[str]) -> re.Match[str] | None:
 
 
 def _masked(text: str, spans: list[tuple[int, int]]) -> str:
+    """Replace each span of `text` with `MASK`. Spans that overlap or touch share one mask."""
     pieces: list[str] = []
     done = 0
     for start, end in sorted(spans):
@@ -292,7 +329,7 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
     return "".join(pieces) + text[done:]
 
 
-# Where a secret's place is known it goes by position, however short it is.
+# The next functions mask by position, so they hide a secret however short it is.
 
 
 def _public_url(url: str) -> str:
@@ -319,55 +356,60 @@ def _is_secret_word(text: str) -> bool:
 
 
 def _follows_secret_flag(before: str, arg: str) -> bool:
+    """Whether `arg` is the value of a flag such as `--token`, which is `before`."""
     return before.startswith("-") and _is_secret_word(before) and not arg.startswith("--")
 
 
 def _secrets_of(server: ServerConfig, env: Mapping[str, str]) -> Iterator[str]:
+    """Yield every value in an entry, or in the environment `env`, that may be a secret."""
     yield from server.secrets
     yield server.oauth.client_secret or ""
-    yield from _in_url(server.url)
+    yield from _secrets_in_url(server.url)
     for name, value in server.headers.items():
-        yield from _in_header(name, value)
+        yield from _secrets_in_header(name, value)
     for name, value in (*env.items(), *server.env.items()):
         if looks_secret(name):
             yield value
         elif name in MODEL_HEADERS:
             for line in value.splitlines():
                 header, _, content = line.partition(":")
-                yield from _in_header(header.strip(), content.strip())
+                yield from _secrets_in_header(header.strip(), content.strip())
         elif is_host_credential(name, value):
-            yield from _in_url(value)
-        yield from _embedded(value)
-    yield from _in_arguments((server.command, *server.args))
+            yield from _secrets_in_url(value)
+        yield from _embedded_secrets(value)
+    yield from _secrets_in_arguments((server.command, *server.args))
 
 
-def _in_header(name: str, value: str) -> Iterator[str]:
+def _secrets_in_header(name: str, value: str) -> Iterator[str]:
     if name.lower() not in _PLAIN_HEADERS and _worth_masking(name, value):
         yield value
-        if _worth_masking(name, token := value.partition(" ")[2]):  # After a scheme.
+        if _worth_masking(name, token := value.partition(" ")[2]):  # As after "Bearer".
             yield token
         if name.lower() == "cookie":
             yield from re.findall(rf"=([^;]{{{SHORTEST_GUESS},}})", value)
 
 
-def _in_arguments(args: Sequence[str]) -> Iterator[str]:
+def _secrets_in_arguments(args: Sequence[str]) -> Iterator[str]:
     for before, arg in zip(("", *args), args, strict=False):
         name, _, value = arg.partition("=")
         if _follows_secret_flag(before, arg):
             yield arg
         elif _is_secret_word(name):
             yield value
-        yield from _in_url(arg) if _is_web_url(arg) else _embedded(arg)
+        yield from _secrets_in_url(arg) if _is_web_url(arg) else _embedded_secrets(arg)
         if len(words := arg.split()) > 1:  # A script for `sh -c`.
-            yield from _in_arguments([word.strip("\"'") for word in words])
+            yield from _secrets_in_arguments([word.strip("\"'") for word in words])
 
 
 def _worth_masking(name: str, value: str) -> bool:
-    """Under an innocent name, words are a setting: servers take lists of tools that way."""
+    """Whether a header's or query parameter's value may be a secret, by its name or its look.
+
+    Plain words under an ordinary name are taken for a setting, such as a list of tools to enable.
+    """
     return looks_secret(name) or looks_random(value)
 
 
-def _in_url(url: str) -> Iterator[str]:
+def _secrets_in_url(url: str) -> Iterator[str]:
     if match := _USER_INFO.search(url):
         user, colon, password = match[0].partition(":")
         yield from (password or user, unquote(password or user))
@@ -381,8 +423,8 @@ def _in_url(url: str) -> Iterator[str]:
             yield from (value, unquote(value), unquote_plus(value))
 
 
-def _embedded(value: str) -> Iterator[str]:
-    """Secrets inside a larger value: a database URL, a connection string, a header line, JSON."""
+def _embedded_secrets(value: str) -> Iterator[str]:
+    """Yield the secrets inside a larger value, such as a database URL, a header line or JSON."""
     for password in _URL_PASSWORD.findall(value):
         yield from (password, unquote(password))
     for label in _LABEL.finditer(value):

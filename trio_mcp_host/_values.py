@@ -1,4 +1,4 @@
-"""Small checks on the values, names and paths that options, variables and config files hold."""
+"""This module has small checks and conversions for the values in options, variables and configs."""
 
 import difflib
 import functools
@@ -19,15 +19,17 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(keys?|pat|pass|auth|jwt|sig|signature)(_|$)|_pwd$"
 )
 _PLAIN_NAME = re.compile(r"max_.*tokens|tokeniz|^no_|_(file|path|dir|sock|type|mode|method)$")
-# When a sandbox's placeholder was last changed, in ns. Any edit makes it the user's file.
+# The modification time, in ns, that marks a file as a sandbox's placeholder. An edit changes the
+# time, and the file then counts as the user's own.
 PLACEHOLDER_TIME = 1_000_000_000
-SHORTEST_GUESS = 6  # Of a secret whose name does not say that it is one.
+SHORTEST_GUESS = 6  # The least length at which a value is taken for a secret by its look alone.
 # A word, a few run together as in `pullRequests`, a small number, or a version such as `v2`.
 _WORD = re.compile(r"[A-Za-z]?[a-z]{0,14}+(?:[A-Z][a-z]{2,14}+){0,4}|[A-Z]{1,10}|v?[0-9]{1,4}")
 _URL_PATH = re.compile(r"(?:http|ws)s?://[^\s/?#]*+([^\s?#\"']*+)", re.IGNORECASE)
 
 
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether `value` is a sequence other than a string or bytes."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
@@ -60,7 +62,7 @@ def looks_secret(name: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Whether a value may be a key, whatever its name. One made of words is a setting."""
+    """Whether a value may be a key, whatever it is called. A value made of words is not."""
     words = re.split(r"[-_.,:;/+* ]+", unquote(value))
     return len(value) >= SHORTEST_GUESS and not all(map(_WORD.fullmatch, words))
 
@@ -93,6 +95,7 @@ def original_environ() -> dict[str, str]:
 
 
 def home(env: Mapping[str, str]) -> str:
+    """Return the home folder that `env` names, or else the process's own."""
     return env.get("HOME") or env.get("USERPROFILE") or os.path.expanduser("~")
 
 
@@ -102,6 +105,7 @@ def expand_home(path: str, env: Mapping[str, str]) -> str:
 
 
 def absolute(path: str | os.PathLike[str], base: str | Path, env: Mapping[str, str]) -> Path:
+    """Expand a leading `~`, and resolve a relative path against `base`. No link is followed."""
     return Path(base, expand_home(os.fspath(path), env)).absolute()
 
 

@@ -12,7 +12,7 @@ import trustme
 from tests.confined.mocks import Web, echo, read_all
 from trio_mcp_host._config.domains import DomainRules
 from trio_mcp_host._transports.sandbox import proxy as module
-from trio_mcp_host._transports.sandbox.outbound import Outbound, _in_turns, _is_own
+from trio_mcp_host._transports.sandbox.outbound import Outbound, _alternate_families, _is_own
 
 TUNNEL = b"HTTP/1.1 200 OK\r\n\r\n"
 
@@ -54,7 +54,7 @@ async def start(nursery):
 
             task_status.started(running)
             outbound = Outbound(DomainRules.parse(allowed, denied), env, note)
-            await module.Proxy(outbound).serve({listener: None})
+            await module.SandboxProxy(outbound).serve({listener: None})
 
     return lambda *allowed, denied=(), **env: nursery.start(run, allowed, denied, env)
 
@@ -222,5 +222,5 @@ def test_an_address_of_this_machine_is_known_as_such():
 
 def test_many_addresses_of_one_family_do_not_crowd_out_the_other():
     found = [*(f"2001:db8::{n}" for n in range(12)), "192.0.2.1", "192.0.2.1"]
-    tried = _in_turns(map(ipaddress.ip_address, found))
+    tried = _alternate_families(map(ipaddress.ip_address, found))
     assert [address.version for address in tried] == [6, 4, 6, 6, 6, 6, 6, 6]

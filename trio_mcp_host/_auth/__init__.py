@@ -1,1 +1,1 @@
-"""Credentials for remote servers."""
+"""This package supplies the credentials for remote servers. Start with `credentials.py`."""

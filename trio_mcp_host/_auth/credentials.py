@@ -1,4 +1,8 @@
-"""Which credentials a remote server gets. What supplies them loads only if a server needs it."""
+"""This module chooses the credentials that a remote server is sent.
+
+OAuth and httpx2 are slow to import, and most servers need neither OAuth nor a headers helper. So
+the modules that supply those are loaded only once a server is known to need them.
+"""
 
 import ssl
 from pathlib import Path
@@ -16,11 +20,12 @@ if TYPE_CHECKING:
     from .headers_helper import HeadersHelper
     from .oauth import OAuth
 
-FORMAT_VERSION = 1  # Of the token store, which is `mcp`'s own, in a folder named for this number.
+# The version of the token store. Its files are in the format of `mcp`, in the folder `v<version>`.
+FORMAT_VERSION = 1
 
 
 class Credentials:
-    """One host's. With no `token_dir`, it neither reads nor writes a stored token."""
+    """The credentials of one host. With no `token_dir`, it reads and stores no token on disk."""
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class Credentials:
         self._oauth: OAuth | None = None
 
     async def oauth(self) -> "OAuth":
+        """Return the host's OAuth client, which is imported and created at the first call."""
         if self._oauth is None:
             await preload(f"{__package__}.oauth")
             await preload("anyio._backends._trio")  # Or the first use of OAuth would import it.
@@ -54,19 +60,24 @@ class Credentials:
         return config.oauth.enabled and not (config.auth or config.has_fixed_credentials)
 
     async def fingerprint(self, config: ServerConfig) -> int | None:
-        """A number that changes with the stored tokens. `None` if the server has none."""
+        """Return a hash of all the stored tokens, or None if this server has no token."""
         if self._folder and await self.has_token(config):
             return await fingerprint(self._folder)
         return None
 
     async def load_modules(self, config: ServerConfig, has_token: bool) -> None:
+        """Import what `auth_for` will need, so that no import counts against a deadline."""
         if has_token:
             await self.oauth()
         if config.headers_helper:
             await preload(f"{__package__}.headers_helper")
 
     async def auth_for(self, config: ServerConfig, has_token: bool) -> "httpx2.Auth | None":
-        """For one connection: the application's own, or else a token, and a helper's headers."""
+        """Return the `auth` for one connection, or None if it needs none.
+
+        It is OAuth if `has_token`, and otherwise the application's own. The entry's headers helper,
+        if it has one, is wrapped around that.
+        """
         auth = await (await self.oauth()).auth_for(config) if has_token else config.auth
         return self._helper(config, auth) if config.headers_helper else auth
 
@@ -76,6 +87,6 @@ class Credentials:
         return HeadersHelper(config, self._settings, self._guard, auth)
 
     def hurry(self) -> None:
-        """The host is stopping: token requests that are under way get one last moment."""
+        """Cut short the token requests that are under way, as the host is stopping."""
         if self._oauth:
             self._oauth.hurry()

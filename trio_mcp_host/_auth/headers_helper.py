@@ -1,4 +1,4 @@
-"""An entry's `headersHelper`: a shell command that prints headers as a JSON object."""
+"""This module runs an entry's `headersHelper`: a shell command that prints headers as JSON."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -19,18 +19,22 @@ MAX_OUTPUT = 64 * 1024
 
 
 class HelperError(Exception):
-    """The command gave no headers. The text never quotes its stdout."""
+    """The command gave no headers. The message never quotes its stdout, which may hold a secret."""
 
 
 def is_proxy_challenge(response: httpx2.Response) -> bool:
-    """An access proxy sends its challenge with a redirect. OAuth's library notices only a 401."""
+    """Whether a response is an access proxy's demand to sign in: a redirect with a challenge.
+
+    `mcp.client.oauth` reacts only to a 401, so callers treat such a response as one.
+    """
     return response.is_redirect and "www-authenticate" in response.headers
 
 
 class HeadersHelper(httpx2.Auth):
-    """Runs the command once for a connection, and again when the server refuses its headers.
+    """Adds the command's headers to each request of one connection.
 
-    Unless it gives an `Authorization` header, the request goes on to `auth`.
+    The command runs once, and again whenever the server refuses its headers. If it prints no
+    `Authorization` header, the request also goes through `auth`.
     """
 
     def __init__(
@@ -42,9 +46,11 @@ class HeadersHelper(httpx2.Auth):
         self._auth = auth
         self._headers: dict[str, str] | None = None
         self._running = trio.Lock()
-        self.is_one_account = config.auth is None  # New headers are then not a new user.
+        # This tells the transport that changed headers still belong to the same user.
+        self.is_one_account = config.auth is None
 
     async def headers(self, refused: dict[str, str] | None = None) -> dict[str, str]:
+        """Return the headers. The command runs if there are none yet, or if they are `refused`."""
         async with self._running:  # Calls that were refused together share one run.
             if self._headers is None or self._headers is refused:
                 self._headers = await self._run()
@@ -58,7 +64,7 @@ class HeadersHelper(httpx2.Auth):
         if self._auth and "authorization" not in map(str.lower, headers):
             auth = self._auth
         else:
-            auth = httpx2.Auth()  # It sends the request as it is.
+            auth = httpx2.Auth()  # The base class sends the request unchanged.
         may_rerun = True
         flow = auth.async_auth_flow(request)
         try:
@@ -111,6 +117,8 @@ class HeadersHelper(httpx2.Auth):
             raise HelperError(f"in what its headersHelper printed, {error}") from None
 
     async def _collect(self, process: trio.Process, stdout: bytearray, stderr: bytearray) -> int:
+        """Keep the last `MAX_OUTPUT` bytes of stdout and of stderr, and return the exit code."""
+
         async def read(stream: trio.abc.ReceiveStream, kept: bytearray) -> None:
             async for chunk in stream:
                 kept += chunk
@@ -125,7 +133,8 @@ class HeadersHelper(httpx2.Auth):
                 try:
                     code = await process.wait()
                 finally:
-                    self._guard.release(process)  # Or a child of its could keep the pipes open.
+                    # This kills its children, which could keep the pipes open.
+                    self._guard.release(process)
         finally:
             await reap(process)
         return code

@@ -1,7 +1,11 @@
-"""Stored tokens, client credentials and the interactive flow, on `mcp.client.oauth`.
+"""This module does OAuth for a host: login, logout, stored tokens and client credentials.
 
-Its store is an SQLite file with compare-and-set, which is what lets processes share a rotating
-refresh token.
+The protocol itself is in `mcp.client.oauth`, which the comments in this package call "the library".
+This module translates an entry's `oauth` object into the library's settings, and sends the
+library's requests through our own connection pool.
+
+The library's store is an SQLite file with compare-and-set. That is what lets several processes
+share a rotating refresh token without spending it twice.
 """
 
 import contextlib
@@ -29,12 +33,18 @@ logger = logging.getLogger("trio_mcp_host")
 # What the library raises for a server or an entry that it cannot work with.
 FAILURES = (oauth.OAuthError, ValueError, httpx2.InvalidURL)
 
-_USER = "local"  # With the server's URL, this is the key of what is stored.
-DEMAND_LIFETIME = 7 * 24 * 60 * 60
-MAX_DEMAND = 4096  # Characters of scopes.
+_USER = "local"  # The library stores tokens by user and URL. A store of ours has one user.
+DEMANDED_SCOPES_TTL = 7 * 24 * 60 * 60
+MAX_DEMANDED_SCOPES = 4096  # In characters.
 
 
 class OAuth:
+    """One host's OAuth client.
+
+    Users' tokens are stored in `folder`, or in memory if that is None. Tokens from client
+    credentials are always kept in memory only.
+    """
+
     def __init__(
         self,
         folder: Path | None,
@@ -50,15 +60,16 @@ class OAuth:
         self._make_helper = make_helper
 
     async def auth_for(self, config: ServerConfig) -> httpx2.Auth | None:
+        """Return the `auth` that sends and refreshes the server's token, or None if it has none."""
         steps = Steps(config.oauth, self._requests)
         try:
             if config.oauth.client_credentials:
-                return _Token(self._auth(config, config.oauth.issuer, steps), None)
-            # Each request through it reads the store, so it is used only where there is a token.
+                return _TokenAuth(self._auth(config, config.oauth.issuer, steps), None)
+            # This `auth` reads the store for each request, so it is used only if there is a token.
             if tokens := await self._stored(config).get_tokens():
                 auth = self._auth(config, tokens.authorization_server.issuer, steps)
-                return _Token(auth, _Demand(self._store, config))
-        except FAILURES as error:  # The server may well let us in without.
+                return _TokenAuth(auth, _DemandedScopes(self._store, config))
+        except FAILURES as error:  # The server may accept us without a token.
             cause = Redactor(config, self._env)(explain(error))
             logger.warning("%r goes without a token: %s", config.name, cause)
         return None
@@ -68,52 +79,62 @@ class OAuth:
         config: ServerConfig,
         header: str | None,
         open_url: Callable[[str], Awaitable[object]] | None,
-        patience: float,
+        time_limit: float,
     ) -> None:
+        """Sign in through a browser on this machine, and store the token.
+
+        `header` is the `WWW-Authenticate` header with which the server last refused us, if any.
+        """
         challenge = _challenge(header, str(http_url(config.url))) if header else None
-        demand, requests = _Demand(self._store, config), TokenRequests()
-        steps = Steps(config.oauth, requests, await demand.scopes())
+        demanded, requests = _DemandedScopes(self._store, config), TokenRequests()
+        steps = Steps(config.oauth, requests, await demanded.scopes())
         auth = self._auth(config, await self._issuer_of_client(config, challenge, steps), steps)
 
         async def authorize() -> None:
-            await oauth.authorize_in_browser(auth, challenge, open_url=open_url, timeout=patience)
+            await oauth.authorize_in_browser(auth, challenge, open_url=open_url, timeout=time_limit)
             nursery.cancel_scope.cancel()
 
-        # The flow ends under a shield, so it takes a second task to notice a cancellation.
+        # The library shields its final token request. So the login runs in a child task, and this
+        # task notices a cancellation and cuts that request short.
         async with hidden_nursery() as nursery:
             nursery.start_soon(authorize)
             try:
                 await trio.sleep_forever()
             finally:
                 requests.hurry()
-        await demand.forget()
+        await demanded.forget()
 
     async def begin_web_login(
         self, config: ServerConfig, header: str | None, redirect_uri: str, browser: str
     ) -> tuple[str, Callable[[str], Awaitable[None]]]:
-        """For a browser on another machine: where to send it, and what takes the URL it returns to.
+        """Start a login for a browser on another machine, as a gateway's user has.
 
-        `redirect_uri` must be this server's alone, so that no other can be sent its code.
+        Returns the URL to send the browser to, and a function that finishes the login when it is
+        given the URL that the browser came back to. `browser` identifies that browser's session.
+
+        Each MCP server must have a different `redirect_uri`, so that the code from one
+        authorization server cannot be sent to another.
         """
         config = attrs.evolve(config, oauth=attrs.evolve(config.oauth, redirect_uri=redirect_uri))
         challenge = _challenge(header, str(http_url(config.url))) if header else None
-        demand = _Demand(self._store, config)
-        steps = Steps(config.oauth, self._requests, await demand.scopes())
+        demanded = _DemandedScopes(self._store, config)
+        steps = Steps(config.oauth, self._requests, await demanded.scopes())
         auth = self._auth(config, await self._issuer_of_client(config, challenge, steps), steps)
 
         async def finish(callback_url: str) -> None:
             await auth.finish_authorization(callback_url, session_id=browser)
-            await demand.forget()
+            await demanded.forget()
 
         return (await auth.start_authorization(challenge, session_id=browser)).url, finish
 
     async def logout(self, config: ServerConfig) -> bool:
+        """Delete and revoke the server's token, and return whether there was one."""
         tokens = await self._stored(config).get_tokens()
         if tokens:
             # A client that was registered in advance needs its secret to revoke.
             client = _client(config, tokens.authorization_server.issuer)
             await self._stored(config, client).delete_tokens()
-            await _Demand(self._store, config).forget()
+            await _DemandedScopes(self._store, config).forget()
         return tokens is not None
 
     def hurry(self) -> None:
@@ -122,7 +143,13 @@ class OAuth:
     async def _issuer_of_client(
         self, config: ServerConfig, challenge: oauth.Challenge | None, steps: Steps
     ) -> str | None:
-        """The entry says where a secret may go. For a client with none, the server is believed."""
+        """Find the issuer of a client that was registered in advance, if its entry names none.
+
+        A client with no secret may use whichever issuer the MCP server names. A client with a
+        secret may not, because a malicious server could then have the secret sent to itself. So
+        unless the entry has `authServerMetadataUrl`, or the user has signed in with this client
+        before, that raises `OAuthError`.
+        """
         given = config.oauth
         if given.issuer or not given.client_id:
             return None
@@ -147,13 +174,14 @@ class OAuth:
     def _stored(
         self, config: ServerConfig, client: oauth.RegisteredClient | None = None
     ) -> oauth.UserAuth:
-        """Whatever is stored for the URL, whether or not it suits the entry."""
+        """Return a handle on what is stored for the URL, whatever the entry asks for."""
         steps = Steps(config.oauth, self._requests)
         return self._user(config, oauth.ServerSettings(client=client), steps, None)
 
     def _auth(self, config: ServerConfig, issuer: str | None, steps: Steps) -> oauth.UserAuth:
+        """Return the library's `auth` for an entry, with the settings of its `oauth` object."""
         given = config.oauth
-        # To the library, a parameter that is None is one to leave out.
+        # The library leaves out any parameter whose value is None.
         omitted: dict[str, str | None] = {} if given.send_resource else {"resource": None}
         added = {name: value or None for name, value in given.authorization_params.items()}
         settings = oauth.ServerSettings(
@@ -198,6 +226,7 @@ class OAuth:
 
 
 def _client(config: ServerConfig, issuer: str | None) -> oauth.RegisteredClient | None:
+    """Return the entry's client that was registered in advance, if it has one."""
     given = config.oauth
     if not (given.client_id and issuer):
         return None
@@ -207,12 +236,17 @@ def _client(config: ServerConfig, issuer: str | None) -> oauth.RegisteredClient 
 
 
 def _challenge(header: str, url: str) -> oauth.Challenge | None:
+    """Parse a `WWW-Authenticate` header. The library parses one only as part of a response."""
     refusal = httpx2.Response(401, headers={b"www-authenticate": header.encode()})
     return oauth.Challenge.from_response(refusal, url)
 
 
-class _Demand:
-    """The scopes that a server has refused calls for, kept for a login in any process."""
+class _DemandedScopes:
+    """The scopes for lack of which a server has refused calls.
+
+    They are kept in the token store, so that the next login asks for them in whichever process it
+    runs.
+    """
 
     def __init__(self, store: oauth.OAuthStore, config: ServerConfig) -> None:
         context = oauth.AuthContext(server_url=str(http_url(config.url)), user_id=_USER)
@@ -223,25 +257,25 @@ class _Demand:
         return (await self._store.get(self._key) or "").split()
 
     async def add(self, scopes: tuple[str, ...]) -> None:
-        """If another process writes at the same moment, the next refusal adds them."""
+        """Remember these scopes. If another process writes first, the next refusal adds them."""
         before = await self._store.get(self._key)
         after = " ".join(dict.fromkeys([*(before or "").split(), *scopes]))
-        if after != (before or "") and len(after) <= MAX_DEMAND:
-            await self._store.compare_and_set(self._key, before, after, DEMAND_LIFETIME)
+        if after != (before or "") and len(after) <= MAX_DEMANDED_SCOPES:
+            await self._store.compare_and_set(self._key, before, after, DEMANDED_SCOPES_TTL)
 
     async def forget(self) -> None:
         if before := await self._store.get(self._key):
             await self._store.compare_and_set(self._key, before, None, None)
 
 
-class _Token(httpx2.Auth):
-    """The library's flow for one request, with its errors in our words."""
+class _TokenAuth(httpx2.Auth):
+    """Wraps the library's `auth`, to reword its errors and to record demanded scopes."""
 
-    is_one_account = True  # To the transport, a new token is then not a new user.
+    is_one_account = True  # Tells the transport that a new token is still the same user's.
 
-    def __init__(self, auth: oauth.UserAuth, demand: _Demand | None) -> None:
+    def __init__(self, auth: oauth.UserAuth, demanded: _DemandedScopes | None) -> None:
         self._auth = auth
-        self._demand = demand
+        self._demanded = demanded
 
     async def async_auth_flow(  # noqa: ASYNC900  # The transport closes it.
         self, request: httpx2.Request
@@ -258,16 +292,20 @@ class _Token(httpx2.Auth):
             return
         except oauth.OAuthError as error:
             challenge = getattr(error, "challenge", None)
-            if self._demand and challenge and challenge.insufficient_scope:
-                with contextlib.suppress(oauth.OAuthError):  # The refusal matters more.
-                    await self._demand.add(challenge.scopes)
+            if self._demanded and challenge and challenge.insufficient_scope:
+                with contextlib.suppress(oauth.OAuthError):  # Report the refusal, not this error.
+                    await self._demanded.add(challenge.scopes)
             raise type(error)(explain(error), retry_after=error.retry_after) from None
         finally:
             await flow.aclose()
 
 
 class _Store(oauth.FileOAuthStore):
-    """Says what is wrong, and where. The library would retry any failure for half a minute."""
+    """The library's file store, with errors that name the folder and the cause.
+
+    Only a busy database is reported as temporary. The library would otherwise retry every failure
+    for half a minute.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, encryption_key=None)
@@ -295,7 +333,7 @@ class _Store(oauth.FileOAuthStore):
 
 
 class _OAuthPool(Pool):
-    """Carries the library's own requests: discovery, registration and tokens."""
+    """Carries the library's own requests: discovery, registration and token requests."""
 
     def __init__(
         self,
@@ -311,8 +349,9 @@ class _OAuthPool(Pool):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         sent = request
-        # A gateway in front of the server wants its own headers on these too. They go on a copy,
-        # as the library makes the request for a redirect from the original.
+        # A gateway in front of the server needs the entry's headers on these requests too. They are
+        # added to a copy, because the library builds a redirect from the original request, and they
+        # must not follow it to another origin.
         if origin_of(request.url) == origin_of(http_url(self._config.url)):
             headers = httpx2.Headers(self._config.headers)
             try:
@@ -329,7 +368,7 @@ class _OAuthPool(Pool):
                 extensions=request.extensions,
             )
         response = await super().handle_async_request(sent)
-        # httpx's client logs a request's URL once it is answered, and a server's can hold a key.
+        # httpx logs a request's URL once it is answered, and a server's URL can hold a key.
         request.url = request.url.copy_with(path=self._redact(request.url.path), query=None)
         if is_proxy_challenge(response):
             response.status_code = 401

@@ -1,6 +1,7 @@
-"""Where one entry's `oauth` object changes the steps of `mcp.client.oauth`.
+"""This module adapts the steps of `mcp.client.oauth` to one entry, and rewords their errors.
 
-Each entry has steps of its own, so that its switches can weaken no other's login.
+The library lets a subclass override each step of a login or refresh. Each entry gets its own
+`Steps` object, so a setting that relaxes a check for one server cannot weaken another's login.
 """
 
 import dataclasses
@@ -16,12 +17,13 @@ from .._config.servers import OAuthConfig
 from .._net.pool import diagnose
 from .._secrets import MASK
 
-LAST_CHANCE = 0.1  # For a token request that is under way when its owner is cancelled.
+STOPPING_TIMEOUT = 0.1  # For a token request that is under way when its owner is cancelled.
 METADATA_TIMEOUT = 30.0
 MAX_METADATA = 256 * 1024
 MAX_DESCRIPTION = 400
 
-# By `OAuthError.reason`. The library's own advice names its settings, which are not ours.
+# Advice for each `OAuthError.reason`. It replaces the library's advice, which names settings that
+# our users do not have.
 _REGISTER = "register a client with it, and set oauth.clientId and oauth.callbackPort"
 _ADVICE = {
     "registration_not_supported": _REGISTER,
@@ -42,7 +44,7 @@ _NO_RESOURCE = "if it does not take the resource parameter, set oauth.sendResour
 
 
 def explain(error: Exception) -> str:
-    """An error of the library's, for someone who has only our settings to work with."""
+    """Return an error's message, with advice that names our settings instead of the library's."""
     if not isinstance(error, oauth.OAuthError):
         return str(error)
     if error.reason == "network_error":
@@ -50,7 +52,8 @@ def explain(error: Exception) -> str:
     text, advice = str(error), _ADVICE.get(error.reason)
     if advice:
         text, _, theirs = text.partition(". ")
-        if "assume_pkce_support" in theirs:  # It lists no method, rather than only weaker ones.
+        # The metadata lists no PKCE method, as opposed to only weaker methods.
+        if "assume_pkce_support" in theirs:
             advice = _ASSUME_PKCE
     text += _description(error)
     if error.error_code == "invalid_target" or "resource" in text.partition(_SAYS)[2].lower():
@@ -59,6 +62,7 @@ def explain(error: Exception) -> str:
 
 
 def _description(error: oauth.OAuthError, secrets: Iterable[str | None] = ()) -> str:
+    """Return a clause that quotes the authorization server's `error_description`, or ""."""
     said = error.description or ""
     for secret in filter(None, secrets):  # Some servers quote what they refuse.
         said = said.replace(secret, MASK)
@@ -66,10 +70,10 @@ def _description(error: oauth.OAuthError, secrets: Iterable[str | None] = ()) ->
 
 
 class TokenRequests:
-    """Those that are under way, so that they can be cut short.
+    """Tracks the token requests that are under way, so that a stopping host can cut them short.
 
-    The library shields each for up to 35 s, since giving up on one can lose a rotating token. That
-    is right when a call times out, but a host that is stopping cannot wait so long.
+    The library shields each request for up to 35 s, because abandoning a refresh can lose a
+    rotating token. That is right when a call times out, but a stopping host cannot wait so long.
     """
 
     def __init__(self) -> None:
@@ -77,17 +81,20 @@ class TokenRequests:
         self._scopes: set[trio.CancelScope] = set()
 
     def hurry(self) -> None:
-        self._deadline = trio.current_time() + LAST_CHANCE
+        """Give every request, including any later one, until `STOPPING_TIMEOUT` from now."""
+        self._deadline = trio.current_time() + STOPPING_TIMEOUT
         for scope in self._scopes:
             scope.deadline = self._deadline
 
     async def run(self, request: Awaitable[oauth.Tokens], *secrets: str | None) -> oauth.Tokens:
+        """Await a token request. `secrets` are masked if the authorization server quotes them."""
         with trio.move_on_at(self._deadline) as scope:
             self._scopes.add(scope)
             try:
                 return await request
             except oauth.OAuthError as error:
-                # Into the message, which is all that the store keeps of a failed refresh.
+                # Move the description into the message, which is all that the store keeps of a
+                # failed refresh.
                 error.args, error.description = (f"{error}{_description(error, secrets)}",), None
                 raise
             finally:
@@ -97,7 +104,10 @@ class TokenRequests:
 
 
 class Steps(oauth.OAuthSteps):
-    """`demanded` has the scopes that the server has asked for since the last login."""
+    """The library's steps for one entry.
+
+    `demanded` has the scopes that the server has asked for since the last login.
+    """
 
     def __init__(
         self, config: OAuthConfig, requests: TokenRequests, demanded: Sequence[str] = ()
@@ -107,14 +117,16 @@ class Steps(oauth.OAuthSteps):
         self._demanded = demanded
 
     async def discover(self, ctx: oauth.StepContext, /) -> oauth.Discovery:
-        # Without `grant`, the resource may be the server's origin, as it may for a person.
+        """Find the authorization server, from `authServerMetadataUrl` if the entry has that key."""
+        # With `grant` unset, the library accepts the server's origin as the resource, as it does in
+        # a user's login. Client credentials should work with the same servers.
         settings = dataclasses.replace(ctx.settings, grant=None)
         factory = ctx.http_client_factory
         if url := self._config.auth_server_metadata_url:
             assert factory
             issuer, document = await _fetch_metadata(factory, url)
             settings = dataclasses.replace(settings, issuer=settings.issuer or issuer, client=None)
-            factory = partial(_client_that_finds, document, factory)
+            factory = partial(_client_serving_metadata, document, factory)
         ctx = dataclasses.replace(ctx, settings=settings, http_client_factory=factory)
         return await super().discover(ctx)
 
@@ -122,7 +134,8 @@ class Steps(oauth.OAuthSteps):
         self, ctx: oauth.StepContext, discovery: oauth.Discovery, /
     ) -> list[str]:
         if self._config.scopes is not None and not self._config.send_resource:
-            # The scopes alone say where such a token is good, so the server must not add to them.
+            # With no `resource`, only the scopes decide where the token is valid. A server that
+            # could add a scope could obtain a token for another service.
             challenge = ctx.challenge
             wanted = challenge.scopes if challenge and challenge.insufficient_scope else ()
             if more := " ".join(scope for scope in wanted if scope not in self._config.scopes):
@@ -135,8 +148,9 @@ class Steps(oauth.OAuthSteps):
     async def get_client(
         self, ctx: oauth.StepContext, discovery: oauth.Discovery, scopes: Sequence[str], /
     ) -> oauth.RegisteredClient:
-        # A server that has dropped our tokens may have dropped our registration too. It would tell
-        # only the browser, and we would wait in vain.
+        # Register again: an authorization server that has dropped our tokens may have dropped our
+        # client too. It would say so only in the browser, and the login would wait until its
+        # timeout.
         if ctx.failure or (ctx.challenge and not ctx.challenge.insufficient_scope):
             ctx = dataclasses.replace(ctx, reusable_client=None)
         return await super().get_client(ctx, discovery, scopes)
@@ -175,7 +189,7 @@ class Steps(oauth.OAuthSteps):
 
 
 async def _fetch_metadata(factory: Callable[[], httpx2.AsyncClient], url: str) -> tuple[str, bytes]:
-    """The issuer that the document at `url` names, and the document."""
+    """Fetch an authorization server's metadata, and return its issuer and the raw document."""
     body = b""
     try:
         with trio.fail_after(METADATA_TIMEOUT):
@@ -199,10 +213,14 @@ async def _fetch_metadata(factory: Callable[[], httpx2.AsyncClient], url: str) -
     return document["issuer"], body
 
 
-def _client_that_finds(
+def _client_serving_metadata(
     document: bytes, factory: Callable[[], httpx2.AsyncClient]
 ) -> httpx2.AsyncClient:
-    """The library looks for metadata at the usual place, and then checks it as it would any."""
+    """Return an HTTP client that answers the well-known metadata URL with `document`.
+
+    The library cannot be given a document. This way it finds ours at the usual place, and checks it
+    as it would check any other.
+    """
 
     class Transport(httpx2.AsyncBaseTransport):
         def __init__(self) -> None:

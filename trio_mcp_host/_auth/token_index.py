@@ -1,7 +1,8 @@
-"""Whether a token is stored for a server, found out without importing OAuth or httpx2.
+"""This module finds out whether a server has a stored token, without importing OAuth or httpx2.
 
-Those take a third of a second to load, and most servers have no token. This reads the file of
-`mcp`'s `FileOAuthStore`. In any doubt the answer is yes, and `mcp` then gives the exact one.
+Those take a third of a second to load, and most servers have no token. So this reads the SQLite
+file of `mcp`'s `FileOAuthStore` directly. In any doubt it answers yes, and the caller then loads
+`mcp`, which gives the exact answer.
 """
 
 import contextlib
@@ -15,23 +16,25 @@ import trio
 
 from .._concurrency import off_loop, preload, sqlite_connections
 
-STORE_PATIENCE = 1.0
+STORE_TIMEOUT = 1.0
 
-# A token is stored under the URL as httpx2 normalizes it, which leaves a URL of this form as it is.
+# A token is stored under its URL as httpx2 normalizes it. A URL that matches this pattern is
+# already normal, so it can be compared without httpx2.
 _NORMAL_URL = re.compile(
     r"https?://[a-z0-9.-]+(:(?!(80|443)\b)[1-9][0-9]*)?(/[\w-][\w.-]*)*/?", re.ASCII
 )
 
 
 async def may_hold_token(folder: Path, url: str) -> bool:
+    """Return False only if the store in `folder` certainly has no token for `url`."""
     await preload("sqlite3")
-    with trio.move_on_after(STORE_PATIENCE):
+    with trio.move_on_after(STORE_TIMEOUT):
         return await off_loop(lambda: _look_up(folder, url), abandon_on_cancel=True)
     return True
 
 
 async def fingerprint(folder: Path) -> int | None:
-    """`None` if the store cannot be read now."""
+    """Return a hash of all the stored tokens, or None if the store cannot be read now."""
     import sqlite3
 
     def read() -> int:
@@ -39,7 +42,7 @@ async def fingerprint(folder: Path) -> int | None:
 
     with (
         contextlib.suppress(sqlite3.Error, ValueError, LookupError, TypeError),
-        trio.move_on_after(STORE_PATIENCE),
+        trio.move_on_after(STORE_TIMEOUT),
     ):
         return await off_loop(read, abandon_on_cancel=True)
     return None
@@ -51,7 +54,7 @@ def _records(folder: Path) -> list[Any]:
     address = f"{(folder / 'oauth.sqlite3').absolute().as_uri()}?mode=ro"
     with (
         sqlite_connections,
-        contextlib.closing(sqlite3.connect(address, STORE_PATIENCE, uri=True)) as store,
+        contextlib.closing(sqlite3.connect(address, STORE_TIMEOUT, uri=True)) as store,
     ):
         rows = store.execute("SELECT value FROM entries WHERE key LIKE '%/tokens/%'").fetchall()
     return [json.loads(value) for (value,) in rows]

@@ -1,7 +1,8 @@
-"""Which hosts a sandboxed server may reach: `allowedDomains` and `deniedDomains`, with no I/O.
+"""This module decides which hosts a sandboxed server may reach, without doing any I/O.
 
-Every host, from a config file or from a server, is first brought to one spelling. That same value
-is then matched, resolved and shown, so the rules and the resolver cannot read it differently.
+The rules are an entry's `allowedDomains` and `deniedDomains`. Every host, whether it comes from a
+config file or from a server, is first parsed into one canonical form. That same value is then
+matched, resolved and shown, so the rules and the resolver cannot read a name differently.
 """
 
 import re
@@ -38,15 +39,15 @@ _NAT64 = ip_network("64:ff9b::/96")
 
 
 def is_public(address: Address) -> bool:
-    """Whether `address` is on the internet, and so may be reached without being named."""
-    address = _final(address)
+    """Whether `address` is on the public internet. Any other address needs a rule of its own."""
+    address = _delivered_to(address)
     if address.version == 6 and address not in _GLOBAL_UNICAST:
         return False
     return not any(address in network for network in _NOT_PUBLIC)
 
 
-def _final(address: Address) -> Address:
-    """The IPv4 address to which an IPv6 one is delivered, or else `address` itself."""
+def _delivered_to(address: Address) -> Address:
+    """Return the IPv4 address inside a mapped, NAT64 or 6to4 address, or else `address` itself."""
     if isinstance(address, IPv4Address):
         return address
     if address in _NAT64:
@@ -75,7 +76,7 @@ class Destination:
 
     @property
     def known_addresses(self) -> tuple[Address, ...]:
-        """Its addresses, if no resolver need be asked. For `localhost`, see RFC 6761, 6.3."""
+        """The addresses that need no lookup: a literal one, or those of `localhost` (RFC 6761)."""
         if not isinstance(self.host, str):
             return (self.host,)
         return LOCALHOST if f".{self.host}".endswith(".localhost") else ()
@@ -83,7 +84,10 @@ class Destination:
 
 @attrs.frozen
 class DomainRule:
-    """One item of a list. Its host may be `*` or begin with `*.`, and no port means every port."""
+    """One item of `allowedDomains` or `deniedDomains`.
+
+    Its host may be `*` or begin with `*.`. If it has no port, it matches every port.
+    """
 
     host: str | Address
     port: int | None
@@ -135,7 +139,7 @@ class Refusal:
 
 @attrs.frozen
 class DomainRules:
-    """A connection needs `check_host` to pass, and then `check_address` for what is dialled."""
+    """An entry's two lists. A connection must pass `check_host`, and then `check_address`."""
 
     allowed: tuple[DomainRule, ...] = ()
     denied: tuple[DomainRule, ...] = ()
@@ -145,7 +149,7 @@ class DomainRules:
         return cls(tuple(map(DomainRule.parse, allowed)), tuple(map(DomainRule.parse, denied)))
 
     def check_host(self, destination: Destination) -> Refusal | None:
-        """This comes before any lookup, since a DNS query can itself carry data out."""
+        """Check the host before it is looked up, since a DNS query can itself carry data out."""
         if refusal := self._check_denied(destination):
             return refusal
         if any(rule.matches(destination) for rule in self.allowed):
@@ -153,9 +157,13 @@ class DomainRules:
         return Refusal.unlisted(destination)
 
     def check_address(self, address: Address, port: int, *, is_own: bool = False) -> Refusal | None:
-        """`is_own` says that this machine has the address, which makes it as good as loopback."""
+        """Check an address that an allowed host has resolved to.
+
+        `is_own` says that the address is one of this machine's. Such an address needs a rule of its
+        own even if it is public, because it reaches the same services as loopback.
+        """
         destination = Destination(address, port)
-        for spelling in (destination, Destination(_final(address), port)):
+        for spelling in (destination, Destination(_delivered_to(address), port)):
             if refusal := self._check_denied(spelling):
                 return refusal
         if (is_public(address) and not is_own) or self.names(destination):
@@ -163,7 +171,7 @@ class DomainRules:
         return Refusal.unlisted(destination, f"its address {address} is local or private")
 
     def names(self, destination: Destination) -> bool:
-        """Whether something narrower than `*` allows it."""
+        """Whether a rule narrower than `*` allows `destination`."""
         return any(rule.host != "*" and rule.matches(destination) for rule in self.allowed)
 
     def _check_denied(self, destination: Destination) -> Refusal | None:
@@ -171,6 +179,7 @@ class DomainRules:
 
 
 def _split(text: str) -> tuple[str, int | None]:
+    """Split `host` or `host:port`, or raise `ValueError`."""
     if len(text) > MAX_NAME + len("*..:65535"):
         raise ValueError("it is too long")
     if not (match := _HOST_AND_PORT.fullmatch(text)):
@@ -182,6 +191,7 @@ def _split(text: str) -> tuple[str, int | None]:
 
 
 def _parse_host(text: str) -> str | Address:
+    """Return the canonical form of a name or an address, or raise `ValueError`."""
     if text.startswith("["):
         try:
             address = IPv6Address(text[1:-1])
@@ -198,14 +208,17 @@ def _parse_host(text: str) -> str | Address:
         raise ValueError("it is not a host name such as example.com or *.example.com")
     if not _NUMBER.fullmatch(labels[-1]):
         return name
-    try:  # A resolver would also take 127.1, 0x7f000001 and 0177.0.0.1 for addresses.
+    # Only the usual form is accepted. A resolver would also read 127.1, 0x7f000001 and 0177.0.0.1
+    # as addresses, which would get round a rule.
+    try:
         return IPv4Address(name)
     except ValueError:
         raise ValueError("write an IPv4 address as four decimal numbers, as 192.0.2.1") from None
 
 
 def _to_ascii(name: str) -> str:
-    import idna  # Imported late: its tables are large. Python's codec would make "ss" of "ß".
+    """Encode an international name. Python's own codec would turn "ß" into "ss"."""
+    import idna  # Imported late: its tables are large.
 
     try:
         return idna.encode(name, uts46=True).decode()

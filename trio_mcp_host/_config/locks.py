@@ -1,4 +1,12 @@
-"""Lock files: where they are, and reading and writing them. All of it blocks."""
+"""This module finds, reads and writes lock files. All of its I/O blocks.
+
+A lock file records the tools and instructions that the user has accepted from each server. The
+format is described in docs/sandbox.md, and `_policy/locked.py` compares a server's list with it.
+
+People review these files in diffs, so what a reviewer sees must be what the host reads. That is why
+invisible characters are written as escapes, and why a repeated or unknown key is an error. A
+damaged file is an error too, since treating it as missing would unlock every tool.
+"""
 
 import contextlib
 import hashlib
@@ -26,7 +34,7 @@ MAX_FILE_SIZE = 64 * 1024 * 1024
 
 _CONFLICT_MARKER = re.compile(r"^(?:<{7}|={7}|>{7})", re.MULTILINE)
 _BEYOND_ASCII = re.compile(r"[^\n -~]")
-# In the names of the characters that Python calls printable, and that show as nothing.
+# Words in the Unicode names of characters that are invisible although Python calls them printable.
 _BLANK = re.compile("VARIATION SELECTOR|FILLER|JOINER|BLANK|VOWEL INHERENT")
 
 
@@ -43,13 +51,17 @@ class Lock:
 class Locks:
     """The lock files of one host."""
 
-    files: Mapping[Path, Lock] = attrs.field(factory=dict)  # Whether or not they exist.
-    named: Path | None = None  # By the option `lock_file`.
-    # For each file beside a config, the names of that config's entries, used or not.
+    files: Mapping[Path, Lock] = attrs.field(factory=dict)  # Includes files that do not exist.
+    named: Path | None = None  # The file that the option `lock_file` names.
+    # For each lock beside a config, the names of all that config's entries, even those not in use.
     entries: Mapping[Path, frozenset[str]] = attrs.field(factory=dict)
 
     def check_none_vanished(self, since: "Locks") -> None:
-        """A file is missing half way through a save or a checkout. That must unlock nothing."""
+        """Raise `ConfigError` if a file that existed in the earlier reading `since` is missing now.
+
+        A file can be missing for a moment during a save or a checkout, and a reload at that moment
+        must not unlock its servers.
+        """
         for path, lock in self.files.items():
             if not lock.exists and path in since.files and since.files[path].exists:
                 raise ConfigError(
@@ -58,9 +70,10 @@ class Locks:
 
 
 def paths_beside(config: Path, project: Path | None = None) -> tuple[Path, ...]:
-    """Where a config's lock may be: beside it, and, if it is a link, beside its target.
+    """Return where a config's lock may be: beside it and, if it is a link, beside its target.
 
-    `~/.claude.json` has servers for each `project`, whose names may be the same.
+    `~/.claude.json` lists servers for each project, and two projects may use the same server name.
+    So for those servers, a digest of `project` is part of the lock's name.
     """
     part = ""
     if project:
@@ -75,7 +88,7 @@ def read_locks(paths: Iterable[Path]) -> dict[Path, Lock]:
 
 
 def read_lock(path: Path) -> Lock:
-    """Raises `ConfigError` for a file that is there and cannot be followed."""
+    """Read a lock file, which may be missing. Raises `ConfigError` if it is there but damaged."""
     if not os.path.lexists(path) or _is_placeholder(path):
         return Lock(path)
     text = read_text(path, required=True, limit=MAX_FILE_SIZE)
@@ -99,7 +112,7 @@ def read_lock(path: Path) -> Lock:
 
 
 def _is_placeholder(path: Path) -> bool:
-    """A sandbox puts an empty folder where a lock is missing, so that its server cannot add one."""
+    """Whether `path` is the empty folder that a sandbox puts in the place of a missing lock."""
     try:
         status = path.lstat()
     except FileNotFoundError:  # That sandbox has just ended.
@@ -132,7 +145,10 @@ def _server(written: object, where: str) -> LockedServer:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
-    """A reviewer may read the first of two values, where a parser takes the last."""
+    """Build an object, and refuse a repeated key.
+
+    A reviewer may read the first of the two values, whereas the parser would take the last.
+    """
     if len(result := dict(pairs)) < len(pairs):
         raise ValueError(f"an object has {min(FileObject(pairs).repeated)[:200]!a} twice")
     return result
@@ -150,6 +166,7 @@ def _check_keys(table: JsonObject, known: set[str], where: str) -> None:
 
 
 def _joined(value: object, what: str) -> str:
+    """Read text that is stored as a string or as a list of lines."""
     lines: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str) for line in lines):
         raise ValueError(f"{what} is not text")
@@ -157,12 +174,12 @@ def _joined(value: object, what: str) -> str:
 
 
 def _lines(text: str) -> str | list[str]:
-    """Prose is kept line by line, so that a diff shows which line has changed."""
+    """Store text of several lines as a list, so that a diff shows which line has changed."""
     return text.split("\n") if "\n" in text else text
 
 
 def render(servers: Mapping[str, LockedServer]) -> bytes:
-    """The file. Equal servers give equal bytes."""
+    """Return the content of a lock file. Equal servers always give equal bytes."""
 
     def entry(server: LockedServer) -> JsonObject:
         tools = {
@@ -178,7 +195,8 @@ def render(servers: Mapping[str, LockedServer]) -> bytes:
         return char if shows else json.dumps(char)[1:-1]
 
     document = {"format": FORMAT, "servers": {name: entry(s) for name, s in servers.items()}}
-    # Piece by piece, as one call on the whole text would hold up the event loop's thread too.
+    # This runs in a worker thread, but one call on the whole text would hold the GIL and stall the
+    # event loop. So it goes piece by piece.
     pieces = json.JSONEncoder(ensure_ascii=False, indent=2, sort_keys=True).iterencode(document)
     return ("".join(_BEYOND_ASCII.sub(visible, piece) for piece in pieces) + "\n").encode()
 
@@ -197,6 +215,7 @@ def update_lock(path: Path, entries: Mapping[str, LockedServer | None]) -> Lock:
 
 
 def _replace(path: Path, data: bytes) -> None:
+    """Replace the file atomically. An existing file keeps its mode."""
     with draft_of(path, data, mode=0o666) as draft:  # A lock holds no secret, and is shared.
         if path.is_file():
             shutil.copymode(path, draft)

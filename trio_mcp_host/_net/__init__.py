@@ -1,1 +1,1 @@
-"""Reaching HTTP servers, MCP and model alike: connections, proxies and TLS."""
+"""This package connects to HTTP servers, for both MCP and model APIs. Start with `pool.py`."""

@@ -1,9 +1,11 @@
-"""Sharing the process's descriptors among all the HTTP servers that it calls.
+"""This module shares the process's file descriptors among all the HTTP servers that it calls.
 
-`max_connections` caps one server. A hundred users who each have a private one could still use up
-every descriptor, and then nothing works for anybody, not even opening a file. So calls together
-take at most half of the limit, and idle connections an eighth. Each server may always have one
-call out, so that a flood at some servers never stops the others; beyond that they take turns.
+`max_connections` limits the calls to one server. But a hundred users who each have a private server
+could still use up every descriptor, and then nothing works for anybody, not even opening a file. So
+all calls together may take half of the descriptor limit, and idle connections an eighth.
+
+Each server may always have one call under way, so that a flood of calls to some servers never stops
+the others. For further calls, the servers take turns.
 """
 
 import math
@@ -19,6 +21,7 @@ _of_this_run = trio.lowlevel.RunVar["Budget"]("budget")
 
 
 def descriptor_limit() -> float:
+    """Return the process's soft limit on open files, or infinity if it has none."""
     if sys.platform == "win32":
         return math.inf
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -26,9 +29,11 @@ def descriptor_limit() -> float:
 
 
 class Budget:
+    """Counts the calls and idle connections of every host in one `trio.run`."""
+
     def __init__(self) -> None:
         self.calls = 0
-        self.waiting: dict[Share, None] = {}  # In the order of their turns.
+        self.waiting: dict[Share, None] = {}  # The servers with queued calls, in order of turn.
         self.idle: weakref.WeakSet[object] = weakref.WeakSet()
         self._limit = math.inf
 
@@ -61,7 +66,7 @@ class Share:
     async def __aenter__(self) -> None:
         if self._calls and not self._budget.has_room_for_call:
             self._budget.waiting.setdefault(self)
-            await self._queue.park()  # Whoever wakes it has counted it.
+            await self._queue.park()  # `_admit_next` counts this call when it wakes the task.
         else:
             self._count(1)
 
@@ -74,6 +79,7 @@ class Share:
             next(iter(budget.waiting))._admit_next()
 
     def _admit_next(self) -> None:
+        """Wake this server's oldest queued call, and send the server to the back of the line."""
         self._budget.waiting.pop(self, None)
         self._count(len(self._queue.unpark()))
         if self._queue:

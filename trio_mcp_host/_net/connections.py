@@ -1,7 +1,8 @@
-"""The TCP connections to one origin, on httpcore. `Pool` imports this when first used.
+"""This module keeps the TCP connections to one origin. `Pool` imports it when it is first needed.
 
-httpcore's own pool visits every connection twice for each request, and keeps for ever one whose
-request was cancelled just as it connected. Here a request owns its connection until it is done.
+It uses httpcore's connections but not httpcore's pool. That pool visits every connection twice for
+each request, and leaks a connection whose request was cancelled just as it connected. Here each
+request owns its connection until its response is closed.
 """
 
 import collections
@@ -25,12 +26,14 @@ from .budget import Budget
 TcpConnection: TypeAlias = httpcore2.AsyncConnectionInterface
 
 MAX_IDLE = 128
-# Node and uvicorn hang up after 5 s. A request that crossed with that could not be sent again.
+# Node and uvicorn close an idle connection after 5 s, so we stop using it sooner. A request that
+# crossed with their close might have run, and so could not be sent again.
 IDLE_EXPIRY = 4.0
 
-# A stream can be silent for weeks. Probes keep a NAT from forgetting it, and within two minutes
-# find a peer that has vanished. None are sent while data is unacknowledged, which would be sent
-# again for a quarter of an hour, so that has a limit of its own (in ms).
+# An event stream can be silent for weeks. Keep-alive probes stop a NAT from forgetting it, and
+# detect a vanished peer within two minutes. The kernel sends no probes while data is
+# unacknowledged, and would retransmit that data for a quarter of an hour. TCP_USER_TIMEOUT, in ms,
+# limits that.
 _PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 _PROBES["TCP_USER_TIMEOUT"] = 90_000
 _SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -45,15 +48,15 @@ _FAILURES = (
     httpcore2.TimeoutException,
 )
 
-# At DEBUG, httpcore logs every response's headers, with their cookies, session ids and URLs.
-# What it logs for the rest of the program is none of our business.
+# At DEBUG, httpcore logs every response's headers, with their cookies, session ids and URLs. This
+# filter drops the records of our requests, and keeps those of the rest of the program.
 _ours = contextvars.ContextVar("ours", default=False)
 for _name in ("connection", "http11", "proxy", "socks"):
     logging.getLogger(f"httpcore2.{_name}").addFilter(lambda record: not _ours.get())
 
 
 class _using_httpcore(contextlib.AbstractContextManager[None]):
-    """Keep it out of the log, and raise httpx's errors for its own, which have the same names."""
+    """Silences httpcore's log, and turns its errors into httpx's errors of the same names."""
 
     def __enter__(self) -> None:
         self._token = _ours.set(True)
@@ -65,6 +68,12 @@ class _using_httpcore(contextlib.AbstractContextManager[None]):
 
 
 class Connections:
+    """The open and idle connections to the origin of `url`, directly or through `proxy`.
+
+    `on_idle` is called whenever a connection becomes idle, so that the pool can schedule its
+    expiry.
+    """
+
     def __init__(
         self,
         url: httpx2.URL,
@@ -86,6 +95,11 @@ class Connections:
     async def send(
         self, request: httpx2.Request, on_send: Callable[[], object] | None
     ) -> httpx2.Response:
+        """Send a request, and return its response with the body unread.
+
+        `on_send` is called just before the request's first byte is written. A request that fails
+        before then has certainly not run.
+        """
         outgoing = httpcore2.Request(
             request.method,
             _core_url(request.url),
@@ -99,16 +113,20 @@ class Connections:
                 if on_send and connection.is_available():
                     on_send()
                 elif on_send:  # It has yet to connect.
-                    outgoing.extensions = {**outgoing.extensions, "trace": partial(_trace, on_send)}
+                    outgoing.extensions = {
+                        **outgoing.extensions,
+                        "trace": partial(_report_send, on_send),
+                    }
                 try:
                     response = await connection.handle_async_request(outgoing)
                 except BaseException:
                     await self._discard(connection)
                     raise
         except httpcore2.ConnectionNotAvailable:
-            # The server had closed it while idle, so nothing was sent. There are few of those.
+            # The server had closed this idle connection, so nothing was sent. The recursion is
+            # bounded by the number of idle connections.
             return await self.send(request, on_send)
-        body = _Body(response, partial(self._release, connection, response))
+        body = _ResponseBody(response, partial(self._release, connection, response))
         return httpx2.Response(
             response.status, headers=response.headers, stream=body, extensions=response.extensions
         )
@@ -122,6 +140,7 @@ class Connections:
             await self._discard(self._idle.popleft()[1])
 
     async def _take(self, request: httpx2.Request) -> TcpConnection:
+        """Return the most recently used idle connection, or else a new one."""
         await self.close_expired()
         while self._idle and self._idle[-1][1].has_expired():  # The server has closed it.
             await self._discard(self._idle.pop()[1])
@@ -136,7 +155,8 @@ class Connections:
         return connection
 
     def _needs_tunnel(self, proxy: httpcore2.Proxy, request: httpx2.Request) -> bool:
-        # httpcore asks for one only to speak TLS, but a proxy would not pass an upgrade on either.
+        # httpcore opens a tunnel only for TLS. A plain WebSocket needs one too, because a proxy
+        # would not pass its upgrade on.
         forwarded = self._origin.scheme == b"http" and proxy.url.scheme.startswith(b"http")
         return forwarded and "upgrade" in request.headers
 
@@ -162,6 +182,7 @@ class Connections:
         return httpcore2.AsyncHTTP11Connection(self._origin, response.extensions["network_stream"])
 
     async def _release(self, connection: TcpConnection, response: httpcore2.Response) -> None:
+        """Close a response, and keep its connection for reuse if the budget has room."""
         try:
             await response.aclose()
         finally:
@@ -185,12 +206,15 @@ class Connections:
             await self._discard(connection)
 
 
-async def _trace(on_send: Callable[[], object], step: str, details: dict[str, Any]) -> None:
+async def _report_send(on_send: Callable[[], object], step: str, details: dict[str, Any]) -> None:
+    """A trace hook that calls `on_send` when httpcore writes a request other than `CONNECT`."""
     if step.endswith("send_request_headers.started") and details["request"].method != b"CONNECT":
         on_send()
 
 
-class _Body(httpx2.AsyncByteStream):
+class _ResponseBody(httpx2.AsyncByteStream):
+    """A response's body, which calls `release` once when it is closed."""
+
     def __init__(
         self, response: httpcore2.Response, release: Callable[[], Awaitable[None]]
     ) -> None:
@@ -215,6 +239,8 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Backend(httpcore2.TrioBackend):
+    """Sets our socket options on every connection, including those to a proxy."""
+
     async def connect_tcp(self, *args: Any, **kwargs: Any) -> httpcore2.AsyncNetworkStream:
         kwargs["socket_options"] = _SOCKET_OPTIONS
         return await super().connect_tcp(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""When to open a stream again."""
+"""This module decides how long to wait before a request is retried or a stream is reopened."""
 
 import math
 import time
@@ -25,7 +25,11 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 class Pacer:
-    """At once, which finds a dead server soonest, but ever slower if it keeps ending."""
+    """Spaces out the reopenings of a stream.
+
+    A stream that has ended is reopened at once, since that detects a dead server soonest. If it
+    keeps ending within `SHORT_LIVED` seconds, the delay doubles each time, up to `longest`.
+    """
 
     def __init__(self, longest: float = 30.0) -> None:
         self._longest = longest

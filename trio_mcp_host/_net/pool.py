@@ -1,4 +1,8 @@
-"""How we reach HTTP servers, MCP and model alike: trust, proxies and the words for a failure."""
+"""This module provides the HTTP transport for MCP servers and model APIs.
+
+It chooses the proxy and the trusted certificates for each origin, and explains why a connection has
+failed. `connections.py` has the connections themselves.
+"""
 
 import contextlib
 import functools
@@ -18,27 +22,32 @@ from .._failure import Failure
 if TYPE_CHECKING:
     from .connections import Connections
 
-# A request's extension: a function to call once there is a connection and it is about to leave.
+# The key of a request extension. Its value is a function that is called just before the request is
+# written to a connection.
 ON_SEND = "trio_mcp_host.on_send"
 
 
 @functools.lru_cache(maxsize=8)
-def _trust(cafile: str | None, capath: str | None) -> ssl.SSLContext:
+def _ssl_context_for(cafile: str | None, capath: str | None) -> ssl.SSLContext:
     if cafile or capath:
         return ssl.create_default_context(cafile=cafile, capath=None if cafile else capath)
     return httpx2.create_ssl_context(trust_env=False)
 
 
 async def default_ssl_context(env: Mapping[str, str]) -> ssl.SSLContext:
-    """The context that `SSL_CERT_FILE` or `SSL_CERT_DIR` asks for. Built once: it takes 50 ms."""
+    """Return the context that `SSL_CERT_FILE` or `SSL_CERT_DIR` asks for.
+
+    Building a context takes 50 ms, so it is built in a thread and cached.
+    """
     cafile, capath = env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR")
     try:
-        return await off_loop(lambda: _trust(cafile or None, capath or None))
+        return await off_loop(lambda: _ssl_context_for(cafile or None, capath or None))
     except OSError as error:
         raise httpx2.ConnectError(f"cannot read SSL_CERT_FILE ({cafile}): {error}") from None
 
 
 async def load_default_ssl_context(env: Mapping[str, str]) -> None:
+    """Build the context ahead of time, so that it does not count against a request's deadline."""
     with contextlib.suppress(httpx2.ConnectError):  # The first request reports it.
         await default_ssl_context(env)
 
@@ -72,6 +81,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _exempts(entry: str, url: httpx2.URL) -> bool:
+    """Whether one item of `NO_PROXY` matches `url`: `*`, an address range, or a domain."""
     try:
         return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False)
     except ValueError:
@@ -92,7 +102,7 @@ class Pool(httpx2.AsyncBaseTransport):
         self._env = env
         self._ssl_context = ssl_context
         self._origins: dict[tuple[str, bytes], Connections] = {}
-        self._none_idle = trio.lowlevel.ParkingLot()
+        self._waiting_for_idle = trio.lowlevel.ParkingLot()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         origin = request.url.scheme, request.url.netloc
@@ -110,15 +120,18 @@ class Pool(httpx2.AsyncBaseTransport):
         context = None
         if url.scheme == "https" or (proxy or "").lower().startswith("https:"):
             context = self._ssl_context or await default_ssl_context(self._env)
-        return Connections(url, context, proxy, self._none_idle.unpark)
+        return Connections(url, context, proxy, self._waiting_for_idle.unpark)
 
     async def close_idle_connections(self) -> None:
-        """Close each as it expires, until cancelled. Without this, the next request does it."""
+        """Close each idle connection as it expires, until cancelled.
+
+        If this task is not running, expired connections are closed by the next request.
+        """
         while True:
             for connections in list(self._origins.values()):
                 await connections.close_expired()
             due = min((each.next_expiry for each in self._origins.values()), default=math.inf)
-            await (self._none_idle.park() if due == math.inf else trio.sleep_until(due))
+            await (self._waiting_for_idle.park() if due == math.inf else trio.sleep_until(due))
 
     async def aclose(self) -> None:
         for connections in list(self._origins.values()):
@@ -126,9 +139,9 @@ class Pool(httpx2.AsyncBaseTransport):
 
 
 def diagnose(error: BaseException) -> Failure:
-    """What went wrong at the bottom: the outer errors say only that connecting failed."""
+    """Describe a network error by its root cause. The outer errors say only that it failed."""
     chain = [error]
-    while len(chain) < 16 and (inner := _beneath(chain[-1])):
+    while len(chain) < 16 and (inner := _cause_of(chain[-1])):
         chain.append(inner)
     for link in reversed(chain):
         if isinstance(link, ssl.SSLCertVerificationError):
@@ -147,7 +160,7 @@ def diagnose(error: BaseException) -> Failure:
     return Failure(kind="unreachable", cause=str(error) or type(error).__name__)
 
 
-def _beneath(error: BaseException) -> BaseException | None:
+def _cause_of(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions[0]
     return error.__cause__ or (None if error.__suppress_context__ else error.__context__)

@@ -1,4 +1,17 @@
-"""What a sandbox has in place of a network: ports on its loopback, and how it finds them."""
+"""This module decides which ports a sandbox has on its loopback, in place of a real network.
+
+An "entrance" is an address and port inside the sandbox at which the host accepts connections. One
+entrance is an HTTP proxy, which clients find through the proxy variables. Each of the others leads
+to a single allowed `host:port`, for clients such as database drivers that know no proxy. Those
+clients find their entrance through the sandbox's own `/etc/hosts`.
+
+A `host:port` gets an entrance if it is a loopback address, or a name with no wildcard and a port
+other than 80 and 443. The proxy variables replace the entry's own, so a server that sends HTTP to a
+port of its own needs `NO_PROXY=localhost,127.0.0.1` in its `env`.
+
+The certificates in the files that the host's `CA_VARIABLES` name are copied into the sandbox.
+`SSL_CERT_DIR` is not, so an entry must give that variable and its folder itself.
+"""
 
 import contextlib
 import re
@@ -7,10 +20,10 @@ from typing import TypeAlias
 
 from ..._config.domains import LOCALHOST, Address, Destination, DomainRules
 
-# An address and port inside, and where a connection to it leads. None is the HTTP proxy.
+# Maps each entrance to the destination that it leads to, or to None for the HTTP proxy.
 Entrances: TypeAlias = dict[tuple[Address, int], Destination | None]
 
-# Not 127.0.0.1, whose ports are left to the server.
+# These are not on 127.0.0.1, so that the server can use any port there.
 _PROXY = (IPv4Address("127.255.0.1"), 3128)
 _FIRST_FOR_NAMES = IPv4Address("127.255.1.1")
 _WEB_PORTS = (80, 443)
@@ -30,7 +43,7 @@ MAX_CA_FILE = 8 * 1024 * 1024
 
 
 def entrances(rules: DomainRules) -> Entrances:
-    """The proxy, and a port for each allowed `host:port` that a client may dial as plain TCP."""
+    """Return the proxy's entrance, and one for each allowed `host:port` that may be plain TCP."""
     found: Entrances = {}
     names: dict[str, Address] = {}
     for rule in rules.allowed:
@@ -46,7 +59,7 @@ def entrances(rules: DomainRules) -> Entrances:
 
 
 def hosts_file(ports: Entrances) -> bytes | None:
-    """The sandbox's `/etc/hosts`, if it needs one of its own. It has no other resolver."""
+    """Return the sandbox's `/etc/hosts`, or None if no entrance has a host name."""
     lines = [
         f"{address} {destination.host}\n"
         for (address, _), destination in ports.items()
@@ -59,7 +72,7 @@ def hosts_file(ports: Entrances) -> bytes | None:
 
 
 def certificates_in(path: str) -> bytes:
-    """A CA file, less any private key in it. One that cannot be read has none. This blocks."""
+    """Return a CA file's certificates without any private key, or b"" on an error. This blocks."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return b"\n".join([*_CERTIFICATE.findall(file.read(MAX_CA_FILE)), b""])
     return b""

@@ -1,9 +1,12 @@
-"""The way into a sandbox's network namespace, which has nothing but a loopback.
+"""This module lets the host listen on ports inside a sandbox's network namespace.
 
-A socket stays in the namespace where it was made, whoever holds it. So a short-lived launcher
-joins that namespace, listens there and hands the listeners to the host. Bubblewrap holds the
-server back until then. The launcher is not in the sandbox's file system or among its processes,
-so the server needs no Python and inherits nothing from it.
+That namespace has only a loopback interface, and the host cannot enter it without leaving its own.
+But a socket stays in the namespace where it was created, whichever process holds it. So a
+short-lived "launcher" process joins the namespace, listens on each entrance, and passes the
+listening sockets to the host over a Unix socket. Bubblewrap delays the server until that is done.
+
+The launcher joins only the sandbox's user and network namespaces, and not its file system or its
+processes. So the sandbox needs no Python, and the server inherits nothing from the launcher.
 """
 
 import contextlib
@@ -23,14 +26,16 @@ from .. import platform
 from .entrances import CA_VARIABLES, PROXY_VARIABLES, certificates_in, entrances, hosts_file
 from .outbound import Outbound
 from .paths import real, refusal
-from .proxy import Proxy
+from .proxy import SandboxProxy
 
 _CA_FOLDER = "/dev/.certificates"  # No entry can mount anything over /dev.
 _READY = b"ready"
 _MAX_REPORT = 1024
 
-# The server waits for this, so it imports only what is built in or written in C. It is text
-# because a frozen program has no source files.
+# The launcher's program. Its arguments are the descriptor on which bubblewrap reports the sandbox's
+# process id, the descriptor of the channel to the host, and then pairs of address and port. It
+# delays the server's start, so it imports only modules that are built in or written in C. It is a
+# string because a frozen program has no source files.
 _LAUNCHER = r"""
 import _socket, fcntl, posix, sys
 NS_GET_USERNS, IP_FREEBIND = 0xB701, 15
@@ -74,7 +79,12 @@ posix._exit(0)
 
 
 class Network:
-    """One sandbox's network. What it opens is closed with `held`, once the sandbox has ended."""
+    """One sandbox's network.
+
+    Call `start_launcher` and `add_files`, start bubblewrap with `options`, `descriptors` and
+    `variables`, and then call `serve`. Whatever this opens is closed by the stack `held`, once the
+    sandbox has ended.
+    """
 
     def __init__(
         self, endpoint: Endpoint, guard: platform.Guard, held: contextlib.ExitStack
@@ -93,7 +103,11 @@ class Network:
         self.variables = dict(PROXY_VARIABLES)
 
     async def start_launcher(self, until_started: contextlib.ExitStack) -> None:
-        """Call this first, so that Python loads while the sandbox is planned and built."""
+        """Start the launcher early, so that Python loads while the sandbox is planned and built.
+
+        `until_started` closes the descriptors that the host needs only until bubblewrap has
+        started.
+        """
         status, status_writer = _pipe(self._held, until_started)
         gate, self._gate = _pipe(until_started, self._held)
         self.options += ["--json-status-fd", str(status_writer), "--block-fd", str(gate)]
@@ -109,7 +123,10 @@ class Network:
             self._launcher = await self._guard.spawn(command, env, os.sep, passed)
 
     def add_files(self, in_memory: Callable[[bytes], int]) -> None:
-        """Give the sandbox its host names and the user's CA certificates. This blocks."""
+        """Give the sandbox its `/etc/hosts` and the user's CA certificates. This blocks.
+
+        `in_memory` stores bytes in a file with no name, and returns its descriptor.
+        """
 
         def add(option: str, content: bytes, path: str) -> None:
             self.descriptors.append(descriptor := in_memory(content))
@@ -129,15 +146,15 @@ class Network:
     async def serve(self) -> None:
         """Let the server start, and carry its connections until cancelled.
 
-        Raises `ConnectionLost` if there is no way in, and the server then never starts. The
-        deadline for that is the connection attempt's.
+        Raises `ConnectionLost` if the launcher could not listen, and the server then never starts.
+        The wait for the launcher is bounded by the deadline of the connection attempt.
         """
         listeners = await self._receive_listeners()
-        with contextlib.suppress(BrokenPipeError):  # Bubblewrap has given up, and says why itself.
+        with contextlib.suppress(BrokenPipeError):  # Bubblewrap has exited, and reports why.
             os.write(self._gate, b".")
         await self.end_launcher()
         outbound = Outbound(self._rules, self._endpoint.settings.env, self._report)
-        await Proxy(outbound).serve(listeners)
+        await SandboxProxy(outbound).serve(listeners)
 
     async def end_launcher(self) -> None:
         launcher, self._launcher = self._launcher, None
@@ -146,6 +163,7 @@ class Network:
             await platform.reap(launcher)
 
     async def _receive_listeners(self) -> dict[trio.socket.SocketType, Destination | None]:
+        """Collect the launcher's sockets, each with its destination, or None for the proxy."""
         listeners: dict[trio.socket.SocketType, Destination | None] = {}
         while True:
             report, passed, _, _ = await self._channel.recvmsg(
@@ -178,6 +196,7 @@ def _pipe(
 
 
 def _python() -> str:
+    """Return an interpreter for the launcher. In a frozen program, `sys.executable` is not one."""
     if sys.executable and not hasattr(sys, "frozen"):
         return sys.executable
     if found := shutil.which("python3", path=os.defpath):

@@ -1,4 +1,13 @@
-"""Connections that the host makes for a sandboxed server, once the rules have allowed them."""
+"""This module makes a sandboxed server's outgoing connections, if the rules allow them.
+
+The name is checked before it is looked up. It is then resolved once, each address is checked, and
+only those same addresses are dialled. A second lookup could give a different answer, such as a
+private address.
+
+If the host has an `HTTPS_PROXY`, `HTTP_PROXY` or `ALL_PROXY` of its own, allowed HTTP traffic goes
+on through that proxy, following `NO_PROXY`. It must be an `http` or `https` URL. The server never
+sees it, or its password.
+"""
 
 import base64
 import contextlib
@@ -20,20 +29,21 @@ if TYPE_CHECKING:
 
 NEXT_ADDRESS_AFTER = 0.25  # RFC 8305, 5.
 MAX_ADDRESSES = 8
-MAX_LOOKUPS = 4  # Threads of its own, so that slow lookups cannot use up those of the host.
+# Each sandbox has its own limit, so that its slow lookups cannot use up the host's threads.
+MAX_LOOKUPS = 4
 
 
 class Refused(Exception):
     """The rules forbid the connection."""
 
 
-class Unreachable(Exception):
+class ConnectFailed(Exception):
     """The rules allow the connection, but it could not be made. The text holds no secret."""
 
 
 @attrs.frozen(repr=False)
 class Route:
-    """An open stream to the destination, or to the user's own proxy if `via_proxy`."""
+    """An open stream to the destination or, if `via_proxy`, to the user's own HTTP proxy."""
 
     stream: trio.abc.Stream
     via_proxy: bool = False
@@ -41,7 +51,11 @@ class Route:
 
 
 class Outbound:
-    """`env` is the host's, and not the entry's: a config file must not choose where we dial."""
+    """Opens the connections of one sandbox, and reports each refusal to `on_refusal`.
+
+    The proxy settings are read from `env`. It must be the host's environment and not the entry's,
+    because a config file must not be able to choose where the host connects.
+    """
 
     def __init__(
         self,
@@ -55,9 +69,12 @@ class Outbound:
         self._lookups = trio.CapacityLimiter(MAX_LOOKUPS)
 
     async def open(self, destination: Destination, scheme: str | None) -> Route:
-        """`scheme` selects among the user's proxies, and plain TCP has none.
+        """Check `destination` against the rules, and connect to it.
 
-        The caller sets the deadline, and closes the stream.
+        `scheme` is "http" or "https", and selects among the user's proxies. It is None for plain
+        TCP, which never goes through a proxy. The caller sets the deadline, and closes the stream.
+
+        Raises `Refused` or `ConnectFailed`.
         """
         if refusal := self._rules.check_host(destination):
             raise self._refuse(destination, refusal)
@@ -66,16 +83,18 @@ class Outbound:
             found = await self._resolve(destination)
         except socket.gaierror as error:
             if not proxy:
-                raise Unreachable(f"its name was not found ({error.strerror})") from None
-            # On many networks only the proxy can resolve outside names. It may resolve inside
-            # ones too, so `*` is not enough.
+                raise ConnectFailed(f"its name was not found ({error.strerror})") from None
+            # On many networks only the proxy can resolve outside names, so go on without an address
+            # check. But the proxy may resolve internal names too, so a rule narrower than `*` must
+            # allow this name.
             if not self._rules.names(destination):
                 refusal = Refusal.unlisted(destination, "its address could not be checked")
                 raise self._refuse(destination, refusal) from None
             found = ()
         refusals = {address: self._check(address, destination.port) for address in found}
         permitted = [address for address, refusal in refusals.items() if not refusal]
-        # The user's proxy is asked by name, and may then choose any of the addresses.
+        # The user's proxy is given the name, and may choose any of its addresses. So with a proxy
+        # every address must pass, and without one a single address is enough.
         if (proxy or not permitted) and (refusal := next(filter(None, refusals.values()), None)):
             raise self._refuse(destination, refusal)
         if proxy:
@@ -88,9 +107,9 @@ class Outbound:
 
     async def _resolve(self, destination: Destination) -> Sequence[Address]:
         def look_up() -> list[Address]:
-            name = str(destination.host).encode()  # As bytes, it is not put through IDNA again.
+            name = str(destination.host).encode()  # Python would apply IDNA to a str again.
             found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-            return _in_turns(ipaddress.ip_address(each[4][0]) for each in found)
+            return _alternate_families(ipaddress.ip_address(each[4][0]) for each in found)
 
         return destination.known_addresses or await off_loop(
             look_up, abandon_on_cancel=True, limiter=self._lookups
@@ -112,10 +131,10 @@ class Outbound:
         setting = proxy_for(httpx2.URL(f"{scheme}://{destination}"), self._env)
         if not setting:
             return None
-        with contextlib.suppress(ValueError, httpx2.InvalidURL):  # They may quote a password.
+        with contextlib.suppress(ValueError, httpx2.InvalidURL):  # Their text may quote a password.
             if (proxy := httpx2.Proxy(setting)).url.scheme in ("http", "https"):
                 return proxy
-        raise Unreachable("the host's proxy setting is not an http or https URL")
+        raise ConnectFailed("the host's proxy setting is not an http or https URL")
 
     async def _open_proxy(self, proxy: "httpx2.Proxy") -> Route:
         import httpx2
@@ -128,7 +147,7 @@ class Outbound:
             context = await default_ssl_context(self._env) if is_secure else None
             stream = await trio.open_tcp_stream(host, proxy.url.port or (443 if is_secure else 80))
         except (OSError, OverflowError, httpx2.ConnectError):
-            raise Unreachable("the host's own proxy could not be reached") from None
+            raise ConnectFailed("the host's own proxy could not be reached") from None
         _keep_alive(stream)
         if context:
             stream = trio.SSLStream(stream, context, server_hostname=host, https_compatible=True)
@@ -139,8 +158,11 @@ class Outbound:
         return Route(stream, via_proxy=True, proxy_headers=headers)
 
 
-def _in_turns(addresses: Iterable[Address]) -> list[Address]:
-    """The first few, from IPv4 and IPv6 in turn, since either may be broken (RFC 8305, 4)."""
+def _alternate_families(addresses: Iterable[Address]) -> list[Address]:
+    """Return the first few addresses, alternating IPv4 and IPv6, as either may be broken.
+
+    See RFC 8305, section 4.
+    """
     families: dict[int, list[Address]] = {}
     for address in dict.fromkeys(addresses):
         families.setdefault(address.version, []).append(address)
@@ -153,7 +175,7 @@ def _family(address: Address) -> socket.AddressFamily:
 
 
 def _is_own(address: Address) -> bool:
-    """Whether this machine has `address`. To connect a UDP socket only picks a route."""
+    """Whether this machine has `address`. Connecting a UDP socket only picks a route."""
     with contextlib.suppress(OSError), socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
         probe.connect((str(address), 9))
         return ipaddress.ip_address(probe.getsockname()[0]) == address
@@ -161,13 +183,17 @@ def _is_own(address: Address) -> bool:
 
 
 def _keep_alive(stream: trio.SocketStream) -> None:
-    """A database's connection can be silent for days, so it is probes that find a dead peer."""
+    """Detect a dead peer by probes and not by a timeout, as a database can be silent for days."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
 
 async def _connect_to_any(addresses: Sequence[Address], port: int) -> trio.SocketStream:
-    """Race the addresses that were checked. `open_tcp_stream` would resolve the name again."""
+    """Race the addresses, and return the first connection that succeeds.
+
+    This is the algorithm of `trio.open_tcp_stream`, which takes only a name and would resolve it
+    again, to addresses that have not been checked.
+    """
     connected: list[trio.SocketStream] = []
     errors: list[OSError] = []
 
@@ -190,7 +216,7 @@ async def _connect_to_any(addresses: Sequence[Address], port: int) -> trio.Socke
                 with trio.move_on_after(NEXT_ADDRESS_AFTER):
                     await failed.wait()
         if not connected:
-            raise Unreachable(os.strerror(errors[0].errno or 0).lower())
+            raise ConnectFailed(os.strerror(errors[0].errno or 0).lower())
         _keep_alive(connected[0])
         return connected.pop(0)
     finally:

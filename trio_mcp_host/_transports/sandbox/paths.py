@@ -1,4 +1,4 @@
-"""Where a path really leads, and the error for a sandbox that cannot be made."""
+"""This module finds where paths really lead, and makes the error for a sandbox that is refused."""
 
 import errno
 import os
@@ -11,6 +11,7 @@ MAX_LINKS = 40  # As in Linux.
 
 
 def refusal(reason: str, fix: str) -> ConnectionLost:
+    """Return the error for a server that cannot be started in its sandbox."""
     return ConnectionLost(reason, kind="sandbox", fix=fix)
 
 
@@ -19,14 +20,15 @@ def real(path: str | Path) -> Path:
 
 
 def is_within(path: Path, folders: Iterable[Path]) -> bool:
+    """Whether `path` is one of `folders` or is below one. No link is followed."""
     parts = path.parts
     return any(parts[: len(folder.parts)] == folder.parts for folder in folders)
 
 
 def links_to(path: Path) -> dict[Path, str]:
-    """Each link that is followed on the way to `path`: its real place, and its text."""
+    """Return the real location and the target of each symbolic link on the way to `path`."""
     links: dict[Path, str] = {}
-    # In strings, which take a third of the time: each start follows dozens of paths.
+    # Strings take a third of the time of `Path`, and each start follows dozens of paths.
     here, ahead, followed = "", str(path).split("/"), 0
     while ahead:
         if (name := ahead.pop(0)) == "..":

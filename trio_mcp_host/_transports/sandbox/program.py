@@ -1,7 +1,12 @@
-"""Which files are "the server's own program and interpreter".
+"""This module finds the files that a server needs to run: its program, interpreter and libraries.
 
-The entry chooses the command, so nothing counts merely because it is named: it must be an
-executable, an interpreter's script, or a part of an installation that holds code.
+They are mounted read-only without being listed in `allowRead`. An entry that nobody has approved
+could abuse that, by naming a private file as its command or argument. So a path counts only if it
+is an executable, an interpreter's script, or a part of an installation that holds code.
+
+That comes to the command, the interpreter on its `#!` line, and the `bin` and `lib` of their venv
+or installation. For `python server.py` or `node server.js`, it also has that one script and its
+`node_modules`. A program that a shell script starts is not found.
 """
 
 import os
@@ -24,8 +29,8 @@ _MAX_FIRST_LINE = 256  # As in Linux.
 
 
 @attrs.define
-class Program:
-    """Collects `paths`, to be mounted read-only. They may lead through links."""
+class ProgramFiles:
+    """Collects in `paths` the files and folders of one server's program. They may include links."""
 
     home: Path
     search_path: str  # The server's `PATH`.
@@ -34,6 +39,7 @@ class Program:
     paths: list[Path] = attrs.field(factory=list)
 
     def add_command(self, file: Path, args: Sequence[str], cwd: Path) -> None:
+        """Add the command `file` and, if it is an interpreter, the first script among `args`."""
         self.add_executable(file)
         if _INTERPRETER.fullmatch(file.name):
             for argument in args:
@@ -49,13 +55,15 @@ class Program:
             self._add(self.home / ".local/share/uv/python")
 
     def add_executable(self, file: Path) -> None:
+        """Add an executable, the installation around it, and the interpreter on its `#!` line."""
         if file in self.paths or not (os.path.isfile(file) and os.access(file, os.X_OK)):
             return
         target = real(file)
         if self.unapproved_in and not (_is_python(target) or self._is_on_host_search_path(file)):
             self._check_approved(file)
         self.paths.append(file)
-        # Of a chain such as `python` to `python3`, one step in each folder is enough.
+        # Each folder that a chain of links passes through may be an installation, as with a venv's
+        # `python` and the Python that it leads to. One link in each folder is enough to find it.
         steps = {link.parent: link for link in links_to(file) if not os.path.isdir(link)}
         for step in (steps | {target.parent: target}).values():
             self._add_installation(step)
@@ -75,11 +83,12 @@ class Program:
             self.add_executable(Path(found))
 
     def _add_installation(self, file: Path) -> None:
-        """The code around a file in a venv, or in what conda, nvm, pyenv or uv installed."""
+        """Add the code around a file in a venv, or in what conda, nvm, pyenv or uv installed."""
         folder, prefix = file.parent, file.parent.parent
         if is_within(self.home, [prefix]) or is_within(file, SYSTEM):
             return
-        if folder == self.unapproved_in:  # Whatever its name, what is above it is not its own.
+        # Even a project named `bin` does not get its parent folder.
+        if folder == self.unapproved_in:
             return
         if folder.name == "shims" and folder in map(real, self.host_search_path.split(os.pathsep)):
             self._add(prefix)  # A version manager, which picks the program when it runs.
@@ -96,7 +105,7 @@ class Program:
                 self.add_executable(folder / "python")
 
     def _add_packages(self, file: Path) -> None:
-        """Where Node.js looks for what `file` imports."""
+        """Add the `node_modules` in which Node.js looks for what `file` imports."""
         installed = [folder for folder in file.parents if folder.name == "node_modules"]
         if installed:
             self._add(installed[-1])
@@ -112,7 +121,8 @@ class Program:
     def _add(self, path: Path) -> None:
         """Add a part that was found by its name, unless it is a link that leads elsewhere."""
         if os.path.exists(path) and path not in self.paths:
-            if not os.path.islink(path) or real(path) == real(path.parent) / "lib":  # As lib64 is.
+            # A venv's lib64.
+            if not os.path.islink(path) or real(path) == real(path.parent) / "lib":
                 self.paths.append(path)
 
     def _is_on_host_search_path(self, file: Path) -> bool:
@@ -120,6 +130,7 @@ class Program:
         return found is not None and real(found) == real(file)
 
     def _check_approved(self, file: Path) -> None:
+        """Refuse a program of an unapproved entry that is outside its own folder and the system."""
         if self.unapproved_in and not is_within(real(file), [self.unapproved_in, *SYSTEM]):
             raise refusal(
                 f"its entry is not approved, and its program {str(real(file))!r} is neither in "

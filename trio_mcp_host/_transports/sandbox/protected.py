@@ -1,7 +1,16 @@
-"""The files in a writable folder that would have code run outside the sandbox.
+"""This module finds the files that a server must not change, even in a folder that it may write.
 
-A mount needs something to stand on. So where such a file is missing and would be read unasked, a
-placeholder that means the same as no file stands in for as long as any sandbox needs it.
+These are the files that other programs run or obey outside the sandbox, such as git hooks, shell
+start-up files and the configs of MCP hosts. Each is mounted read-only.
+
+Only an existing path can be mounted, and the server could create a file that is missing. So the
+missing files that matter most get a placeholder, whose content has the same effect as no file. It
+is removed when the last sandbox that needs it ends.
+
+If the host is killed, its guard process removes the placeholders, or else the next sandbox does.
+The only placeholder that shows in the user's `git status` is that of `.mcp.json`. Git inside the
+sandbox ignores it, unless the server is given the home folder. The placeholder of a lock file is an
+empty folder, which `trio-mcp-host lock` replaces.
 """
 
 import contextlib
@@ -26,7 +35,7 @@ _NAMES = frozenset(
     ".bashrc .bash_aliases .bash_login .bash_logout .bash_profile .profile .zlogin .zlogout "
     ".zprofile .zshenv .zshrc .mcp.lock.json .claude.lock.json".split()
 )
-# The files of servers that each of those names is, or has.
+# For each protected name, the files in it that can list MCP servers. "" is the path itself.
 _CONFIGS = {
     ".mcp.json": ("",),
     ".claude.json": ("",),
@@ -44,7 +53,7 @@ _MAX_GIT_CONFIG = 1024 * 1024
 _IN_GIT = ("config", "config.worktree", "commondir")
 _IN_HOME = (".config/autostart", ".config/fish", ".config/git", ".config/systemd", ".local/bin")
 
-# What each placeholder holds. None is an empty folder.
+# Maps a placeholder's path to its text, or to None if it is an empty folder.
 Placeholders = dict[Path, str | None]
 _FOR_PROJECT = {
     ".mcp.json": '{"mcpServers": {}}\n',
@@ -52,7 +61,8 @@ _FOR_PROJECT = {
 }
 _FOR_HOME = {
     **dict.fromkeys((".bashrc", ".profile", ".zprofile", ".zshenv", ".zshrc", ".gitconfig"), ""),
-    # Bash reads only the first of these and `.profile` that it finds.
+    # Bash reads only the first of these two files and `.profile` that exists, so each placeholder
+    # must pass on to the next file.
     ".bash_profile": "for f in ~/.bash_login ~/.profile; do [ -r $f ] && { . $f; break; }; done\n",
     ".bash_login": "[ ! -r ~/.profile ] || . ~/.profile\n",
     ".claude.json": "{}\n",
@@ -62,15 +72,22 @@ _FOR_HOME = {
 }
 
 
-def standing_files(project: Path, home: Path) -> tuple[list[Path], Placeholders]:
-    """What is protected if it exists, and what is protected even if it does not."""
+def well_known_files(project: Path, home: Path) -> tuple[list[Path], Placeholders]:
+    """Return the protected paths that are at fixed places in the project and the home folder.
+
+    The first result has those that are protected only if they exist. The second has those that get
+    a placeholder if they are missing.
+    """
     always: Placeholders = {project / name: text for name, text in _FOR_PROJECT.items()}
     always |= {home / name: text for name, text in _FOR_HOME.items()}
     return [home / name for name in _IN_HOME], always
 
 
 def search(tops: list[Path]) -> tuple[list[Path], Placeholders]:
-    """The same, for what is found in these folders, nearest first."""
+    """Look for protected paths in the folders `tops` and below them, breadth first.
+
+    The two results are as for `well_known_files`.
+    """
     found: list[Path] = []
     always: Placeholders = {}
     folders = [(str(top), 0) for top in tops]
@@ -92,12 +109,12 @@ def search(tops: list[Path]) -> tuple[list[Path], Placeholders]:
 
 
 def configs_among(paths: Iterable[Path]) -> list[Path]:
-    """Where other hosts keep their servers, in what `search` has found."""
+    """Return the files that can list MCP servers, among or inside the paths that `search` found."""
     return [path / name for path in paths for name in _CONFIGS.get(path.name, ())]
 
 
 def holds_secret(config: Path) -> bool:
-    """Whether a file of servers has one written out, or is too broken to tell."""
+    """Whether a config file has a secret written out. A file that cannot be parsed counts too."""
     if not os.path.isfile(config):
         return False
     try:
@@ -109,7 +126,10 @@ def holds_secret(config: Path) -> bool:
 
 
 def git_patterns(files: Iterable[Path]) -> bytes:
-    """Otherwise `git add .` inside would commit a placeholder, or fail on a hidden file."""
+    """Return the lines of a git ignore file that match exactly these files.
+
+    Without them, `git add .` in the sandbox would add a placeholder, or fail on a hidden file.
+    """
     lines = []
     for file in files:
         if root := next((up for up in file.parents if os.path.lexists(up / ".git")), None):
@@ -119,7 +139,12 @@ def git_patterns(files: Iterable[Path]) -> bytes:
 
 
 def _is_plain_repository(git: Path) -> bool:
-    """With a `commondir`, even one that leads nowhere else, git ignores two of its settings."""
+    """Whether a `commondir` placeholder is harmless in this `.git` folder.
+
+    A server could use `commondir` to point git at other hooks and settings, so it needs a
+    placeholder. But once that file exists, git ignores `core.worktree` and `core.bare`. So a
+    repository that sets either gets none.
+    """
     if not (os.path.isfile(git / "config") and os.access(git / "config", os.R_OK)):
         return False
     with open(git / "config", "rb") as config:
@@ -127,6 +152,7 @@ def _is_plain_repository(git: Path) -> bool:
 
 
 def _git_folders(git: Path) -> Iterator[Path]:
+    """Yield a `.git` folder, and the folders in it of its submodules and work trees."""
     yield git
     for pattern in ("modules/*/HEAD", "modules/*/*/HEAD", "worktrees/*/HEAD"):
         yield from (head.parent for head in git.glob(pattern) if head.parent.name != "logs")
@@ -134,9 +160,11 @@ def _git_folders(git: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def placeholder(path: Path, text: str | None) -> Iterator[bool]:
-    """Have something at `path`. Each sandbox holds a shared lock on it, and the last removes it.
+    """Make sure that `path` exists during the block, by creating a placeholder if it is missing.
 
-    Yields whether that is a placeholder, and not the user's own.
+    Several sandboxes, in any process, may need the same placeholder. Each holds a shared `flock` on
+    it, and the last to leave removes it unless the user has edited it. Yields True if the path is a
+    placeholder, and False if it is the user's own file.
     """
     for last_try in (False, False, True):
         descriptor = _open_or_make(path, text)
@@ -160,6 +188,7 @@ def placeholder(path: Path, text: str | None) -> Iterator[bool]:
 
 
 def _is_unedited(path: Path, descriptor: int, text: str | None) -> bool:
+    """Whether `path` is still the placeholder that `descriptor` has open, and is unchanged."""
     now = path.lstat()  # It may have been replaced, also by another sandbox's placeholder.
     if now.st_mtime_ns != PLACEHOLDER_TIME or not os.path.samestat(now, os.fstat(descriptor)):
         return False
@@ -178,13 +207,15 @@ def _open_or_make(path: Path, text: str | None) -> int:
 
 
 def is_copy(path: Path, of: Path) -> bool:
-    """Whether it is `of`, or is named as rotation or an editor would name a copy beside it."""
-    # The lock on a file of users is empty, and a mount could leave it behind.
+    """Whether `path` is `of`, or is named as log rotation or an editor names a copy beside it."""
+    # `users.json.editing` is no copy but an empty lock file. Hiding it could leave a mount point
+    # behind with that name, which would block every later edit.
     pattern = rf"[.#]?{re.escape(of.name)}(?!\.editing$)([-.~#].*)?"
     return path.parent == of.parent and bool(re.fullmatch(pattern, path.name))
 
 
 def copies_of(file: Path) -> set[Path]:
+    """Return the existing files for which `is_copy` holds, including `file` itself."""
     with contextlib.suppress(OSError):
         return {p for p in file.parent.iterdir() if is_copy(p, file) and not os.path.isdir(p)}
     return set()

@@ -1,7 +1,10 @@
-"""The host's end of a sandbox's network: an HTTP proxy, and ports that lead to one place each.
+"""This module serves the ports inside a sandbox: an HTTP proxy, and plain TCP forwarders.
 
-The proxy takes `CONNECT`, after which it copies bytes and reads none of them, and plain HTTP. A
-connection carries one plain request, so that none can follow an allowed one unchecked.
+The proxy takes two kinds of request. After a `CONNECT`, which clients use for HTTPS, it copies
+bytes in both directions without reading them. A plain HTTP request is passed on, and the connection
+is closed after its response, so that a second request cannot follow it unchecked.
+
+Whether a destination is allowed is decided in `outbound.py`.
 """
 
 import contextlib
@@ -16,22 +19,23 @@ import trio
 
 from ..._config.domains import Destination
 from ..._net.budget import descriptor_limit
-from .outbound import Outbound, Refused, Route, Unreachable
+from .outbound import ConnectFailed, Outbound, Refused, Route
 
 logger = logging.getLogger("trio_mcp_host")
 
 MAX_CONNECTIONS = 256  # For one sandbox. More wait in the listener's queue.
 MAX_HEAD = 64 * 1024
 READ_SIZE = 64 * 1024
-# For each step until bytes flow. After that, a connection may be silent for as long as both of its
-# ends are there: only the server knows how long an answer may take.
+# The limit on each step of opening a connection. An open connection has no idle timeout, because
+# only the server knows how long an answer may take.
 OPEN_TIMEOUT = 30.0
-HALF_CLOSED_TIMEOUT = 60.0  # Of silence in one direction, once the other has ended.
-LINGER = 1.0  # For the client to close first, once it has its response.
-ACCEPT_PAUSE = 0.1  # While the process is out of descriptors.
+# The longest silence in one direction once the other direction has ended.
+HALF_CLOSED_TIMEOUT = 60.0
+LINGER = 1.0  # How long the client has to close first, once it has its response.
+ACCEPT_PAUSE = 0.1  # The pause after a failed accept, as when descriptors have run out.
 
 _URL = re.compile(r"(?i:http)://([^/?#]*)([^#]*)")
-# These concern one connection (RFC 9110, 7.6.1). h11 rewrites the framing headers itself.
+# These headers apply to a single hop (RFC 9110, 7.6.1). h11 rewrites the framing headers itself.
 _NOT_FORWARDED = frozenset(
     {b"connection", b"keep-alive", b"te", b"upgrade", b"host"}
     | {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
@@ -40,10 +44,12 @@ _CLOSE = (b"Connection", b"close")
 _BROKEN = (trio.BrokenResourceError, h11.ProtocolError, OSError)
 
 
-class Proxy:
+class SandboxProxy:
+    """Accepts one sandbox's connections, and carries each in a task of its own."""
+
     def __init__(self, outbound: Outbound) -> None:
         self._outbound = outbound
-        # Each takes two descriptors, and one server gets at most an eighth of the host's.
+        # A connection takes two descriptors, so one server can use an eighth of the host's limit.
         self._slots = trio.Semaphore(int(min(MAX_CONNECTIONS, descriptor_limit() / 16)))
 
     async def serve(self, listeners: Mapping[trio.socket.SocketType, Destination | None]) -> None:
@@ -70,13 +76,14 @@ class Proxy:
                 nursery.start_soon(self._carry, client, destination)
 
     async def _carry(self, client: trio.socket.SocketType, destination: Destination | None) -> None:
+        """Serve one connection to its end, and release its slot."""
         try:
             with client:
                 if destination:
                     await self._forward_port(trio.SocketStream(client), destination)
                 else:
                     await self._answer(_HttpStream(trio.SocketStream(client), h11.SERVER))
-        except* (*_BROKEN, Refused, Unreachable, trio.TooSlowError):
+        except* (*_BROKEN, Refused, ConnectFailed, trio.TooSlowError):
             pass  # The server sees its connection close. A refusal has been reported.
         except* Exception:  # What a server sends must not be able to end the host.
             logger.exception("the sandbox's proxy dropped a connection")
@@ -92,6 +99,7 @@ class Proxy:
             await trio.aclose_forcefully(route.stream)
 
     async def _answer(self, client: "_HttpStream") -> None:
+        """Serve one request to the HTTP proxy, and send any failure as an HTTP error."""
         try:
             with trio.fail_after(OPEN_TIMEOUT):
                 request = await client.receive()
@@ -112,7 +120,7 @@ class Proxy:
                 await trio.aclose_forcefully(route.stream)
         except* Refused as errors:
             await client.fail(403, str(errors.exceptions[0]))
-        except* Unreachable as errors:
+        except* ConnectFailed as errors:
             await client.fail(502, f"cannot reach {destination}: {errors.exceptions[0]}")
         except* trio.TooSlowError:
             await client.fail(504, f"cannot reach {destination}: it timed out")
@@ -121,6 +129,8 @@ class Proxy:
 
 
 class _HttpStream:
+    """A stream, with the h11 state machine for our end of it."""
+
     def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
@@ -156,7 +166,11 @@ class _HttpStream:
 
 
 def _target_of(request: h11.Request) -> tuple[Destination, str | None]:
-    """Where a request goes, and its path, which `CONNECT` lacks. `Host` has no say."""
+    """Return a request's destination and path. The path is None for `CONNECT`.
+
+    The `Host` header is ignored, and `_relay` replaces it, so it cannot disagree with the
+    destination that was checked.
+    """
     target = request.target.decode("ascii")
     if request.method == b"CONNECT":
         return Destination.parse(target), None
@@ -174,7 +188,10 @@ def _forwarded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, byte
 async def _relay(
     client: _HttpStream, request: h11.Request, route: Route, destination: Destination, path: str
 ) -> None:
-    """Pass on one request and its response, at the same time: either may wait for the other."""
+    """Pass on one plain HTTP request and its response.
+
+    The two bodies are copied at the same time, because either side may wait for the other.
+    """
     remote = _HttpStream(route.stream, h11.CLIENT)
     host = str(destination).removesuffix(":80")
     target = f"http://{host}{path}" if route.via_proxy else path
@@ -182,7 +199,7 @@ async def _relay(
     headers += [*route.proxy_headers, _CLOSE]
 
     async def send_body() -> None:
-        with contextlib.suppress(trio.BrokenResourceError):  # It may have answered early.
+        with contextlib.suppress(trio.BrokenResourceError):  # The remote may have answered early.
             await client.copy_body_to(remote)
         async for _ in client.stream:  # Only to learn that the client has gone.
             pass
@@ -205,6 +222,7 @@ async def _relay(
 
 
 async def _tunnel(client: _HttpStream, route: Route, destination: Destination) -> None:
+    """Answer a `CONNECT`, pass on the bytes that each side has sent early, and join the streams."""
     with trio.fail_after(OPEN_TIMEOUT):
         early = await _ask_for_tunnel(route, destination) if route.via_proxy else b""
         await client.send(h11.Response(status_code=200, reason="OK", headers=[]))
@@ -214,7 +232,7 @@ async def _tunnel(client: _HttpStream, route: Route, destination: Destination) -
 
 
 async def _ask_for_tunnel(route: Route, destination: Destination) -> bytes:
-    """Returns what the destination has already sent through it."""
+    """Send `CONNECT` to the user's proxy. Returns any bytes that came after its response."""
     proxy = _HttpStream(route.stream, h11.CLIENT)
     target = str(destination).encode()
     headers = [(b"Host", target), *route.proxy_headers]
@@ -223,17 +241,18 @@ async def _ask_for_tunnel(route: Route, destination: Destination) -> bytes:
     while not isinstance(response := await proxy.receive(), h11.Response):
         pass
     if response.status_code >= 300:
-        raise Unreachable(f"the host's own proxy answered {response.status_code}")
+        raise ConnectFailed(f"the host's own proxy answered {response.status_code}")
     return proxy.http.trailing_data[0]
 
 
 async def _splice(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
-    """Copy both ways, until both have ended. Only one read is held for each direction."""
+    """Copy in both directions until both have ended, buffering at most one read in each."""
     half_closed = False
 
     async def copy(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
         nonlocal half_closed
-        # If the sink breaks, what it sent before that is still on its way in the other direction.
+        # A broken sink does not cancel the other direction, which may still be delivering what the
+        # sink sent before it broke.
         with contextlib.suppress(trio.BrokenResourceError):
             while data := await source.receive_some(READ_SIZE):
                 await sink.send_all(data)
@@ -249,6 +268,7 @@ async def _splice(one: trio.abc.Stream, other: trio.abc.Stream) -> None:
 
 
 async def _send_eof(stream: trio.abc.Stream) -> None:
-    if isinstance(stream, trio.abc.HalfCloseableStream):  # TLS to the user's proxy is not.
+    # TLS to the user's proxy cannot half-close.
+    if isinstance(stream, trio.abc.HalfCloseableStream):
         with contextlib.suppress(trio.BrokenResourceError):
             await stream.send_eof()

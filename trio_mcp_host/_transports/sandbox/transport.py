@@ -1,4 +1,4 @@
-"""Starting a stdio server inside bubblewrap, and waiting until all that is in there has ended."""
+"""This module starts a stdio server inside bubblewrap, and cleans up when the sandbox has ended."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ _ALLOW_NAMESPACES = (
     "allow unprivileged user namespaces: on Ubuntu 24.04 with an AppArmor profile for bwrap, and "
     "in a container through its security options"
 )
-# What bubblewrap says when it gives up, and what to do about it.
+# Patterns in bubblewrap's error messages, each with the advice to give.
 _FIXES = {
     r"Unknown option|setuid": f"{_INSTALL}, not setuid",
     r"namespace|[ug]id map|loopback|mount proc|make / slave|pivot_root": _ALLOW_NAMESPACES,
@@ -41,11 +41,18 @@ _MISSING = re.compile(r"No such file|ENOENT|ModuleNotFound|Cannot find|Read-only
 
 
 class SandboxedTransport(StdioTransport):
+    """A stdio transport whose process is bubblewrap, with the server inside.
+
+    Two more tasks run beside the usual ones. One serves the sandbox's network. The other kills the
+    sandbox if a protected file is replaced from outside, and the supervisor then starts a new one.
+    """
+
     def __init__(self, endpoint: Endpoint, peer: Receiver, guard: platform.Guard) -> None:
         super().__init__(endpoint, peer, guard)
         self._host_files = endpoint.host_files()
-        self._held = contextlib.ExitStack()  # Until the sandbox has ended.
-        self._info: int | None = None  # Where bubblewrap names the sandbox's first process.
+        self._held = contextlib.ExitStack()  # What must stay open until the sandbox has ended.
+        # The file in which bubblewrap reports the id of the sandbox's first process.
+        self._info: int | None = None
         self._network = Network(endpoint, guard, self._held)
         self._started = trio.Event()
         self._watch: Watch | None = None
@@ -57,7 +64,7 @@ class SandboxedTransport(StdioTransport):
             try:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._serve_network)
-                    nursery.start_soon(self._end_if_undone)
+                    nursery.start_soon(self._end_if_protection_is_lost)
                     await super().run()
                     nursery.cancel_scope.cancel()
             finally:
@@ -69,7 +76,7 @@ class SandboxedTransport(StdioTransport):
                         await off_loop(self._watch.close)
 
     @trio.lowlevel.enable_ki_protection
-    async def _end_if_undone(self) -> None:
+    async def _end_if_protection_is_lost(self) -> None:
         await self._started.wait()
         if self._watch:
             cause = await self._watch.wait()
@@ -83,9 +90,8 @@ class SandboxedTransport(StdioTransport):
         try:
             await self._network.serve()
         except ConnectionLost as lost:
-            with trio.move_on_after(
-                TIME_TO_FAIL
-            ):  # If bubblewrap is the cause, its exit says more.
+            # If bubblewrap has failed, wait for its exit, which gives a better error.
+            with trio.move_on_after(TIME_TO_FAIL):
                 await self._ending.wait()
                 return
             self._peer.close(lost)
@@ -103,7 +109,11 @@ class SandboxedTransport(StdioTransport):
             return process
 
     def _prepare(self, until_started: contextlib.ExitStack) -> tuple[list[str], list[int]]:
-        """Bubblewrap's command line, and the descriptors that it reads. This blocks."""
+        """Create what the sandbox needs, and return bubblewrap's command line and descriptors.
+
+        The options are passed in a file with no name, because they hold the server's variables and
+        any user can read a command line. This blocks.
+        """
         config, settings = self._endpoint.config, self._endpoint.settings
         host_files = self._host_files
         if (machine := os.uname().machine) not in seccomp.MACHINES or sys.maxsize < 2**32:
@@ -112,10 +122,10 @@ class SandboxedTransport(StdioTransport):
         env = environment(config, settings)
         file = find_program(config.command, env, config.cwd)
         plan = make_plan(config, settings, host_files, Path(file))
-        view = plan.view
+        layout = plan.layout
         cache = packages.cache_for(config, host_files.cache)
         if cache and (files := packages.hold(cache, self._held)):
-            view = attrs.evolve(view, moved={packages.INSIDE: files})
+            layout = attrs.evolve(layout, mounted_from={packages.INSIDE: files})
         if packages.is_runner(config):
             env = packages.VARIABLES | env
         for folder in plan.folders:
@@ -123,14 +133,14 @@ class SandboxedTransport(StdioTransport):
         for path, text in plan.placeholders.items():
             if self._held.enter_context(protected.placeholder(path, text)):
                 self._placeholders.append(path)
-        if plan.fragile or plan.configs or plan.copies:
-            self._watch = Watch(plan.fragile, plan.configs, plan.copies)
+        if plan.protective_mounts or plan.configs or plan.copies:
+            self._watch = Watch(plan.protective_mounts, plan.configs, plan.copies)
 
         self._info = info = _in_memory(b"", self._held)
         calls = _in_memory(seccomp.compile_filter(machine), until_started)
         network = self._network
         network.add_files(lambda content: _in_memory(content, until_started))
-        options = [*bubblewrap_options(view, env | network.variables), *network.options]
+        options = [*bubblewrap_options(layout, env | network.variables), *network.options]
         passed = [calls, info, *network.descriptors]
         for path, content in plan.ignored.items():
             passed.append(descriptor := _in_memory(content, until_started))
@@ -141,6 +151,7 @@ class SandboxedTransport(StdioTransport):
         return command, [hidden, *passed]
 
     def _explain_exit(self, code: int) -> ConnectionLost:
+        """Add advice if bubblewrap itself failed, or if the server seems to lack a file."""
         stderr, _ = self.last_output()
         if code == 1 and stderr.startswith("bwrap: "):
             fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, stderr))
@@ -152,11 +163,15 @@ class SandboxedTransport(StdioTransport):
                 exit_code=code,
                 fix="if it lacks a file, add that to sandbox.filesystem.allowRead or allowWrite",
             )
-        # Bubblewrap reports a signal as a shell does.
+        # Bubblewrap reports death by signal N as the code 128 + N, and our caller expects -N.
         return super()._explain_exit(128 - code if 128 < code <= 128 + 64 else code)
 
     async def _wait_until_empty(self) -> None:
-        """The first process, which has been killed, ends only after all the others."""
+        """Wait until every process in the sandbox has ended.
+
+        The sandbox's first process has been killed by now, and the kernel ends it after all the
+        others.
+        """
         info = b"" if self._info is None else os.pread(self._info, 4096, 0)
         if found := re.search(rb'"child-pid": (\d+)', info):
             with contextlib.suppress(OSError, AttributeError):  # It is gone, or Linux is old.
@@ -166,7 +181,7 @@ class SandboxedTransport(StdioTransport):
 
 
 def _find_bubblewrap(search_path: str) -> str:
-    """The system's comes first: no server can have written it, and AppArmor knows its path."""
+    """Find `bwrap`. The system's comes first: no server wrote it, and AppArmor knows its path."""
     folders = [folder for folder in search_path.split(os.pathsep) if os.path.isabs(folder)]
     folders.sort(key=lambda folder: not is_within(real(folder), SYSTEM))
     if found := shutil.which("bwrap", path=os.pathsep.join(folders)):
@@ -175,7 +190,7 @@ def _find_bubblewrap(search_path: str) -> str:
 
 
 def _in_memory(data: bytes, owner: contextlib.ExitStack) -> int:
-    """The descriptor of a file that has no name."""
+    """Return the descriptor of a file that holds `data` and has no name. `owner` closes it."""
     if hasattr(os, "memfd_create"):
         file = owner.enter_context(open(os.memfd_create("sandbox"), "w+b"))  # noqa: SIM115
     else:  # A Python that was built for old kernels, such as conda-forge's.

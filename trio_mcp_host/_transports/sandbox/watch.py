@@ -1,7 +1,10 @@
-"""Noticing that something outside has undone a part of a running sandbox.
+"""This module uses inotify to notice when a running sandbox no longer protects a file.
 
-A mount stands on a file, and not on its name. If that file is replaced, as by an editor's save,
-the server finds the new one with no protection. Only a new sandbox can give it that again.
+A mount is attached to a file, and not to its name. If the file is replaced from outside, as many
+editors do when they save, the server finds the new file unprotected. Mounts cannot be added to a
+running sandbox, so the transport ends the sandbox and a new one is made.
+
+A sandbox with something to watch takes one inotify instance. Linux gives a user 128 by default.
 """
 
 import contextlib
@@ -29,12 +32,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Watch:
-    """Watches the `mounted` paths, the `configs` that the server may read, and for new `copies`."""
+    """Watches for three changes from outside, each of which calls for a new sandbox.
+
+    - One of the `mounted` paths is replaced or deleted.
+    - One of the `configs`, which the server may read, is saved with a secret in it.
+    - A new copy appears of a hidden file. `copies` maps each such file to its known copies.
+    """
 
     def __init__(
         self, mounted: Collection[Path], configs: Collection[Path], copies: Mapping[Path, set[Path]]
     ) -> None:
-        """This blocks."""
+        """Start watching. This blocks."""
         self._mounted, self._configs = frozenset(mounted), frozenset(configs)
         self._copies = copies
         self._folders: dict[int, Path] = {}
@@ -46,18 +54,18 @@ class Watch:
             for folder, kind in kinds.items():
                 watch = _libc.inotify_add_watch(self._descriptor, os.fsencode(folder), kind)
                 self._folders[_checked(watch)] = folder
-            self._missed = [new for file in copies for new in copies_of(file) - copies[file]]
+            self._new_copies = [new for file in copies for new in copies_of(file) - copies[file]]
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        """This blocks: the kernel takes some milliseconds over it."""
+        """Stop watching. This blocks for some milliseconds in the kernel."""
         os.close(self._descriptor)
 
     async def wait(self) -> str:
-        """Returns why the sandbox no longer is as it was planned."""
-        while not self._missed:
+        """Wait for such a change, and return a clause that describes it."""
+        while not self._new_copies:
             await trio.lowlevel.wait_readable(self._descriptor)
             saved = set()
             for path, kind in self._events():
@@ -66,15 +74,16 @@ class Watch:
                 if path in self._mounted and kind & _REPLACED:
                     return f"{str(path)!r} was replaced"
                 if kind & (_CREATED | _MOVED_TO) and any(is_copy(path, f) for f in self._copies):
-                    self._missed.append(path)
+                    self._new_copies.append(path)
                 if path in self._configs:
                     saved.add(path)
             for path in saved:
                 if await off_loop(partial(holds_secret, path), abandon_on_cancel=True):
                     return f"{str(path)!r} may now hold a secret"
-        return f"{str(self._missed[0])!r} has appeared, and must be hidden"
+        return f"{str(self._new_copies[0])!r} has appeared, and must be hidden"
 
     def _events(self) -> Iterator[tuple[Path | None, int]]:
+        """Yield the path and kind of each queued event. The path is None if events were lost."""
         data, at = b"", 0
         with contextlib.suppress(BlockingIOError):
             data = os.read(self._descriptor, _READ_SIZE)
