@@ -45,28 +45,39 @@ def prefixed(body):
 
 
 def renamed(gateway):
-    async def app(scope, receive, send):
-        body = b""
-        while (event := await receive()).get("more_body"):
-            body += event["body"]
-        body, prefix = prefixed(body + event.get("body", b""))
-        first = [{"type": "http.request", "body": body}]
-        scope["headers"] = [
-            (name, prefix.encode() + value if name == b"mcp-name" else value)
-            for name, value in scope["headers"]
-        ]
+    """The gateway's app, behind a layer that adds the server's name and takes it out again."""
 
-        async def replay():
-            return first.pop() if first else await receive()
+    def stripped(data):
+        return data.replace(NAME.encode(), b"").replace(URI.encode(), b"")
 
-        async def strip(event):
-            if "headers" in event:
-                event["headers"] = [h for h in event["headers"] if h[0] != b"content-length"]
-            else:
-                event["body"] = event["body"].replace(NAME.encode(), b"").replace(URI.encode(), b"")
-            await send(event)
+    class Renaming:
+        memo = None
 
-        await gateway(scope, replay, strip)
+        def __init__(self, exchange, body):
+            self._exchange = exchange
+            self._body, prefix = prefixed(body)
+            self.headers = dict(exchange.headers)
+            if "mcp-name" in self.headers:
+                self.headers["mcp-name"] = prefix + self.headers["mcp-name"]
+
+        def __getattr__(self, name):
+            return getattr(self._exchange, name)
+
+        async def read(self):
+            return self._body, False
+
+        async def respond(self, status, headers, body):
+            await self._exchange.respond(status, headers, stripped(body))
+
+        async def write(self, data, *, more):
+            await self._exchange.write(stripped(data), more=more)
+
+    async def app(exchange):
+        body, has_more = b"", True
+        while has_more:
+            piece, has_more = await exchange.read()
+            body += piece
+        await gateway._app.handle(Renaming(exchange, body))
 
     return app
 

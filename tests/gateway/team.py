@@ -107,15 +107,14 @@ async def team(users, servers=None, in_process=None, host_options=None, **option
 async def web_server(answer):
     """`answer(path, headers, body)` gives a status and what to send as JSON."""
 
-    async def app(scope, receive, send):
-        body, headers = b"", {k.decode().lower(): v.decode() for k, v in scope["headers"]}
-        while (event := await receive()).get("more_body"):
-            body += event["body"]
-        status, reply = await answer(scope["path"], headers, body + event.get("body", b""))
-        data = json.dumps(reply).encode()
-        fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-        await send({"type": "http.response.start", "status": status, "headers": fields})
-        await send({"type": "http.response.body", "body": data})
+    async def app(exchange):
+        body, has_more = b"", True
+        while has_more:
+            piece, has_more = await exchange.read()
+            body += piece
+        status, reply = await answer(exchange.path, exchange.headers, body)
+        fields = ((b"content-type", b"application/json"),)
+        await exchange.respond(status, fields, json.dumps(reply).encode())
 
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     async with hidden_nursery() as nursery:

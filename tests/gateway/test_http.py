@@ -19,7 +19,7 @@ from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, tex
 from tests.support.remote_server import RemoteServer
 from trio_mcp_host import ConfigError, HostError
 from trio_mcp_host._gateway import messages
-from trio_mcp_host._gateway.wire import asgi, listener
+from trio_mcp_host._gateway.wire import exchange, listener
 from trio_mcp_host.testing import FakeServer
 
 JSON = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
@@ -189,7 +189,7 @@ async def test_a_capability_that_a_modern_client_lacks_is_a_400():
 
 
 async def test_a_sessions_life(monkeypatch):
-    monkeypatch.setattr(asgi, "MAX_SESSIONS", 2)
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.MAX_SESSIONS", 2)
     async with listening({}) as http:
 
         async def status(headers):
@@ -247,7 +247,7 @@ async def test_a_legacy_client_cancels_by_ending_its_session_but_not_by_a_lost_c
 
 
 async def test_a_silent_call_is_kept_alive(monkeypatch):
-    monkeypatch.setattr(asgi, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.response.KEEP_ALIVE", 0.01)
     server = waiting()
     async with listening({"s": server}) as http:
         async with await dial(http, raw_post(*modern("tools/call", name="s__t"))) as stream:
@@ -296,7 +296,7 @@ async def test_a_body_that_never_ends_is_refused_on_time(autojump_clock):
     async with serving({}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, send)
-    assert (sent[0]["status"], trio.current_time()) == (408, asgi.BODY_PATIENCE)
+    assert (sent[0]["status"], trio.current_time()) == (408, exchange.BODY_TIMEOUT)
 
 
 async def test_a_client_that_does_not_read_is_given_up_on_time(autojump_clock):
@@ -310,7 +310,7 @@ async def test_a_client_that_does_not_read_is_given_up_on_time(autojump_clock):
     async with serving({"s": FakeServer()}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, lambda event: trio.Event().wait())
-    assert trio.current_time() == asgi.WRITE_PATIENCE
+    assert trio.current_time() == exchange.WRITE_TIMEOUT
 
 
 @pytest.mark.parametrize("name", ["MCP.example:8000", "https://mcp.example/"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.gateway.test_http import HEAD, HELLO, dial, listening, modern, raw_post, request
 from tests.support.played_server import PlayedServer, text
-from trio_mcp_host._gateway.wire import asgi, http1, listener
+from trio_mcp_host._gateway.wire import exchange, http1, listener
 from trio_mcp_host.testing import FakeServer
 
 PLAIN = b"POST /mcp HTTP/1.1\r\nHost: a\r\nX-Y: b: c\r\nContent-Length: 2\r\n\r\n{}"
@@ -60,7 +60,8 @@ def read_by_h11(data):
             elif isinstance(event, h11.Data):
                 body += event.data
             else:
-                read.append((head.method, head.target, sorted(head.headers), body))
+                headers = [header for header in head.headers if header[0] != b"content-length"]
+                read.append((head.method, head.target, sorted(headers), body))
                 if parser.their_state is not h11.DONE:
                     break
                 parser.send(h11.Response(status_code=204, headers=[]))
@@ -94,7 +95,7 @@ def test_every_single_edit_of_a_plain_request_is_read_as_h11_reads_it():
 @pytest.mark.parametrize("value", [b"a\r\nx: y", b"a\nb", b"a\rb", b"\0"])
 def test_a_header_cannot_add_to_a_response(value):
     with pytest.raises(ValueError, match="not valid"):
-        http1.response_head(200, [(b"x", value)])
+        http1.response_head(200, ((b"x", value),))
 
 
 @pytest.mark.parametrize(
@@ -130,14 +131,27 @@ async def test_a_client_may_wait_for_100_and_offer_an_upgrade():
 )
 async def test_a_request_that_stalls_loses_its_connection(data, answer, monkeypatch):
     monkeypatch.setattr(listener, "DEADLINE_STEP", 0)
-    monkeypatch.setattr(*((asgi, "BODY_PATIENCE") if answer else (listener, "HEAD_PATIENCE")), 0.05)
+    monkeypatch.setattr(
+        *((exchange, "BODY_TIMEOUT") if answer else (listener, "HEAD_TIMEOUT")), 0.05
+    )
     async with listening({}) as http, await dial(http, data) as stream:
         assert b"".join([chunk async for chunk in stream])[:12] == answer
 
 
+async def test_each_request_on_a_connection_is_judged_by_its_own_head():
+    message, headers = modern("tools/list")
+    heads = [headers, headers, headers | {"origin": "https://elsewhere.example"}]
+    async with listening({}) as http, await dial(http, b"") as stream:
+        statuses = []
+        for head in heads:
+            await stream.send_all(raw_post(message, head))
+            statuses.append((await stream.receive_some()).split()[1])
+    assert statuses == [b"200", b"200", b"403"]
+
+
 async def test_a_slow_call_outlives_those_deadlines_and_its_connection_is_used_again(monkeypatch):
-    monkeypatch.setattr(asgi, "ATTEND_AFTER", 0)
-    monkeypatch.setattr(asgi, "BODY_PATIENCE", 0.01)
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.ATTEND_AFTER", 0)
+    monkeypatch.setattr(exchange, "BODY_TIMEOUT", 0.01)
     call = raw_post(*modern("tools/call", name="s__sleep", arguments={"seconds": 0.3}))
     async with listening({"s": FakeServer()}) as http, await dial(http, b"") as stream:
         for _ in range(2):
@@ -146,7 +160,7 @@ async def test_a_slow_call_outlives_those_deadlines_and_its_connection_is_used_a
 
 
 async def test_a_client_that_does_not_read_loses_its_connection(monkeypatch):
-    monkeypatch.setattr(asgi, "WRITE_PATIENCE", 0.05)
+    monkeypatch.setattr(exchange, "WRITE_TIMEOUT", 0.05)
     server, has_run = PlayedServer(), trio.Event()
     server.handlers["tools/call"] = lambda _: has_run.set() or text("x" * 12_000_000)
     async with listening({"s": server}) as http:

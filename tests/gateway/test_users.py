@@ -20,7 +20,7 @@ from tests.support.processes import linux_only, wait_gone
 from tests.support.stdio_server import entry
 from trio_mcp_host import ConfigError, GatewayUser, HostOptions, open_gateway, open_host
 from trio_mcp_host._gateway import unread
-from trio_mcp_host._gateway.wire import admission, asgi
+from trio_mcp_host._gateway.wire import admission
 from trio_mcp_host.testing import FakeServer
 
 FOLLOWER = "trio_mcp_host._gateway.users.follower"
@@ -293,7 +293,7 @@ async def test_a_removed_users_saved_results_are_let_go(monkeypatch):
 
 async def test_a_flood_of_calls_or_sessions_costs_its_user_alone(monkeypatch):
     monkeypatch.setattr(admission, "MAX_EXCHANGES", 3)
-    monkeypatch.setattr(asgi, "MAX_SESSIONS_OF_USER", 3)
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.MAX_SESSIONS_OF_USER", 3)
     server, (begun, beginnings) = played("wait", "quick"), trio.open_memory_channel(3)
 
     async def work(params):

@@ -31,9 +31,11 @@ from .users.directory import Directory
 from .users.file import UsersFile, is_safe_url
 from .users.groups import group_policies
 from .users.roster import Roster
-from .wire import cors, stdio
+from .wire import asgi, cors, stdio
 from .wire.admission import Admission, read_public_url
-from .wire.asgi import App, Event, Receive, SendEvent, is_loopback
+from .wire.app import App
+from .wire.asgi import Event, Receive, SendEvent
+from .wire.routes import Router, is_loopback
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -126,24 +128,23 @@ async def open_gateway(
         roster.links.public_url = public_url
         if directory := None if users is None else Directory(roster, users):
             await directory.start(user_variables, nursery)
-        app = App(Admission(bearer, roster, directory, issuer), allowed_hosts, Control(service))
+        admission = Admission(bearer, roster, directory, issuer)
+        router = Router(allowed_hosts, origins, accepts_ip=admission.needs_credentials)
+        app = App(admission, router, Control(service))
         nursery.start_soon(app.attend_slow_requests)
         if search and ranker:
             nursery.start_soon(fleet.embed_in_background, ranker)
-        yield Gateway(host, dispatcher, app, origins)
+        yield Gateway(host, dispatcher, app)
         nursery.cancel_scope.cancel()
 
 
 class Gateway:
     """An ASGI app for any server that runs on Trio, with the MCP endpoint at `/mcp`."""
 
-    def __init__(
-        self, host: Host, dispatcher: Dispatcher, app: App, origins: frozenset[bytes]
-    ) -> None:
+    def __init__(self, host: Host, dispatcher: Dispatcher, app: App) -> None:
         self._host = host
         self._dispatcher = dispatcher
         self._app = app
-        self._asgi = cors.with_cors(app, origins)
 
     async def __call__(
         self,
@@ -152,7 +153,7 @@ class Gateway:
         send: Annotated[SendEvent, Holds.CALLBACK],
     ) -> None:
         require_trio()
-        await self._asgi(scope, receive, send)
+        await asgi.serve(self._app.handle, scope, receive, send)
 
     async def get_token(self) -> str | None:
         """The bearer token that HTTP clients must send, or None with `token=False`.
@@ -227,7 +228,9 @@ class Gateway:
         async def refuse_if_own(server: ServerStatus) -> None:
             with contextlib.suppress(ValueError, HostError):
                 url = urlsplit(server.config.get("url", ""))
-                if url.port == port and (url.hostname == address or self._app.allows(url.hostname)):
+                if url.port == port and (
+                    url.hostname == address or self._app.router.allows(url.hostname)
+                ):
                     if server.status != "disabled":
                         logger.warning("server %r is the gateway itself; remove it", server.name)
                         await self._host.set_enabled(server.name, False)
@@ -238,7 +241,7 @@ class Gateway:
             async with self._host.watch() as statuses, hidden_nursery() as nursery:
                 for server in self._host.servers.values():
                     await refuse_if_own(server)
-                nursery.start_soon(serve, self._asgi, listeners)
+                nursery.start_soon(serve, self._app.handle, listeners)
                 url = f"http://{f'[{address}]' if ':' in address else address}:{port}/mcp"
                 if is_loopback(address):
                     admission.roster.links.public_url = admission.roster.links.public_url or url

@@ -3,10 +3,13 @@
 h11 decides what a valid request is, but costs about as much as the rest of a call. Nearly every
 request is plain: its head arrives whole, is printable ASCII, and frames its body by one
 `Content-Length`. Such a head can mean only one thing, and is read here. Any other goes to h11.
+
+A client's plain heads often differ only in the body's length. A connection therefore remembers its
+last one, and recognises the next by comparing bytes.
 """
 
+import functools
 import re
-from collections.abc import Iterable
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -28,6 +31,8 @@ _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in
 
 
 class BadRequest(Exception):
+    """The bytes are not a valid request. `status` is the one to refuse them with."""
+
     def __init__(self, status: int) -> None:
         self.status = status
 
@@ -35,25 +40,17 @@ class BadRequest(Exception):
 class Head(NamedTuple):
     method: bytes
     target: bytes
-    headers: list[tuple[bytes, bytes]]  # With names in lower case. Only namesakes keep their order.
+    headers: list[tuple[bytes, bytes]]  # With lower-case names, and without `Content-Length`.
     keeps_alive: bool = True
-    takes_chunks: bool = True
+    takes_chunks: bool = True  # An HTTP/1.0 client cannot read a chunked response.
 
 
 class _PlainHead(NamedTuple):
-    """A plain head, less the body's length. A client's requests often differ only in that."""
+    """A plain head: its bytes before and after the digits of the length, and what they mean."""
 
     before: bytes
     after: bytes
-    target: bytes
-    other_headers: list[tuple[bytes, bytes]]
-
-    def length_in(self, data: bytes) -> bytes | None:
-        """The length's digits, if `data` starts with this head."""
-        if data.startswith(self.before) and (digits := _LENGTH.match(data, len(self.before))):
-            if data.startswith(self.after, digits.end()):
-                return digits[0]
-        return None
+    parsed: Head
 
 
 def _read_plain_head(data: bytes) -> _PlainHead | None:
@@ -72,7 +69,8 @@ def _read_plain_head(data: bytes) -> _PlainHead | None:
     ):
         return None
     start = head.lower().index(_LENGTH_FIELD) + len(_LENGTH_FIELD)
-    return _PlainHead(head[:start], head[start + len(length) :], match[1], list(fields.items()))
+    parsed = Head(b"POST", match[1], list(fields.items()))
+    return _PlainHead(head[:start], head[start + len(length) :], parsed)
 
 
 class Requests:
@@ -80,18 +78,25 @@ class Requests:
 
     def __init__(self) -> None:
         self.unread = b""
+        self.length = 0  # Of the current request's body, if its head declares that.
         self.is_in_body = False
         self.awaits_continue = False
-        self._usual: _PlainHead | None = None
+        self._last_plain: _PlainHead | None = None
         self._body_left = 0  # Of a plain request.
-        self._h11: h11.Connection | None = None  # For the length of any other.
+        self._h11: h11.Connection | None = None  # While a request that is not plain is read.
 
     def head(self) -> Head | None:
-        """The next request's head, or `None` until more is in `unread`."""
+        """Return the next request's head, or `None` until more is in `unread`.
+
+        The result is the same object as last time if only the body's length has changed.
+        """
         if not self._h11:
             if not self.unread:
                 return None
-            if head := self._plain_head():
+            if head := self._repeated_head():
+                return head
+            self._last_plain = _read_plain_head(self.unread)
+            if head := self._repeated_head():
                 return head
             self._h11 = h11.Connection(h11.SERVER, MAX_HEAD_SIZE)
         request = self._next_event(self._h11)
@@ -103,26 +108,29 @@ class Requests:
             raise BadRequest(400)  # A proxy may have taken the body to end elsewhere.
         self.is_in_body = True
         self.awaits_continue = self._h11.they_are_waiting_for_100_continue
-        if b"transfer-encoding" not in fields and not int(fields.get(b"content-length", 0)):
+        self.length = int(fields.get(b"content-length", 0))
+        if b"transfer-encoding" not in fields and not self.length:
             self.body()
         options = b",".join(value for name, value in headers if name == b"connection")
         closes = b"close" in map(bytes.strip, options.lower().split(b","))
+        headers = [header for header in headers if header[0] != b"content-length"]
         return Head(request.method, request.target, headers, is_current and not closes, is_current)
 
-    def _plain_head(self) -> Head | None:
-        unread = self.unread
-        if not (self._usual and (length := self._usual.length_in(unread))):
-            self._usual = _read_plain_head(unread)
-            if not (self._usual and (length := self._usual.length_in(unread))):
-                return None
-        before, after, target, others = self._usual
-        self.unread = unread[len(before) + len(length) + len(after) :]
-        self._body_left = int(length)
-        self.is_in_body = self._body_left > 0
-        return Head(b"POST", target, [*others, (b"content-length", length)])
+    def _repeated_head(self) -> Head | None:
+        """Take the last plain head from `unread`, if it is there again with any length."""
+        if not self._last_plain:
+            return None
+        unread, (before, after, parsed) = self.unread, self._last_plain
+        digits = unread.startswith(before) and _LENGTH.match(unread, len(before))
+        if not (digits and unread.startswith(after, end := digits.end())):
+            return None
+        self.unread = unread[end + len(after) :]
+        self.length = self._body_left = int(digits[0])
+        self.is_in_body = self.length > 0
+        return parsed
 
     def body(self) -> bytes:
-        """As much of the body as has come. `is_in_body` is false once that was the last of it."""
+        """Return as much of the body as has come. After the last piece, `is_in_body` is false."""
         if not self._h11:
             piece, self.unread = self.unread[: self._body_left], self.unread[self._body_left :]
             self._body_left -= len(piece)
@@ -146,12 +154,14 @@ class Requests:
             raise BadRequest(error.error_status_hint) from None
 
 
-def response_head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+@functools.lru_cache(maxsize=16)  # Nearly every response has the same one.
+def response_head(status: int, headers: tuple[tuple[bytes, bytes], ...]) -> bytes:
+    """Return the status line and these headers. The caller adds the rest, and the blank line."""
     lines = [b"%s: %s\r\n" % header for header in headers]
     fields = b"".join(lines)
     if fields.count(b"\n") != len(lines) or not _SENDABLE.fullmatch(fields):
         raise ValueError("a response's header is not valid in HTTP")
-    return b"%s%s\r\n" % (_STATUS_LINES[status], fields)
+    return _STATUS_LINES[status] + fields
 
 
 def chunk(data: bytes) -> bytes:
