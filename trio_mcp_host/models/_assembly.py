@@ -252,6 +252,6 @@ class Assembly:
         if arguments.strip():
             block["input"] = parse_arguments(arguments)
         elif block["type"] == "tool_use":
-            given = block.get("input", {})  # llama.cpp starts the block without one.
+            given = block.get("input", {})  # llama.cpp starts the block without an `input`.
             block["input"] = given if isinstance(given, dict) else None
         return block

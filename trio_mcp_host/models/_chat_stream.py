@@ -62,7 +62,7 @@ class ChatStream(StreamTranslator):
         for choice in data.get("choices") or ():
             if not choice.get("index"):
                 self._out.start_message(data)
-                self._count(choice.get("usage"))  # Where Kimi puts it.
+                self._count(choice.get("usage"))  # Kimi puts the token counts here.
                 self._take(choice.get("delta") or {})
                 self._finish_reason = choice.get("finish_reason") or self._finish_reason
         return self._out.take()
@@ -183,7 +183,7 @@ class ChatStream(StreamTranslator):
             call = self._latest[piece.get("index")] = _Call(call_id)
             self._calls.append(call)
         call.id = call.id or call_id
-        if name != call.name:  # It may come in pieces, or whole with every piece.
+        if name != call.name:  # A name may come in pieces, or whole with every piece.
             call.name += name
         if (arguments := function.get("arguments")) not in (None, ""):
             call.arguments.append(_as_text(arguments))

@@ -32,7 +32,7 @@ from ._json import to_json
 from ._protocol import ModelRequest
 
 MAX_CONVERSATIONS = 4096  # Forgetting a conversation costs it one more refused request.
-MAX_FILES_TRIED_ALONE = 8  # Each costs a refused request.
+MAX_FILES_TRIED_ALONE = 8  # Each such trial may cost a refused request.
 
 
 class Features:

@@ -39,7 +39,7 @@ class _GenaiListing:
         return float(self._model.calc_price(usage, self._provider).total_price)
 
 
-@functools.lru_cache(maxsize=256)  # It is asked after every reply.
+@functools.lru_cache(maxsize=256)  # This is called after every reply.
 def look_up(name: str, url: str | None) -> _GenaiListing | None:
     """Find the model at the service that `url` names, or else at its maker."""
     places = [(name, url)] if url else []

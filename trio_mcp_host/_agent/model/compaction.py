@@ -235,7 +235,7 @@ class Compactor:
         tokens = max(estimated, tokens_in_context(conversation.transcript.entries))
         if not await self._may_be_too_long(error, tokens, self._asker.model):
             return None
-        if error.kind == "server_error":  # It may have been an outage that has just ended.
+        if error.kind == "server_error":  # The 5xx may have been an outage that has just ended.
             try:
                 return await self._asker.next_reply(on_event)
             except ModelError as again:
@@ -254,7 +254,8 @@ class Compactor:
             return None
         finally:
             conversation.hooks.for_model.clear()
-            conversation.toolbox.check_for_news_again()  # The draft's opening may never be sent.
+            # The draft may be discarded, and with it the news of servers that it has collected.
+            conversation.toolbox.check_for_news_again()
         logger.warning("compacted the conversation, since %s", error)
         await self._commit(fields, emit)
         return reply

@@ -55,7 +55,7 @@ async def unseen(
 
 
 def _waiting(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yield the entries to keep, from the model's last answer on."""
+    """Yield the entries that a compaction must keep, from the model's last answer on."""
     calls: list[str] = []
     for entry in entries[last_answer(entries) :]:
         match entry["type"]:

@@ -283,7 +283,8 @@ async def fork(
             its = follow_parents(source, stored)
             if its := [renamed({k: v for k, v in e.items() if k != "owner"}) for e in its]:
                 await project.call("append", {**key, "subpath": subpath}, as_json(its))
-        if await project.opening_of(source) != opening:  # Some results may have gone with it.
+        # The source was deleted during the copy, so some results may be missing.
+        if await project.opening_of(source) != opening:
             raise overtaken(source)
         await project.call("append", key, as_json(copy))
     except BaseException as error:

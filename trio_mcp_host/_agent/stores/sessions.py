@@ -273,7 +273,8 @@ def _describe(id: str, stored: list[Any], mtime: int = 0) -> SDKSessionInfo:
     """Summarize stored entries. Without the store's `mtime`, the last entry gives the time."""
     try:
         history = follow_parents(id, stored)
-    except SessionStoreError as error:  # It is still listed, so that it can be deleted.
+    # A damaged conversation is still listed, so that it can be deleted.
+    except SessionStoreError as error:
         return SDKSessionInfo(id, f"({error})", mtime)
     if not history:
         return SDKSessionInfo(id, "", mtime)

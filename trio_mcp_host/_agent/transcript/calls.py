@@ -39,7 +39,7 @@ class ToolUse:
 
     id: str
     name: str
-    input: dict[str, Any] | None  # `None` if it was cut off or malformed.
+    input: dict[str, Any] | None  # `None` if the arguments were cut off or malformed.
 
 
 def read_reply(reply: ModelReply, used_ids: Container[str]) -> tuple[list[Block], list[str]]:

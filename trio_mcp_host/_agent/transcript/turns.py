@@ -109,7 +109,8 @@ class Turns:
 
     def take(self, entry: Mapping[str, Any]) -> None:
         """Update the counts for an entry that has just been appended."""
-        if entry["type"] == "compaction":  # It has the count, since a resume starts there.
+        # A compaction records the count, since a resume starts there.
+        if entry["type"] == "compaction":
             self.count = int(entry.get("turns", self.count))
         if entry["type"] == "reply":
             self._take_reply(entry)
