@@ -43,7 +43,7 @@ class BaseHookInput(TypedDict):
     """
 
     session_id: str
-    transcript_path: str  # Always empty.
+    transcript_path: str
     cwd: str
     permission_mode: NotRequired[str]
     prompt_id: NotRequired[str]
@@ -103,7 +103,7 @@ class PermissionRequestHookInput(_ToolHookInput):
     """
 
     hook_event_name: Literal["PermissionRequest"]
-    permission_suggestions: list[Any]  # Always empty.
+    permission_suggestions: list[Any]
 
 
 class PostToolUseHookInput(_ToolHookInput):
@@ -248,7 +248,7 @@ class SubagentStopHookInput(BaseHookInput):
     hook_event_name: Literal["SubagentStop"]
     agent_id: str
     agent_type: str
-    agent_transcript_path: str  # Always empty.
+    agent_transcript_path: str
     stop_hook_active: bool
     last_assistant_message: str
 
@@ -293,7 +293,7 @@ Any hook may return these keys:
 The other keys that `claude_agent_sdk` defines for the event are accepted, and have no effect.
 """
 
-# The input is `Any`, so that a hook may be annotated with that of its own event.
+# The input is `Any`, so that a hook may be annotated with the input type of its own event.
 HookCallback: TypeAlias = Callable[[Any, str | None, HookContext], Awaitable[HookJSONOutput | None]]
 """A hook: an async function of the event's input, the call's id or `None`, and a `HookContext`."""
 

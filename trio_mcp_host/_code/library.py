@@ -27,7 +27,8 @@ def flat(items):
 def lazy(results_for, items):
     return flat(map(lambda item: results_for([item]), items))
 
-# For `any` and `all`. A function can recur only a dozen times through the interpreter's `map`.
+# Used for `any` and `all` in place of `lazy`, because a recursive function can go only about a
+# dozen levels deep through the interpreter's `map`.
 def first(truth, results_for, items):
     for item in items:
         for result in results_for([item]):
@@ -92,7 +93,7 @@ _CONTROLS = dict(zip("abfnrtv\\", "\a\b\f\n\r\t\v\\"))
 _PIECE = r"(?s)\\g<(\w+)>|\\(0[0-7]{0,2}|[0-7]{3})|\\([0-9]{1,2})|\\(.?)|[^\\]+"
 
 def _template(text):
-    """The interpreter's own templates would leave an escape such as that for a newline as it is."""
+    """Make a function of a replacement text. The interpreter's own `sub` ignores escapes."""
     if "\\" not in text:
         return lambda match: text
     parts = []
@@ -114,7 +115,7 @@ def _template(text):
 _TOKEN = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?[a-zA-Z]+\)|\(\?[a-zA-Z-]+:|."
 
 def _before_last_newline(pattern, flags):
-    """The interpreter's own `$` matches only at the very end, unless MULTILINE is on."""
+    """Make `$` also match before a final newline, which the interpreter's own does not."""
     is_multiline, tokens = [bool(flags & M)], []
     for token in _re.findall(_TOKEN, pattern):
         if token[0] == "(":
@@ -137,7 +138,7 @@ class Pattern:
             self._exact = _re.compile(_before_last_newline(pattern, flags), flags)
 
     def _for(self, string):
-        """A lookahead is slow, so it is used only where it makes a difference."""
+        """Choose the pattern for `string`. `_exact` is slower, and needed only for a newline."""
         return self._exact if isinstance(string, str) and string.endswith("\n") else self._plain
 
     def search(self, string):
@@ -255,8 +256,8 @@ class StringIO:
         self._at, self._ahead = self._at + len(text), None
         return text
 
-    # The lines after the position, last first. To find a position in a string takes the
-    # interpreter as long as to read up to it, so the text is split once.
+    # The lines after the position, last first. Indexing a string takes the interpreter linear
+    # time, so `readline` splits the text only once.
     _ahead = None
 
     def readline(self):

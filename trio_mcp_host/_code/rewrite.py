@@ -28,7 +28,7 @@ def rewritten(code: str) -> str:
     because it might give wrong results without an error.
     """
     code = code.removeprefix("\ufeff")
-    if "\0" in code:  # Python's own error has no line.
+    if "\0" in code:  # Checked here because Python's own error gives no line number.
         line = code.count("\n", 0, code.index("\0")) + 1
         raise SyntaxError("it has a null character", (None, line, None, None))
     # `ast.parse` would emit a warning in the application for an escape such as "\d". So it parses a

@@ -23,7 +23,7 @@ class _Slots:
     def __init__(self) -> None:
         self.everybody = trio.Semaphore(MAX_WORKERS)
         self.users: dict[Hashable, trio.Semaphore] = {}
-        self.programs = collections.Counter[Hashable]()  # Of each user, running or waiting.
+        self.programs = collections.Counter[Hashable]()  # By user: how many run or wait.
 
 
 _slots = trio.lowlevel.RunVar[_Slots | None]("trio_mcp_host.worker_slots", None)

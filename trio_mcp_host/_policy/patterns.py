@@ -105,13 +105,10 @@ class RuleList(Clause):
         spelt = {spelling for tool in tools for spelling in self._spellings(tool)}
         for index, server_readings in self.other_readings:
             if not self._matches_any(self._spell(self.rules[index][0]), spelt):
-                yield (
-                    index,
-                    server_readings,
-                    sorted(names)
-                    if is_whole(server_readings)
-                    else tools_meant(server_readings, names),
-                )
+                if is_whole(server_readings):
+                    yield index, server_readings, sorted(names)
+                else:
+                    yield index, server_readings, tools_meant(server_readings, names)
 
     def _spell(self, name: str) -> str:
         return folded(name) if self.ignores_case else name

@@ -50,7 +50,7 @@ def parts(word: str) -> list[str]:
 
 def is_dense(word: str) -> bool:
     """Whether this is a run of Chinese, Japanese or Korean, which may be a whole sentence."""
-    # Kana to hangul. A regular expression over this range takes milliseconds to compile.
+    # The range is from kana to hangul. A regular expression for it would be slow to compile.
     return "\u3041" <= word < "\ud7a4"
 
 
