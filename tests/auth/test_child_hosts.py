@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import attrs
+import platformdirs
 import pytest
 import trio
 
@@ -14,10 +15,13 @@ from tests.support.agents import converse
 from tests.support.oauth_server import oauth_server
 from trio_mcp_host import AuthError, HostOptions, login, open_host
 from trio_mcp_host._auth.token_index import _NORMAL_URL, may_hold_token
-from trio_mcp_host._host.shared import default_token_dir
 from trio_mcp_host._transports.http.client import http_url
 
 pytestmark = pytest.mark.slow
+
+
+def default_token_dir():
+    return platformdirs.user_data_path("trio-mcp-host") / "tokens"
 
 
 @pytest.fixture
