@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import attrs
 import pytest
 
-from tests.support.manual import FENCE, python_blocks, read
+from tests.support.manual import FENCE, docstring_examples, python_blocks, read
 from tests.support.outside import ROOT
 from trio_mcp_host import AgentOptions
 from trio_mcp_host._agent.sdk_options import SdkOptions
@@ -50,6 +50,8 @@ def test_all_code_type_checks(tmp_path):
     assert sources
     # `nox -s frameworks` checks those that need another agent framework.
     sources += [(path, read(path)) for path in EXAMPLES if not path.name.startswith("with_")]
+    modules = sorted(ROOT.glob("trio_mcp_host/**/*.py"))
+    sources += [(path, code) for path in modules for code in docstring_examples(path)]
     for number, (_, code) in enumerate(sources):
         (tmp_path / f"block_{number}.py").write_text(code, encoding="utf-8")
     # Annotations are optional in a short example, but what it does is checked in any case.

@@ -25,3 +25,18 @@ def example(page, heading=None, language="python"):
     start = re.search(rf"^#+ {re.escape(heading)}$", text, re.MULTILINE).end() if heading else 0
     blocks = (block for block in FENCE.finditer(text, start) if block["language"] == language)
     return textwrap.dedent(next(blocks)["code"])
+
+
+def docstring_examples(path):
+    """Each `Example:` in a source file, as a module. An example may assume a `host`, and names."""
+    door = next(
+        (f".{name}" for name in ("aio", "sync") if name in (path.stem, path.parent.name)), ""
+    )
+    models = ".aio.models" if door == ".aio" else ".models"
+    text = read(path)
+    for block in re.finditer(r"^( *)Example:\n((?:\n|\1 .*\n)+)", text, re.MULTILINE):
+        lines = ["# mypy: disable-error-code=name-defined", "import trio"]
+        lines += [f"from trio_mcp_host{end} import *" for end in (door, models, ".testing")]
+        start = "\n".join([*lines, "async def example(host: Host):"])
+        code = textwrap.indent(textwrap.dedent(block[2]), "    ")
+        yield start + "\n" * max(1, text.count("\n", 0, block.start(2)) - len(lines)) + code
