@@ -1,4 +1,4 @@
-"""Every error that this package raises on purpose."""
+"""This module defines every error that the package raises on purpose."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -6,11 +6,15 @@ from ._failure import Failure
 
 
 class HostError(Exception):
-    """The base of all our errors."""
+    """The base class of all the errors of this package.
+
+    Raise it yourself in `on_elicitation` or `on_sampling` to refuse a server's question. The server
+    is told the message.
+    """
 
 
 class ConfigError(HostError):
-    """An option, a setting or a config file cannot be used. Nothing was started."""
+    """An option, a variable, a config file or a model key cannot be used. Nothing was started."""
 
 
 class UnknownNameError(HostError, LookupError):
@@ -28,9 +32,22 @@ class AuthError(HostError):
 class CallError(HostError):
     """A request to a server ended without a result.
 
-    `may_have_run` is false only when the server certainly did not act on the request, so that
-    sending it again is safe. `failure` says why, as data. `code` and `data` are those of the
-    JSON-RPC error, if the server answered with one.
+    A tool that reports an error does not raise this: its result has `is_error` set. The message
+    never includes the server's stderr, which is in `failure.stderr` and in the traceback.
+
+    Args:
+        message: What happened, for people.
+        server: The server's name.
+        may_have_run: False only if the server certainly did not act on the request, so that it is
+            safe to send again.
+        failure: The cause, as data.
+
+    Attributes:
+        server: As above.
+        may_have_run: As above.
+        failure: As above. It is never `None`.
+        code: The code of the JSON-RPC error, if the server answered with one.
+        data: The data of that error.
     """
 
     def __init__(
@@ -50,7 +67,7 @@ class CallError(HostError):
 
 
 class CallTimeoutError(CallError):
-    """A request ran into its deadline, or stayed silent for the idle timeout."""
+    """A `CallError` for a request that reached its deadline or its idle timeout."""
 
 
 ModelErrorKind: TypeAlias = Literal[
@@ -70,7 +87,14 @@ ModelErrorKind: TypeAlias = Literal[
 
 
 class ModelError(HostError):
-    """A model gave no usable reply. `kind` says why, and `status` is the HTTP status, if any."""
+    """A model gave no usable reply.
+
+    A `Model` raises this, and the agent makes an error result of it.
+    Args:
+        message: What happened, for people.
+        status: The HTTP status, if there was one. It is kept as an attribute.
+        kind: The cause, such as "rate_limit" or "too_long". It is kept as an attribute.
+    """
 
     def __init__(
         self, message: str, *, status: int | None = None, kind: ModelErrorKind = "unknown"
@@ -81,11 +105,27 @@ class ModelError(HostError):
 
 
 class SessionStoreError(HostError):
-    """A conversation cannot be found, read or stored. What was stored is as it was."""
+    """A conversation cannot be found, read or stored. What was already stored is unchanged."""
 
 
 class ResultError(HostError):
-    """A one-shot query ended in an error result. `data` holds that `ResultMessage`'s fields."""
+    """A one-shot `query` ended in an error result.
+
+    Args:
+        message: What happened, for people.
+        data: The fields of the `ResultMessage`.
+
+    Attributes:
+        data: As above.
+        subtype: The result's subtype, such as "error_max_turns".
+        errors: The result's error messages.
+        result: The result's text, if any.
+        api_error_status: The HTTP status of the model's error, if any.
+        terminal_reason: Why the agent stopped.
+        session_id: The conversation's id.
+        exit_code: Always 1, for programs that catch this as `ProcessError`.
+        stderr: Always `None`, for the same programs.
+    """
 
     # Programs written for claude_agent_sdk catch this as `ProcessError`, and read these two.
     exit_code = 1
@@ -106,8 +146,8 @@ class ResultError(HostError):
 
 
 class CLINotFoundError(ClosedError):
-    """Never raised: there is no command to find."""
+    """Never raised. It exists for the `except` clauses of `claude_agent_sdk` programs."""
 
 
 class CLIJSONDecodeError(HostError):
-    """Never raised: unreadable JSON fails its own call or prompt."""
+    """Never raised. It exists for the `except` clauses of `claude_agent_sdk` programs."""

@@ -1,4 +1,4 @@
-"""Why a call or a server failed, as data. Programs decide by the fields; people read `str()`."""
+"""This module defines `Failure`, which says as data why a call or a server failed."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -24,7 +24,7 @@ FailureKind: TypeAlias = Literal[
     "session-expired",
     "protocol",  # What it sent is not MCP as we know it.
     "too-large",
-    # It did not.
+    # The server did not answer.
     "exited",
     "disconnected",
     "timeout",
@@ -38,21 +38,34 @@ FailureKind: TypeAlias = Literal[
 
 @attrs.frozen(kw_only=True)
 class Failure:
-    """Why a call or a server failed. Secrets are masked.
+    """Why a call or a server failed, with secrets masked.
 
-    Later releases may add kinds, so treat one that you do not know as a failure of any kind.
+    Programs should decide by the fields. `str(failure)` is for people, and its wording may change.
+
+    Attributes:
+        kind: The kind of cause, such as "command-not-found", "exited" or "timeout". Later releases
+            may add kinds, so treat an unknown kind as a general failure.
+        cause: A clause about the server, such as "it exited with code 1".
+        fix: What to do about it, if that is clear.
+        http_status: The status of the server's HTTP response.
+        exit_code: The process's exit code. It is negative for a signal, as in `subprocess`.
+        code: The code of a JSON-RPC error.
+        data: The data of that error.
+        retry_after: The seconds that the server asked the host to wait.
+        stderr: The end of the process's stderr. It may quote any user's call.
+        stdout: The end of what the process wrote to stdout that was not MCP.
     """
 
     kind: FailureKind
-    cause: str  # A clause about the server, such as "it exited with code 1".
-    fix: str | None = None  # What to do, where the cause makes that plain.
+    cause: str
+    fix: str | None = None
     http_status: int | None = None
-    exit_code: int | None = None  # Negative for a signal, as in `subprocess`.
-    code: int | None = None  # Of a JSON-RPC error, with its `data`.
+    exit_code: int | None = None
+    code: int | None = None
     data: Any = attrs.field(default=None, hash=False)
-    retry_after: float | None = None  # The seconds that the server asked us to wait.
-    stderr: str = ""  # The end of what the process wrote there.
-    stdout: str = ""  # The end of what it wrote there that was not MCP.
+    retry_after: float | None = None
+    stderr: str = ""
+    stdout: str = ""
 
     def __str__(self) -> str:
         text = self.cause

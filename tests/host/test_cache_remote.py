@@ -52,7 +52,7 @@ async def test_the_servers_ttl_is_kept(nursery, tmp_path):
 async def test_a_disk_that_hangs_holds_up_neither_start_up_nor_a_cancellation(nursery, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(cache, "_write", lambda *arguments: released.wait(100))
-    monkeypatch.setattr(cache, "WRITE_PATIENCE", 100)
+    monkeypatch.setattr(cache, "WRITE_TIMEOUT", 100)
     server = await RemoteServer().start(nursery)
     with trio.fail_after(50), trio.CancelScope() as scope:
         async with open_host(HostOptions(mcp_servers={"s": server.entry()})) as host:

@@ -17,7 +17,7 @@ from trio_mcp_host import (
     UnknownNameError,
     open_host,
 )
-from trio_mcp_host._host.status import WATCH_BACKLOG
+from trio_mcp_host._host.broadcast import WATCH_BACKLOG
 from trio_mcp_host.testing import FakeServer
 
 

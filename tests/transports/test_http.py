@@ -499,7 +499,7 @@ async def test_an_sse_server_that_takes_a_post_for_a_get(server):
     ],
 )
 async def test_any_answer_to_a_notification_will_do(server, action, monkeypatch):
-    monkeypatch.setattr(posts, "GREETING_PATIENCE", 0.1)
+    monkeypatch.setattr(posts, "GREETING_TIMEOUT", 0.1)
     server.script = on("notifications/initialized", action)
     async with hosting(server.entry()) as host:
         assert await call(host) == "hi"

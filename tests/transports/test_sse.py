@@ -100,7 +100,7 @@ async def test_posts_that_are_never_answered_hold_up_nothing_and_are_let_go(serv
         server.sessions[request.query].send_nowait(request.message)
         await trio.sleep_forever()
 
-    monkeypatch.setattr(posts, "GREETING_PATIENCE", 0.1)
+    monkeypatch.setattr(posts, "GREETING_TIMEOUT", 0.1)
     server.script = on("POST", never_answer)
     async with hosting(server.entry("sse")) as host:
         assert [await call(host) for _ in range(5)] == ["hi"] * 5

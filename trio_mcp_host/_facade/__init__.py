@@ -1,1 +1,1 @@
-"""What a program holds: `open_host`, the `Host`, and signing in."""
+"""This package holds the public face of a host: `open_host`, `Host`, `login` and `logout`."""

@@ -1,4 +1,8 @@
-"""Comparing a host's servers with their lock files, and accepting what differs."""
+"""This module implements `Host.check_lock` and `Host.update_lock`.
+
+Both connect the servers and compare their unrestricted lists with the lock files on disk.
+`_policy/locked.py` makes the comparison, and `_config/locks.py` reads and writes the files.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -17,10 +21,13 @@ from .._policy.locked import LockChange, LockedServer, Pin
 
 
 class _Difference(NamedTuple):
+    """How one server differs from its entry in one lock file, which `pin` names."""
+
     pin: Pin
     changes: Sequence[LockChange]
 
     def new_entry(self) -> LockedServer | None:
+        """Return the entry that accepts the changes, or `None` if it is to be deleted."""
         is_gone = any((c.part, c.kind) == ("server", "removed") for c in self.changes)
         return None if is_gone else self.pin.accepting(self.changes)
 
@@ -30,6 +37,7 @@ async def check(fleet: Fleet, names: Sequence[str]) -> list[LockChange]:
 
 
 async def update(fleet: Fleet, names: Sequence[str]) -> list[LockChange]:
+    """Write the differences to the lock files, apply those files, and return the differences."""
     async with fleet.reloading:
         differences = await _differences(fleet, names)
         changes = [change for each in differences for change in each.changes]
@@ -48,7 +56,10 @@ async def update(fleet: Fleet, names: Sequence[str]) -> list[LockChange]:
 
 
 def _write(differences: Sequence[_Difference]) -> dict[Path, Lock]:
-    """Returns each file as it now is. Somebody else may have written what this host lacks."""
+    """Write the changes, and return each lock as it now is on disk.
+
+    Files that need no change are read again too, since another process may have updated them.
+    """
     entries: dict[Path, dict[str, LockedServer | None]] = {}
     for each in differences:
         if each.changes:
@@ -59,7 +70,7 @@ def _write(differences: Sequence[_Difference]) -> dict[Path, Lock]:
 
 
 async def _differences(fleet: Fleet, names: Sequence[str]) -> list[_Difference]:
-    """Against the files as they are now, which may not be as the host last read them."""
+    """Connect the servers, and compare them with the files, which are read afresh."""
     fleet.check_open()
     paths = [*fleet.locks.files, *([fleet.named_lock.path] if fleet.named_lock else [])]
     files = await off_loop(lambda: read_locks(paths), abandon_on_cancel=True)
@@ -81,13 +92,14 @@ async def _differences(fleet: Fleet, names: Sequence[str]) -> list[_Difference]:
 
 
 async def _settle(server: Supervisor, limit: float) -> None:
+    """Wait for a server's attempt, and then for any refresh of its list that is due."""
     await server.wait_settled()
     with trio.move_on_after(limit):
         await server.wait_refreshed(needed=True)
 
 
 def _pins(server: Supervisor, files: dict[Path, Lock]) -> list[Pin]:
-    """The locks that a server is under, or, if there is none yet, the one beside its config."""
+    """Return the locks that apply to a server or, if none does yet, the one beside its config."""
     config = server.config
     pins = {pin.file: pin for pin in config.lock_places if files[pin.file].exists}
     pins |= {pin.file: pin for pin in config.pins}
@@ -102,9 +114,10 @@ def _pins(server: Supervisor, files: dict[Path, Lock]) -> list[Pin]:
 
 
 def _left_over(fleet: Fleet, files: dict[Path, Lock], names: Sequence[str]) -> list[_Difference]:
-    """The entries of servers that are configured no more.
+    """Return the lock entries whose servers are no longer configured.
 
-    Other hosts may have the other servers of the option's file, so those count only if named.
+    The file of the `lock_file` option may be shared with hosts that have other servers. So its
+    entries count as left over only if they are in `names`.
     """
     found = []
     for path, lock in files.items():

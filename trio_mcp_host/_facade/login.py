@@ -1,4 +1,8 @@
-"""The one interactive path. A host never starts it by itself."""
+"""This module signs a user in to a remote server, and out again. `_auth` does the OAuth.
+
+Signing in needs a person and a browser, so a host never starts it by itself. A server without a
+usable token is `needs-auth` until the application calls `login`.
+"""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,10 +23,29 @@ async def login(
     open_url: Annotated[Callable[[str], Awaitable[object]] | None, Holds.CALLBACK] = None,
     timeout: float = 300,  # noqa: ASYNC109  # The flow reports it as an `AuthError`.
 ) -> ServerStatus:
-    """Sign the user in to `server` through a browser, store the token, and reconnect.
+    """Sign the user in to a remote server through a browser, store the token, and reconnect.
 
-    `open_url` is given the address for a browser on this machine to visit. By default the system's
-    browser is opened.
+    The server's cached tool list is deleted, since it may be another account's.
+
+    Args:
+        host: An open host. A child host needs a `token_dir` of its own.
+        server: The name of one of the host's own remote servers.
+        open_url: An async function that is given the URL to visit, in a browser on this machine. By
+            default the system's browser is opened.
+        timeout: The seconds that the user has to sign in.
+
+    Returns:
+        The server's status after reconnecting. A server that is disabled, or lazy and not yet used,
+        is not connected.
+
+    Raises:
+        AuthError: The sign-in failed or timed out, or the server cannot use a stored token.
+        UnknownNameError: There is no such server.
+
+    Example:
+        async with open_host() as host:
+            if (await host.wait_ready("docs")).status == "needs-auth":
+                await login(host, "docs")
     """
     require_trio()
     target = _remote(host, server)
@@ -33,9 +56,9 @@ async def login(
             if config.oauth.enabled
             else f"server {server!r} has oauth turned off; a login would go unused"
         )
-    await target.wait_settled()  # Its refusal says where to sign in, and with which scopes.
+    await target.wait_settled()  # The server's 401 says where to sign in, and for which scopes.
     oauth = await host._fleet.shared.credentials.oauth()
-    with _translated(target, "signing in to"):
+    with _as_auth_error(target, "signing in to"):
         await oauth.login(config, target.challenge, open_url, timeout)
     return await _start_afresh(host, target)
 
@@ -43,17 +66,21 @@ async def login(
 async def begin_web_login(
     host: Host, server: str, redirect_uri: str, browser: str
 ) -> tuple[str, Callable[[str], Awaitable[ServerStatus]]]:
-    """For a gateway's user: where to send their browser, and what takes the URL it returns to."""
+    """Begin a sign-in for a gateway's user, whose browser is on another machine.
+
+    Returns the URL to send the browser to, and a function that finishes the sign-in when it is
+    given the URL to which the browser came back.
+    """
     target = _remote(host, server)
     await target.wait_settled()
     oauth = await host._fleet.shared.credentials.oauth()
-    with _translated(target, "signing in to"):
+    with _as_auth_error(target, "signing in to"):
         url, store = await oauth.begin_web_login(
             target.config, target.challenge, redirect_uri, browser
         )
 
     async def finish(callback_url: str) -> ServerStatus:
-        with _translated(target, "signing in to"):
+        with _as_auth_error(target, "signing in to"):
             await store(callback_url)
         await _start_afresh(host, _remote(host, server))
         return await host.wait_ready(server)
@@ -62,11 +89,26 @@ async def begin_web_login(
 
 
 async def logout(host: Host, server: str) -> bool:
-    """Delete the token stored for `server`'s URL, and revoke it. Return whether there was one."""
+    """Delete the token stored for a server's URL, and ask the authorization server to revoke it.
+
+    The token is deleted even if revoking fails. If there was a token, the server's cached tool list
+    is deleted and the server is reconnected.
+
+    Args:
+        host: An open host. A child host needs a `token_dir` of its own.
+        server: The name of one of the host's own remote servers.
+
+    Returns:
+        Whether there was a token.
+
+    Raises:
+        AuthError: The token store cannot be used, or the server is not remote.
+        UnknownNameError: There is no such server.
+    """
     require_trio()
     target = _remote(host, server)
     oauth = await host._fleet.shared.credentials.oauth()
-    with _translated(target, "signing out of"):
+    with _as_auth_error(target, "signing out of"):
         had_token = await oauth.logout(target.config)
     if had_token:
         await _start_afresh(host, target)
@@ -74,7 +116,7 @@ async def logout(host: Host, server: str) -> bool:
 
 
 async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
-    """The tools that we know of were listed for somebody else."""
+    """Drop the tools that were listed for the previous account, and reconnect if in use."""
     await target.forget_cache()
     unwanted = target.is_resting and host._fleet.shared.settings.lazy
     if unwanted or target.status.status == "disabled":
@@ -84,6 +126,7 @@ async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
 
 
 def _remote(host: Host, server: str) -> Supervisor:
+    """Return the server to sign in to or out of. Raises `AuthError` if that makes no sense."""
     host._fleet.check_open()
     target, shared = host._fleet.own_server(server), host._fleet.shared
     if not shared.token_dir:
@@ -96,7 +139,8 @@ def _remote(host: Host, server: str) -> Supervisor:
 
 
 @contextlib.contextmanager
-def _translated(target: Supervisor, doing: str) -> Iterator[None]:
+def _as_auth_error(target: Supervisor, doing: str) -> Iterator[None]:
+    """Turn the OAuth flow's errors into an `AuthError`, with secrets masked."""
     from .._auth.oauth import FAILURES
     from .._auth.steps import explain
 
@@ -104,6 +148,6 @@ def _translated(target: Supervisor, doing: str) -> Iterator[None]:
         yield
     except FAILURES as error:
         message = f"{doing} server {target.config.name!r} failed: {target.redact(explain(error))}"
-        # Any other cause may quote a request, and with it a secret.
+        # Chain only the application's own error. Any other may quote a request with a secret.
         from_open_url = getattr(error, "reason", None) == "application_error"
         raise AuthError(message) from (error.__cause__ if from_open_url else None)

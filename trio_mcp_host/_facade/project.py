@@ -1,4 +1,8 @@
-"""The `approve_project` option: of a project's servers, only those that it approves can run."""
+"""This module implements the `approve_project` option, which decides which project servers may run.
+
+The entries of `.mcp.json` are parsed once, shown to the callback, and started from those same
+values. So a file that changes during the question cannot swap in another command.
+"""
 
 import copy
 import hashlib
@@ -12,7 +16,7 @@ from .._secrets import public_entry
 
 
 async def keep_approved(configs: list[ServerConfig], approve: ApproveProject) -> list[ServerConfig]:
-    """The file is not read again after the question, so what was approved is what runs."""
+    """Ask `approve` about the project's entries, and make the others impossible to start."""
     offered = [_describe(config) for config in configs if config.scope == "project"]
     if not offered:
         return configs
@@ -26,9 +30,11 @@ async def keep_approved(configs: list[ServerConfig], approve: ApproveProject) ->
 
 
 def _describe(config: ServerConfig) -> ProjectServer:
+    """Return an entry as the callback sees it, with a digest by which to remember an approval."""
     written = config.written
     assert written, "Every entry of a project has it."
-    # Values of the host's variables are not in the digest, so a new key is not a new entry.
+    # The digest leaves out the values of the host's variables, so that a new API key needs no new
+    # approval.
     text = json.dumps([_numbers_as_written(written.entry), written.env_file], sort_keys=True)
     return ProjectServer(
         name=config.name,
@@ -42,7 +48,7 @@ def _describe(config: ServerConfig) -> ProjectServer:
 
 
 def _numbers_as_written(value: object) -> object:
-    """A server gets the arguments 1.1 and 1.10 as different texts."""
+    """Replace floats with their text, since the arguments 1.1 and 1.10 differ for a server."""
     if isinstance(value, dict):
         return {key: _numbers_as_written(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -51,7 +57,7 @@ def _numbers_as_written(value: object) -> object:
 
 
 def _emptied(config: ServerConfig) -> ServerConfig:
-    """With no command and no address, not even `set_enabled` or `logout` can use the entry."""
+    """Return an unapproved entry without its command or URL, so that nothing can start it."""
     return ServerConfig(
         name=config.name,
         scope=config.scope,

@@ -1,8 +1,10 @@
-"""The classes of `mcp.types` that `Host` returns, built from JSON that the protocol has mended.
+"""This module builds the `mcp.types` objects that `Host` returns, from JSON that has been repaired.
 
 `mcp_types` is slow to import, and only a program that asks a `Host` for results needs it. So await
-`load` first. A field that we do not know may have the Python name of one that we do, so fields are
-read by their wire names only.
+`load` before using anything else here.
+
+Fields are read by their wire names only. A server may send an unknown field that happens to have
+the Python name of a known one, such as `is_error`.
 """
 
 from __future__ import annotations
@@ -25,7 +27,10 @@ BLOCKS: dict[str, type[mcp_types.ContentBlock]] = {}  # By their `type`. Empty u
 
 
 async def load() -> None:
-    """Await this before a request begins, so that the import takes none of its deadline."""
+    """Import `mcp_types`.
+
+    Await this before a request, so that its deadline leaves out the import.
+    """
     global mcp_types
     if not BLOCKS:
         await preload("mcp_types")
@@ -42,7 +47,8 @@ async def load() -> None:
 
 async def call_result(result: JsonObject) -> mcp_types.CallToolResult:
     blocks = result["content"]
-    if len(blocks) == 1:  # Built apart, or pydantic would try it as each kind of block in turn.
+    # The usual case. Naming the block's class saves pydantic from trying each kind in turn.
+    if len(blocks) == 1:
         built = _build(mcp_types.CallToolResult, result | {"content": ()})
         built.content.append(_build(BLOCKS[blocks[0]["type"]], blocks[0]))
         return built
@@ -101,7 +107,7 @@ def _build(model: type[Model], fields: dict[str, Any]) -> Model:
 
 
 async def _build_in_batches(model: type[Model], result: JsonObject, key: str) -> Model:
-    """Other tasks run between batches of the parts under `key`."""
+    """Build a result whose list under `key` may be long, letting other tasks run meanwhile."""
     parts = result[key]
 
     def batch(start: int) -> Model:

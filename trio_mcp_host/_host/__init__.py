@@ -1,1 +1,6 @@
-"""The `Host`: its servers, their supervision, start-up, and the path that every call takes."""
+"""This package starts a host's servers, keeps them connected and stops them.
+
+Start with `supervisor.py`, which runs one server, and `fleet.py`, which holds all the supervisors
+of a host. `requests.py` sends a request to a supervised server within a deadline. The public `Host`
+class is in `_facade`.
+"""

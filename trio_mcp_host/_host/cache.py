@@ -1,7 +1,15 @@
-"""A server's tool list on disk, so that a host can offer it without connecting or starting it.
+"""The tool cache saves each server's tool list, so a host can offer the tools without connecting.
 
-One JSON file a server, replaced atomically, so that any number of processes can share the folder
-without locks. Whatever goes wrong here is a miss.
+Each server has one JSON file, which only the user can read. The file is replaced atomically, so any
+number of processes can share the folder without locks. A file that is damaged, unreadable or too
+old counts as a cache miss, and never as an error.
+
+The file's name is a SHA-256 hash of everything that could change which tools the server lists (see
+`Cache._path`). The file holds `version` (1), `saved_at` (Unix time) and the fields of a `Listing`:
+`tools`, `server_info`, `instructions`, `has_resources`, `ttl` (seconds), `capabilities` and
+`revision`. Files from older releases lack the last two.
+
+A file is deleted 30 days after it was last written, or when 5,000 other files are newer.
 """
 
 import contextlib
@@ -28,32 +36,42 @@ from .._protocol.session import Listing
 logger = logging.getLogger("trio_mcp_host")
 
 FORMAT_VERSION = 1
-DEFAULT_TTL = 15 * 60
-MAX_AGE = 4 * 60 * 60
-WRITE_PATIENCE = 2.0  # After this, the write is left to finish by itself.
+DEFAULT_TTL = 15 * 60  # How long a list is fresh, if the server gave no `ttlMs`.
+MAX_AGE = 4 * 60 * 60  # How long a remote server's stale list is offered while the host connects.
+WRITE_TIMEOUT = 2.0  # After this, the thread finishes the write with nobody waiting.
 MAX_FILE_SIZE = 64 * 1024 * 1024
-KEPT_FOR = 30 * 24 * 60 * 60  # A program's list counts for this long, and then any file is deleted.
+# A stdio server's list is usable for this long. Any older file is deleted.
+KEPT_FOR = 30 * 24 * 60 * 60
 MAX_FILES = 5000
 PRUNE_INTERVAL = 60 * 60
 
-# Only `serve` sets this, to find loops. In a key, it would hide what `status` has just saved.
+# `serve` sets this variable to detect a gateway that starts itself. It is left out of the cache
+# key, so that `serve` finds the lists that `status` has saved.
 _GATEWAYS_ABOVE = "TRIO_MCP_HOST_GATEWAYS"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.(json|[\w.]+\.tmp)")
 
 
 @attrs.frozen
 class Hit:
+    """A list from the cache. If it is not `fresh`, the host should connect to renew it."""
+
     listing: Listing
     fresh: bool
 
 
 @attrs.define
 class CacheFolder:
+    """The folder of cache files, which a host shares with its child hosts."""
+
     path: Path
     _pruned_at: float = -math.inf
 
     def prune(self) -> None:
-        """Every changed entry or credential leaves a file behind. Other files are left alone."""
+        """Delete old cache files, at most once an hour. This blocks, so run it in a thread.
+
+        Each change to an entry or a credential makes a new file, so old files would pile up. Files
+        whose names are not in the cache's format are left alone.
+        """
         now = time.time()
         if abs(now - self._pruned_at) < PRUNE_INTERVAL:
             return
@@ -69,10 +87,14 @@ class CacheFolder:
 
 
 class Cache:
-    """One server's file. Its name is a hash of all that could change whose tools these are.
+    """Reads and writes the cache file of one server.
 
-    `account` tells apart the token stores of several users. `env` is what the application laid
-    over the process's environment, which itself differs from one terminal to the next.
+    `account` names the token folder, so that users with different stored tokens get different
+    files. `env` is the host's `env` option. The process's own environment is not part of the key,
+    because it differs from one terminal to the next.
+
+    `is_possible` says whether this server's list can be cached at all, and `is_on` whether it is
+    being cached. By default a stdio server's list is cached only with the option `lazy`.
     """
 
     def __init__(
@@ -83,11 +105,13 @@ class Cache:
         account: str,
         env: Mapping[str, str],
     ) -> None:
-        # With the application's own `auth` or helper, there is no telling whose tools these are.
+        # An `auth` object or a headers helper may pick any account, so such a server's list could
+        # be shown to the wrong user. It is never cached.
         known = config.url and not (config.auth or config.headers_helper)
         self.is_possible = settings.discovery_cache and bool(config.command or known)
         self.is_on = self.is_possible and bool(settings.lazy or not config.command)
-        # A stored token rotates, so the key says only where it is stored, and a login evicts.
+        # Whether an OAuth token is stored. The token itself is not in the key, since it changes
+        # with each refresh. `login` and `logout` call `evict` instead.
         self.signed_in = False
         self._folder = folder
         self._config = config
@@ -111,6 +135,7 @@ class Cache:
         return self._folder.path / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
 
     async def load(self) -> Hit | None:
+        """Return the saved list, or `None` if there is no usable one."""
         max_age = KEPT_FOR if self._config.command else MAX_AGE
         read = partial(_read, self._path(self.signed_in), max_age)
         try:
@@ -119,13 +144,17 @@ class Cache:
             return None
 
     async def save(self, listing: Listing, holds_secret: Callable[[str], bool]) -> None:
+        """Write `listing`, unless `holds_secret` finds a credential in it.
+
+        Errors are only logged.
+        """
         path = self._path(self.signed_in)
 
         def write() -> None:
             _write(path, listing, holds_secret)
             self._folder.prune()
 
-        with trio.move_on_after(WRITE_PATIENCE):
+        with trio.move_on_after(WRITE_TIMEOUT):
             async with self._in_order:
                 try:
                     await off_loop(write, abandon_on_cancel=True)
@@ -133,6 +162,7 @@ class Cache:
                     logger.debug("the tools of %r were not cached: %s", self._config.name, error)
 
     async def evict(self) -> None:
+        """Delete the server's files: the one for a signed-in user and the anonymous one."""
         async with self._in_order:
             for signed_in in (True, False):
                 with contextlib.suppress(OSError):

@@ -1,4 +1,9 @@
-"""One connection's task: it owns the transport from open to close, however that comes about."""
+"""A `Connection` is the task that owns one transport from open to close.
+
+The transport has to outlive a cancellation briefly, to tell the server about cancelled calls and to
+end its process. So it runs in a shielded scope, whose deadline is set when the cancellation
+arrives.
+"""
 
 import sys
 from collections.abc import Callable
@@ -18,8 +23,9 @@ from .._transports.in_process import InProcessTransport
 from .._transports.platform import Guard
 from .._transports.stdio import StdioTransport, UnconfinableTransport
 
-# A cancelled host is gone in 0.25 s. The steps within this limit add up to less, and after it
-# there is only the kill and its short wait.
+# A cancelled host must be gone in 0.25 s. The transport gets `CANCEL_LIMIT` to stop the server
+# politely, which is more than the steps of `CANCEL_GRACE` need. The rest of the time is for killing
+# the process and waiting for it.
 CANCEL_LIMIT = 0.17
 CANCEL_GRACE = Grace(close=0.06, term=0.04)
 
@@ -27,6 +33,7 @@ CANCEL_GRACE = Grace(close=0.06, term=0.04)
 async def choose_transport(
     config: ServerConfig, guard: Guard
 ) -> Callable[[Endpoint, Peer], Transport]:
+    """Return the transport class for an entry, importing its module in a thread if need be."""
     if config.instance is not None:
         return InProcessTransport
     if config.sandbox:
@@ -51,6 +58,8 @@ async def choose_transport(
 
 
 class Connection:
+    """One transport and the protocol session on it. `gone` is set once both have ended."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -64,7 +73,7 @@ class Connection:
         self._grace = CANCEL_GRACE
 
     def close(self, reason: str, grace: Grace = CANCEL_GRACE) -> None:
-        """Fail the calls in flight now. The server then gets its `grace`, and `gone` is set."""
+        """Fail the calls in flight now, and begin to stop the server with this `grace`."""
         if not self.peer.lost:
             self._grace = grace
             for task in self.session.tasks:
@@ -73,26 +82,27 @@ class Connection:
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
-        # The transport outlasts a cancellation for just long enough to tell the server.
-        wire = trio.CancelScope(shield=True)
+        """Serve the connection until it is closed, lost or cancelled, and then stop the server."""
+        # The shield keeps the transport running after a cancellation, until the deadline below.
+        transport_scope = trio.CancelScope(shield=True)
         stopped = False
         try:
             async with trio.open_nursery() as nursery:
                 try:
-                    nursery.start_soon(self._carry, wire)
+                    nursery.start_soon(self._run_transport, transport_scope)
                     await self.session.run()
                     await self.peer.transport.stop(self._grace)
                     stopped = True
                 finally:
-                    wire.deadline = trio.current_time() + CANCEL_LIMIT
+                    transport_scope.deadline = trio.current_time() + CANCEL_LIMIT
                     if not stopped:
                         self.close("the host was stopped")
-                        with trio.move_on_at(wire.deadline, shield=True):
+                        with trio.move_on_at(transport_scope.deadline, shield=True):
                             await self.peer.transport.stop(CANCEL_GRACE)
-                    wire.cancel()
+                    transport_scope.cancel()
         finally:
             self.gone.set()
 
-    async def _carry(self, wire: trio.CancelScope) -> None:
-        with wire:
+    async def _run_transport(self, transport_scope: trio.CancelScope) -> None:
+        with transport_scope:
             await self.peer.transport.run()

@@ -1,4 +1,9 @@
-"""Opening one server's connections, one at a time, as far as the end of the handshake."""
+"""A `Dialer` opens a server's connections, one at a time, and makes the handshake on each.
+
+One attempt can take two connections. Some servers exit when they get the handshake of the other
+protocol era, and a URL with no `type` may turn out to be a legacy SSE server. In both cases the
+dialer closes the first connection and tries the other way.
+"""
 
 from collections.abc import Callable
 
@@ -19,14 +24,16 @@ from .shared import Shared
 
 @attrs.define
 class Dialer:
+    """Opens connections to one server, and remembers the latest."""
+
     _shared: Shared
     _redact: Redactor
     _is_remote: bool
     _on_refused_host: Callable[[str, str], object]
-    connection: Connection | None = None  # The latest, in whatever state.
+    connection: Connection | None = None  # The latest, which may be open, closing or gone.
 
     async def load_modules(self, config: ServerConfig) -> None:
-        """Load what the transport would load on first use, before any deadline starts."""
+        """Import what this server's transport needs, so that no deadline includes that time."""
         shared = self._shared
         await choose_transport(config, shared.guard)
         if config.instance is not None:
@@ -39,8 +46,11 @@ class Dialer:
 
                 await load_default_ssl_context(shared.settings.env)
 
-    async def wait_clear(self) -> None:
-        """An old process may hold a port or a lock that a new one needs."""
+    async def release_previous(self) -> None:
+        """Drop the previous connection. If its server is local, first wait until it has ended.
+
+        The old process may hold a port or a lock that the new process needs.
+        """
         if old := self.connection:
             if not self._is_remote:
                 await old.gone.wait()
@@ -48,7 +58,11 @@ class Dialer:
                 self.connection = None
 
     async def dial(self, nursery: trio.Nursery, config: ServerConfig) -> Connection:
-        """Raises `Fault`. Even then, `connection` is the caller's to close."""
+        """Open a connection in `nursery`, make the handshake, and return the connection.
+
+        Raises `Fault` on failure. The caller must then close `self.connection`, and can first read
+        the server's stderr from it.
+        """
         legacy = config.type == "sse"
         connection = await self._open(nursery, config)
         try:
@@ -66,12 +80,13 @@ class Dialer:
         else:
             return connection
         connection.close("it is being greeted another way")
-        await self.wait_clear()
+        await self.release_previous()
         connection = await self._open(nursery, config)
         try:
             await connection.session.link.greet(greeting)
         except HandshakeError as error:
             second = error.fault
+            # If SSE was only a guess and failed too, the first error is the one to report.
             no_sse_either = config.type == "sse" and not isinstance(second, AuthNeeded)
             raise (first if no_sse_either else second) from None
         return connection

@@ -1,4 +1,9 @@
-"""All the servers of one host. `Host` is its public face."""
+"""A `Fleet` holds the supervisors of all the servers of one host.
+
+It starts and removes them, and keeps them in line with the config files after a reload. The public
+`Host` is a thin layer over a fleet. A child host's fleet has a `parent`: it sees the parent's
+servers behind its own, and can change only its own.
+"""
 
 import collections
 import contextlib
@@ -43,6 +48,7 @@ async def open_fleet(
     loaded: Loaded,
     parent: "Fleet | None",
 ) -> AsyncIterator["Fleet"]:
+    """Start the `loaded` servers, yield after the start-up waits, and stop them all on exit."""
     if parent:
         parent.check_open()
     shared = Shared(options, settings, parent.shared if parent else None)
@@ -61,7 +67,8 @@ async def open_fleet(
                 )
                 async with closing_after_errors(fleet.close):
                     yield fleet
-                # A cancellation or Ctrl-C skips this, and the nursery then hurries everyone.
+                # A cancellation or Ctrl-C skips this normal close. The nursery then cancels each
+                # connection, which stops its server with the short `CANCEL_GRACE`.
                 await fleet.close()
             finally:
                 fleet.leave()
@@ -71,6 +78,12 @@ async def open_fleet(
 
 
 class Fleet:
+    """The servers of one host, by name.
+
+    `own` has the servers that this host runs, and `servers` has those and its ancestors' servers.
+    An own server hides an inherited server of the same name.
+    """
+
     def __init__(self, shared: Shared, nursery: trio.Nursery, parent: "Fleet | None") -> None:
         self.shared = shared
         self.catalogue = shared.catalogue
@@ -79,35 +92,41 @@ class Fleet:
         self.servers: Mapping[str, Supervisor] = (
             collections.ChainMap(self.own, inherited) if parent else self.own
         )
-        self.given: Sequence[ServerConfig] = ()  # As the options and the files last gave them.
-        self.loaded: dict[str, ServerConfig] = {}  # The same, under the ancestors' restrictions.
-        self.added: dict[str, ServerConfig] = {}  # As `add_server` gave them.
-        # For a gateway's user: makes `given` from the parent's servers, whenever those change.
+        self.given: Sequence[ServerConfig] = ()  # The entries from the options and config files.
+        # `given`, with the ancestors' restrictions and the lock files applied.
+        self.loaded: dict[str, ServerConfig] = {}
+        self.added: dict[str, ServerConfig] = {}  # The entries from `Host.add_server`.
+        # Set on the host of a gateway's user. It computes `given` from the parent's entries, and is
+        # called again whenever those change.
         self.derive: Callable[[], Sequence[ServerConfig]] | None = None
-        # What a gateway's users set for themselves. No server inherits the host's value.
+        # The variables that each user of a gateway sets for themselves. They are withheld from the
+        # environment that a server inherits from the host.
         self.user_variables = _NO_NAMES
         self.claude_settings = ClaudeSettings()
         self.own_skills_folders: Sequence[SkillsFolder] = ()
         self.locks = Locks()
         self.reloading = trio.Lock()
-        self._stopping: list[Supervisor] = []  # Those that a reload has removed.
+        self._stopping: list[Supervisor] = []  # Removed by a reload, and perhaps still running.
         self.startup = Startup(duration=0, waits=())
         self.is_closed = False
         self._nursery = nursery
         self.parent = parent
         self._children: set[Fleet] = set()
-        # A child's own callbacks also answer what its calls draw from the parent's servers.
+        # A child host's own `on_elicitation` and `on_sampling`. They also answer the questions that
+        # the parent's servers ask during the child's calls.
         self.answerers: Mapping[str, Answerer] = {}
         self.takes_questions = bool(shared.options.on_elicitation or shared.options.on_sampling)
-        self._names: tuple[frozenset[str], frozenset[str]] | None = None  # Inherited, and all.
-        self._prefixes: tuple[frozenset[str], Prefixes] | None = None  # With the names then.
+        # Cached by `names`: the parent's names, and the result that was computed from them.
+        self._names: tuple[frozenset[str], frozenset[str]] | None = None
+        # Cached by `prefixes`, with the `names` that the result was computed for.
+        self._prefixes: tuple[frozenset[str], Prefixes] | None = None
         if parent:
             self.answerers = parent.answerers_with(shared.options)
             parent._children.add(self)
 
     @property
     def names(self) -> frozenset[str]:
-        """The names of `servers`. It is the same object until they change."""
+        """The names of `servers`. The same object is returned until they change."""
         inherited = self.parent.names if self.parent else _NO_NAMES
         if not (self._names and self._names[0] is inherited):
             self._names = inherited, inherited.union(self.own)
@@ -115,7 +134,7 @@ class Fleet:
 
     @property
     def prefixes(self) -> Prefixes:
-        """What a gateway calls those servers whose entries say so."""
+        """The tool-name prefixes that entries ask a gateway to use for their servers."""
         if not (self._prefixes and self._prefixes[0] is self.names):
             wanted = {name: server.config.prefix for name, server in self.servers.items()}
             self._prefixes = self.names, usable_prefixes(wanted)
@@ -123,31 +142,39 @@ class Fleet:
 
     @property
     def skills_folders(self) -> list[SkillsFolder]:
-        """As with servers, a child has its parent's, and its own come first."""
+        """This host's folders of skills, followed by those of its ancestors."""
         if any(each.error for each in self._all_claude_settings()):
-            return []  # The file that cannot be read may deny some.
+            return []  # The unreadable settings file may deny some skills, so offer none.
         return [*self.own_skills_folders, *(self.parent.skills_folders if self.parent else ())]
 
     def answerers_with(self, options: HostOptions) -> Mapping[str, Answerer]:
-        """Who answers a server's questions for a child or a query that has these options."""
+        """Return who answers servers' questions for a child host or query with `options`.
+
+        A callback that is the same as this host's is left out, since it is not specific to the
+        caller.
+        """
         ours = self.shared.options
         elicit = None if options.on_elicitation == ours.on_elicitation else options.on_elicitation
         sample = None if options.on_sampling == ours.on_sampling else options.on_sampling
         return {**self.answerers, **answerers_for(elicit, sample)}
 
     def denied_tools(self) -> frozenset[str]:
-        """A host's `disallowed_tools` hold for all of its agents and its gateway's clients."""
+        """Return the deny rules that bind all of this host's agents and gateway clients."""
         every = self.shared.all_options
         denied = frozenset(rule for options in every for rule in options._denied_tools())
         return denied.union(*(each.denied_local_tools for each in self._all_claude_settings()))
 
     def agent_policy(self, disallowed: Iterable[str]) -> Policy:
-        """What the host denies to an agent, together with the agent's own `disallowed` rules."""
+        """Return the policy of this host's denials and an agent's own `disallowed` rules."""
         files = (c for s in self._all_claude_settings() for c in (*s.hooks_for_agents, *s.web))
         return Policy((Denials(self.denied_tools().union(disallowed)), *files))
 
     def under_ancestors(self, configs: Sequence[ServerConfig]) -> list[ServerConfig]:
-        """The settings that a host has read also restrict the servers of the hosts below it."""
+        """Return `configs` with the ancestors' settings files and the lock files applied.
+
+        A host's settings restrict the servers of every host below it. Entries that are derived from
+        the parent's already carry their locks.
+        """
         result = list(configs)
         if self.parent:
             names = self.names.union(config.name for config in configs)
@@ -164,13 +191,17 @@ class Fleet:
 
     @property
     def named_lock(self) -> Lock | None:
-        """The file of the option `lock_file`, here or in the nearest host above that has it."""
+        """The file of the `lock_file` option, from this host or its nearest ancestor."""
         if self.locks.named:
             return self.locks.files[self.locks.named]
         return self.parent.named_lock if self.parent else None
 
     def _under_locks(self, config: ServerConfig) -> ServerConfig:
-        """The option's file holds even if it is absent: it then accepts nothing."""
+        """Return `config` with a pin for each lock file that applies to it.
+
+        A lock beside a config file applies only if it exists. The file of the `lock_file` option
+        applies even if it is absent, and then accepts no tool.
+        """
         places = [(pin, self.locks.files[pin.file]) for pin in config.lock_places]
         places = [(pin, lock) for pin, lock in places if lock.exists]
         if (named := self.named_lock) and all(pin.file != named.path for pin, _ in places):
@@ -180,7 +211,10 @@ class Fleet:
         return attrs.evolve(config, pins=pins) if pins else config
 
     def follow_locks(self, files: Mapping[Path, Lock]) -> list[Supervisor]:
-        """Follow files that were just written. Returns the servers that are restricted anew."""
+        """Apply lock files that were just written, in this host and all its relatives.
+
+        Returns the servers whose restrictions have changed.
+        """
         now = {path: files.get(path, lock) for path, lock in self.locks.files.items()}
         self.locks = attrs.evolve(self.locks, files=now)
         return self.parent.follow_locks(files) if self.parent else self.follow_config()
@@ -189,6 +223,7 @@ class Fleet:
         return [self.claude_settings, *(self.parent._all_claude_settings() if self.parent else ())]
 
     def start(self, config: ServerConfig) -> Supervisor:
+        """Create a supervisor for `config`, and start its task."""
         self.check_open()
         self.catalogue.server_names.add(config.name)
         self.shared.lock_files.update(pin.file for pin in (*config.pins, *config.lock_places))
@@ -202,7 +237,10 @@ class Fleet:
         return server
 
     async def hide_from_sandboxes(self, files: Sequence[str | os.PathLike[str]]) -> None:
-        """A sandbox that has one of a gateway's files in sight is made again, without it."""
+        """Keep a gateway's private files from all sandboxed servers from now on.
+
+        A running server whose sandbox can reach one of the files is restarted in a new sandbox.
+        """
         if self.parent:
             await self.parent.hide_from_sandboxes(files)
             return
@@ -210,12 +248,12 @@ class Fleet:
         self.shared.gateway_files |= paths
         given = {s: r for s in self._all_servers() if paths and (r := s.config.sandbox)}
 
-        def has_one(rules: SandboxRules) -> bool:
+        def can_reach_a_file(rules: SandboxRules) -> bool:
             folders = [os.path.realpath(path) for path in (*rules.allow_read, *rules.allow_write)]
             return any(Path(os.path.realpath(p)).is_relative_to(f) for p in paths for f in folders)
 
         for server, rules in given.items():
-            if await off_loop(functools.partial(has_one, rules), abandon_on_cancel=True):
+            if await off_loop(functools.partial(can_reach_a_file, rules), abandon_on_cancel=True):
                 if server.status.status in ("pending", "connected") and not server.is_resting:
                     server.restart()
 
@@ -230,6 +268,7 @@ class Fleet:
         return server
 
     def add_from_code(self, config: ServerConfig) -> Supervisor:
+        """Start a server for `Host.add_server`. A reload of the config files keeps it."""
         server = self.add(self._restricted(config))
         self.added[config.name] = config
         for child in self._children:
@@ -241,10 +280,13 @@ class Fleet:
         return self.under_ancestors([self.claude_settings.apply(added, names)])[0]
 
     def follow_config(self) -> list[Supervisor]:
-        """Bring each server up to date with its entry and restrictions, here and in every child.
+        """Bring each server up to date with its entry and restrictions, in child hosts too.
 
-        It does not wait, so a cancellation cannot leave it half done, and a name is never without
-        its server. Returns the servers that were stopped or restricted anew.
+        A server whose entry has changed is replaced. If only the rules for its tools have changed,
+        it keeps running. This method is synchronous, so that a cancellation cannot leave it half
+        done and no caller finds a name without its server.
+
+        Returns the servers that were stopped or given new restrictions.
         """
         if self.is_closed:
             return []
@@ -259,11 +301,13 @@ class Fleet:
         changed, turned_off = [], set()
         for name, server in list(self.own.items()):
             if (config := wanted.get(name)) == server.config:
-                server.config = config or server.config  # It may be written in another way now.
+                # Equal entries can still differ in how they were written.
+                server.config = config or server.config
                 continue
             changed.append(server)
             if config and _is_same_entry(config, server.config):
-                # Only a new server ends the subscriptions to resources that are now denied.
+                # If the rules for resources have changed, the server is replaced, since only that
+                # ends the subscriptions to resources that are now denied.
                 if restricted.whole(config) == server.whole:
                     server.restrict(config)
                     self._nursery.start_soon(server.apply_restrictions)
@@ -282,6 +326,7 @@ class Fleet:
         return changed + [server for child in self._children for server in child.follow_config()]
 
     def remove(self, name: str) -> Supervisor:
+        """Forget a server and begin to stop it. A parent's server of that name shows again."""
         removed = self.own_server(name)
         del self.own[name]
         self._names = None
@@ -293,19 +338,24 @@ class Fleet:
         return removed
 
     def _announce(self, server: Supervisor, inherited: Supervisor | None) -> None:
+        """Tell watchers that `server` now has its name, hiding or uncovering `inherited`."""
         name = server.config.name
         self.shared.status_changes.publish(name, server.status)
         if inherited and inherited.status.tools:
             self.shared.tool_changes.publish(name, name)
 
     async def close(self) -> None:
+        """Stop all servers normally, those of child hosts too, and wait out their grace periods."""
         servers = self._retire_all("the host closed")
         with trio.move_on_after(self.shared.grace.total):
             for server in servers:
                 await server.gone.wait()
 
     def leave(self) -> None:
-        """The block is ending. The nursery sees to our own servers, but not to a child's."""
+        """Mark the fleet closed as its block ends, and stop the servers of its child hosts.
+
+        Our own servers end with our nursery, but a child's servers run in the child's nursery.
+        """
         self.is_closed = True
         if self.parent:
             self.parent._children.discard(self)
@@ -327,16 +377,18 @@ class Fleet:
             raise ClosedError("the host has closed")
 
     def server(self, name: str) -> Supervisor:
+        """Return an own or inherited server. Raises `UnknownNameError` or `ClosedError`."""
         if (server := self.servers.get(name)) is None:
             raise UnknownNameError(
                 f"there is no server named {name!r}{did_you_mean(name, self.servers)}"
             )
-        if self.is_closed and name not in self.own:  # Our own say for themselves that they are.
+        # An own server is retired by now, and reports that itself. An inherited one is not.
+        if self.is_closed and name not in self.own:
             self.check_open()
         return server
 
     def own_server(self, name: str) -> Supervisor:
-        """For a command, which one user's host must not give to everybody's server."""
+        """Return a server that this host may control. A child must not stop a shared server."""
         server = self.server(name)
         if name not in self.own:
             raise HostError(f"server {name!r} is the parent host's, so only that can change it")
@@ -355,7 +407,7 @@ class Fleet:
 
     async def embed_in_background(self, ranker: object) -> None:
         """Run until cancelled, so that an `EmbeddingRanker` has its vectors before a search."""
-        # By name, since `aio` and `sync` hand over a proxy.
+        # Not `isinstance`, since `aio` and `sync` pass a proxy for the ranker.
         if embed := getattr(ranker, "_embed_in_background", None):
             shared = self.shared
             folder = shared.cache_folder.path if shared.settings.discovery_cache else None
@@ -369,6 +421,7 @@ def _is_same_entry(one: ServerConfig, other: ServerConfig) -> bool:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a suggestion to append to an error about `name`, or "" if nothing is close."""
     candidates = list(itertools.islice(known, _MAX_SUGGESTED_FROM))
     close = difflib.get_close_matches(name[:100], candidates, 1)
     return f"; did you mean {close[0]!r}?" if close else ""

@@ -1,8 +1,9 @@
-"""Servers that are run again for one client of a gateway, so that its state is its own.
+"""An instance is a separate run of a server for one gateway client, which keeps its state private.
 
-An `Instance` has the entry, restrictions and credentials of the host's server, which is its
-`original`. A client's instances are the own servers of a child host, its `InstanceFleet`. Each
-hides its original from the moment that it has listed its tools, and until it ends.
+An `Instance` has the entry, restrictions and credentials of the host's server, which is called its
+`original`. Each client has an `InstanceFleet`, a child host whose own servers are that client's
+instances. From the moment that an instance has listed its tools until it ends, the client sees the
+instance in place of the original.
 """
 
 import copy
@@ -24,17 +25,21 @@ _SHARE_IT = 'if it cannot run once for each client, put "share": true in its ent
 
 
 class InstanceOwner(SoleClient, Protocol):
+    """The gateway client that a fleet of instances belongs to."""
+
     @property
     def is_listening(self) -> bool:
-        """Whether it could be told of a change to a resource now."""
+        """Whether the client has a stream open on which it can hear of resource changes."""
 
     def on_list_changed(self, kind: str) -> None:
-        """Its "tools", "prompts" or "resources" are not what it was last shown."""
+        """The client's list of `kind` ("tools", "prompts" or "resources") has changed."""
 
     def on_ended(self, instance: "Instance") -> None: ...
 
 
 class InstanceFleet(Fleet):
+    """The child host that holds one gateway client's instances."""
+
     def __init__(self, parent: Fleet, nursery: trio.Nursery, owner: InstanceOwner) -> None:
         above = parent.shared
         # The parent's hooks and output folder are inherited, and must not be applied again.
@@ -49,13 +54,14 @@ class InstanceFleet(Fleet):
         name = original.config.name
         instance = self.own[name] = self.instances[name] = Instance(original, self)
         self._names = None
-        # The connection outlasts the request that it is started for.
+        # The instance outlives the request that starts it, so it must not inherit that request's
+        # context variables.
         context = self._nursery.parent_task.context.copy()
         context.run(lambda: self._nursery.start_soon(instance.run))
         return instance
 
     def follow_config(self) -> list[Supervisor]:
-        """An instance takes its original's new rules. A replaced original has ended it already."""
+        """Give each instance its original's new rules, or end it if the original is gone."""
         changed: list[Supervisor] = []
         for name, instance in list(self.instances.items()):
             if not self.parent or self.parent.servers.get(name) is not instance.original:
@@ -74,7 +80,7 @@ class InstanceFleet(Fleet):
         return ending
 
     def end(self, reason: str) -> None:
-        """Stop every instance, and wait for none."""
+        """Begin to stop every instance, without waiting for them."""
         self._retire_all(reason)
         if self.parent:
             self.parent._children.discard(self)
@@ -83,7 +89,11 @@ class InstanceFleet(Fleet):
 
 
 class Instance(Supervisor):
-    """It is never left resting or failed. It ends instead, and the next call starts another."""
+    """The supervisor of one client's own run of a server.
+
+    Where an ordinary supervisor would stay idle or `failed`, an instance ends and leaves its fleet.
+    The client's next call starts a new instance.
+    """
 
     def __init__(self, original: Supervisor, fleet: InstanceFleet) -> None:
         shared = copy.copy(original._shared)
@@ -103,11 +113,15 @@ class Instance(Supervisor):
 
     @property
     def idle_for(self) -> float:
+        """The seconds since the last call ended, or 0 while a request is in flight."""
         return 0.0 if self.is_busy else trio.current_time() - self._last_call
 
     @property
     def _may_clash_with_original(self) -> bool:
-        """A program that has never come up, while the same one is running, may lack a port."""
+        """Whether a failure may be due to the original holding a port or a lock.
+
+        That is likely for a local server that has never come up while its original is running.
+        """
         return not (self.is_remote or self.revision) and self.original.session is not None
 
     def retire(self, reason: str) -> None:
@@ -124,24 +138,25 @@ class Instance(Supervisor):
                     fleet.owner.on_list_changed("tools")
 
     def note_challenge(self, fault: Fault | None) -> None:
-        """A sign-in is made for the original, and must ask for what was refused here."""
+        """Pass the challenge on to the original, where `login` reads which scopes to ask for."""
         super().note_challenge(fault)
         if isinstance(fault, AuthNeeded) and fault.challenge != self.original.challenge:
             self.original.note_challenge(fault)
             self.original._shared.status_changes.publish(self.config.name, self.original.status)
 
-    def _show(self, **changes: Any) -> None:
-        if not self.is_retired:  # Its name may be its successor's by now.
+    def _update_status(self, **changes: Any) -> None:
+        if not self.is_retired:  # A new instance may have taken over the name.
             if changes.get("status") == "failed" and self._may_clash_with_original:
                 failure = changes["failure"]
                 changes["failure"] = attrs.evolve(failure, fix=failure.fix or _SHARE_IT)
-            super()._show(**changes)
+            super()._update_status(**changes)
             if self.status.status in ("failed", "needs-auth"):
                 self.retire("it failed")
             elif changes.get("status") == "connected":
                 self._announce_lists()
 
     def _announce_lists(self) -> None:
+        """Tell the client to list prompts and resources again, as their source has changed."""
         for kind in ("prompts", "resources"):
             if kind in self.status.capabilities:
                 self._fleet.owner.on_list_changed(kind)
@@ -158,7 +173,7 @@ class Instance(Supervisor):
         if self.status.tools != before:
             self._fleet.owner.on_list_changed("tools")
         if is_first and original.status.protocol_version is None and original._listing != listing:
-            original.want()  # It has not run, and its list in the cache may be out of date.
+            original.want()  # The original has never connected, and its cached list is out of date.
 
     async def _stop_when_idle(self, limit: float) -> None:
         while trio.current_time() < self._last_call + limit:

@@ -1,4 +1,8 @@
-"""A subscription to one server's changes, which outlasts that server's connections."""
+"""This module keeps a subscription to a server's changes alive across reconnections.
+
+`_protocol/subscriptions.py` holds a subscription on one connection. `listen` moves it to each new
+connection, and collects the notifications in a queue for the subscriber.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -61,8 +65,13 @@ class ChangeQueue(trio.abc.ReceiveChannel[Change]):
 
 @contextlib.asynccontextmanager
 async def listen(
-    server: Supervisor, uris: Sequence[str], patience: float
+    server: Supervisor, uris: Sequence[str], confirm_within: float
 ) -> AsyncIterator[ChangeQueue]:
+    """Subscribe to `uris` and to the lists of resources and prompts, and yield the changes.
+
+    Raises `CallError` if the server refuses, or does not confirm within `confirm_within` seconds.
+    While a subscription with URIs is open, the server is not stopped as idle.
+    """
     changes = ChangeQueue()
     subscription = ServerSubscription(("resources", "prompts"), uris, changes.put)
 
@@ -78,15 +87,16 @@ async def listen(
     async def start(session: Session, task_status: trio.TaskStatus[None]) -> None:
         async with hidden_nursery() as following:
             following.start_soon(follow, session)
-            with trio.move_on_after(patience):
+            with trio.move_on_after(confirm_within):
                 await subscription.opened.wait()
             if not subscription.opened.is_set():
-                cause = f"it did not confirm within {patience:g} s (MCP_TIMEOUT)"
+                cause = f"it did not confirm within {confirm_within:g} s (MCP_TIMEOUT)"
                 raise Fault(cause, kind="timeout")
             task_status.started()
 
     async with hidden_nursery() as nursery:
-        if server.is_resting and server.status.cached and not uris:  # Its lists cannot change.
+        # The lists of a server that is not running cannot change, so do not start it.
+        if server.is_resting and server.status.cached and not uris:
             nursery.start_soon(follow_once_started)
         else:
             begin = partial(nursery.start, start)

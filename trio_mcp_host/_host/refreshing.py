@@ -1,9 +1,14 @@
-"""When to list a server's tools again, after it has said that they changed.
+"""This module decides when to list a server's tools again, after it has announced a change.
 
-Some servers say so several times a second while nothing changes. Reading a long list that often
-would take much of the event loop, and each turn of a model would wait for it. So after a few false
-alarms in quick succession the server counts as noisy: its list is read at leisure, unless a call
-needs it, and no turn waits. A real change, or a quiet spell, ends that.
+Normally the list is read at once, though at most about once a second, and the model's next turn
+waits for it. Only the tools that changed are indexed again.
+
+But some servers announce a change several times a second while nothing changes. Reading a long list
+that often would take much of the event loop's time, and would delay every turn. So after three such
+false alarms in quick succession, the server counts as noisy. A noisy server's list is read only
+every 2 to 30 s, depending on how long a read takes, and no turn waits for it. A call to a tool that
+is not in the list still has the list read at once. A real change, or 5 s without an announcement,
+makes the server normal again.
 """
 
 import math
@@ -14,12 +19,14 @@ from .._net.pacing import Pacer
 
 FALSE_ALARMS = 3
 QUIET = 5.0
-REST_FACTOR = 50  # A noisy server's list is being read for a fiftieth of the time.
+REST_FACTOR = 50  # A noisy server rests this many times as long as its last listing took.
 MIN_REST = 2.0
 MAX_REST = 30.0
 
 
 class RefreshPace:
+    """The timing of one connection's refreshes. Call `wait`, read the list, then call `note`."""
+
     def __init__(self) -> None:
         self._pacer = Pacer(longest=1)
         self._false_alarms = 0
@@ -34,7 +41,7 @@ class RefreshPace:
         return is_recent and self._false_alarms >= FALSE_ALARMS
 
     def hurry(self) -> None:
-        """Somebody is waiting for the list."""
+        """Skip a noisy server's rest, because a caller is waiting for the list."""
         self._is_hurried = True
         if self._rest:
             self._rest.cancel()
@@ -51,6 +58,6 @@ class RefreshPace:
         self._rest, self._began = None, trio.current_time()
 
     def note(self, *, changed: bool) -> None:
-        """The list has been read."""
+        """Record that the list has been read, and whether it had changed."""
         self._false_alarms = 0 if changed else self._false_alarms + 1
         self._ended, self._is_hurried = trio.current_time(), False

@@ -1,4 +1,12 @@
-"""Sending one request to a server: within a deadline, with one outcome, and never twice."""
+"""This module sends one request to a supervised server, within the call's deadline.
+
+The deadline includes any wait for the server to connect. A request is sent a second time only if
+the first connection certainly did not deliver it. Here a `Fault` from the lower layers becomes the
+public `CallError`.
+
+In these functions `what` names the request at the start of an error message, as in "Tool 'echo'",
+and `waited` is the number of seconds of the deadline that have been used already.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Iterable
@@ -31,7 +39,11 @@ async def request(
     *,
     is_call: bool = True,
 ) -> T:
-    """Run `action` once the server is there, all within the call's deadline."""
+    """Wait for the server's session, and return `action(session)`. Raises `CallError`.
+
+    `delivery` must be the one that `action` sends with. After a timeout it says whether the request
+    had left. With `is_call` false, the request does not reset the server's idle time.
+    """
     if not (session := server.session):
         await server.load_modules()
     server.begin_request()
@@ -42,7 +54,7 @@ async def request(
                 try:
                     result = await action(session)
                 except Fault as fault:
-                    # Only what a dying connection certainly did not deliver goes to the next one.
+                    # Try the next connection only if this one certainly did not send the request.
                     undelivered = isinstance(fault, ConnectionLost) and not fault.may_have_run
                     if not (undelivered and tries_left) or isinstance(fault, AuthNeeded):
                         raise await _error(server, what, fault, session) from None
@@ -58,10 +70,7 @@ async def request(
 
 
 async def wait_for_tools(server: Supervisor, what: str, waited: float) -> float:
-    """Wait until the server is there and its list is up to date, and return how long that took.
-
-    The wait is part of a call's deadline, of which `waited` has gone already.
-    """
+    """Wait until the server is connected and its list is current. Returns the seconds taken."""
     await server.load_modules()
     began = trio.current_time()
     with trio.move_on_at(began + server.call_timeout - waited):
@@ -74,9 +83,10 @@ async def wait_for_tools(server: Supervisor, what: str, waited: float) -> float:
 async def wait_until_listed(
     catalogue: Catalogue, name: str, owners: Iterable[Supervisor], waited: float
 ) -> float:
-    """Wait for those of `owners` that may yet list `name`, and return `waited` with that added.
+    """Wait for the servers in `owners` that may yet list the tool `name`.
 
-    If none has the tool and one of them could not be asked, raise the `CallError` that says why.
+    Returns `waited` plus the time that this took. If no server has the tool and one of them could
+    not be asked, this raises the `CallError` that says why.
     """
     failure = None
     for server in sorted(owners, key=lambda server: -len(server.config.name)):
@@ -92,7 +102,7 @@ async def wait_until_listed(
 
 
 async def next_session(server: Supervisor, what: str) -> Session:
-    """For a long-running task, which is followed on the next connection if this one drops."""
+    """Wait for the server's next connection, on which to follow a long-running task."""
     return await _wait_for_session(server, what, has_begun=True)
 
 
@@ -123,13 +133,15 @@ async def _wait_for_session(server: Supervisor, what: str, *, has_begun: bool = 
 
 
 async def _error(server: Supervisor, what: str, fault: Fault, session: Session) -> CallError:
+    """Build the `CallError` for a fault, with secrets masked."""
     if isinstance(fault, AuthNeeded):
         server.note_challenge(fault)
-        await server.wait_settled()  # So that the caller finds `needs-auth` already there.
+        # The status should be `needs-auth` before the caller gets the error.
+        await server.wait_settled()
     failure = server.explain(fault, session if isinstance(fault, ConnectionLost) else None)
     fate = "" if failure.code else " and may have run" if fault.may_have_run else " and did not run"
     message = f"{what} on server {server.config.name!r} failed{fate}: {_without_output(failure)}"
-    if failure.data is not None:  # It often names the argument that a model has to correct.
+    if failure.data is not None:  # The data often names the argument that a model has to correct.
         message += f" (data: {json.dumps(failure.data, ensure_ascii=False)[:MAX_DATA_SHOWN]})"
     error = (CallTimeoutError if isinstance(fault, Silence) else CallError)(
         message,
@@ -141,12 +153,16 @@ async def _error(server: Supervisor, what: str, fault: Fault, session: Session) 
 
 
 def _without_output(failure: Failure) -> str:
-    """An error's text reaches models and clients, and a server's output may quote any user."""
+    """Describe a failure without the server's stderr and stdout.
+
+    An error's text reaches models and gateway clients, and the output may quote another user's
+    call.
+    """
     return str(attrs.evolve(failure, stderr="", stdout=""))
 
 
 def _noting_output(error: CallError) -> CallError:
-    """A note shows in a traceback, for the operator, and is no part of the error's text."""
+    """Add the server's output as a note, which shows in a traceback but not in `str(error)`."""
     if output := error.failure.stderr or error.failure.stdout:
         error.add_note(f"Its {'stderr' if error.failure.stderr else 'output'} ends:\n{output}")
     return error

@@ -1,7 +1,8 @@
-"""Applying what config files and lock files forbid to what a server lists.
+"""This module applies the restrictions of config files and lock files to a server's tool list.
 
-This comes before the catalogue, so that no caller can get round it. What is hidden does not exist
-for the host. What must be confirmed gets the mark that a server itself would give it.
+That happens before the list enters the catalogue, so no caller can get round them: a hidden tool
+does not exist for the host. A tool that needs confirmation gets the same `_meta` mark with which a
+server itself says that a tool needs a person.
 """
 
 import logging
@@ -21,14 +22,17 @@ from .._tools.names import joined, legal
 logger = logging.getLogger("trio_mcp_host")
 lock_logger = logger.getChild("lock")
 
-# A model reads this, and should not be told how to accept the change.
+# A model reads this text, so it does not say how to accept the change.
 WITHHELD = "It is withheld, as it is new or has changed since its server was locked"
 
 _OF_THE_WHOLE_SERVER = ("resources", "prompts", "completions")
 
 
 def whole(config: ServerConfig) -> ToolInfo | None:
-    """What stands for the server's resources and prompts, or `None` if they are hidden."""
+    """Return the stand-in tool by which rules judge a server's resources and prompts.
+
+    The result is `None` if the server's own policy hides them.
+    """
     subject = whole_server(config.name)
     verdict = config.policy.judge(subject)
     if verdict is Verdict.CONFIRM:
@@ -39,6 +43,7 @@ def whole(config: ServerConfig) -> ToolInfo | None:
 async def differences(
     server: str, listed: Listing, pin: Pin, own: Placeholders
 ) -> list[LockChange]:
+    """Return how a listing differs from a lock. A long list is slow, so this uses a thread."""
     changes = pin.changes(server, listed.instructions or "", listed.tools, own)
     return await off_loop(lambda: list(changes), abandon_on_cancel=True)
 
@@ -48,16 +53,22 @@ def _label(change: LockChange) -> str:
 
 
 class Restricted:
-    """Restricts each list of one server, and remembers what the latest one lost."""
+    """Applies one entry's restrictions to each listing, and remembers what it last removed."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         self._warned: set[str] = set()
-        self.taken_away = frozenset[str]()  # By the server's own names.
-        self.reasons: Mapping[str, str] = {}  # By `mcp__server__tool`, where a clause gives one.
-        self.withheld: tuple[LockChange, ...] = ()  # What only a lock file keeps back.
+        self.taken_away = frozenset[str]()  # The removed tools, by the server's names for them.
+        # Why each was removed, if known, by `mcp__server__tool`.
+        self.reasons: Mapping[str, str] = {}
+        self.withheld: tuple[LockChange, ...] = ()  # What rules allow, but a lock file withholds.
 
     async def listing(self, listed: Listing, own: Callable[[], Placeholders]) -> Listing:
+        """Return `listed` without the tools, capabilities and instructions that are forbidden.
+
+        `own` gives the values that are specific to this user or machine, for which a lock file has
+        placeholders.
+        """
         config = self._config
         if config.pins:
             listed = await self._locked(listed, own())
@@ -73,6 +84,7 @@ class Restricted:
         return listed
 
     async def _locked(self, listed: Listing, own: Placeholders) -> Listing:
+        """Return `listed` with both the lock files and the rules applied."""
         config = self._config
         changes = [
             change
@@ -90,14 +102,15 @@ class Restricted:
         names = (entry["name"] for entry in listed.tools)
         judged = dict(zip(names, await map_with_checkpoints(judge, listed.tools), strict=True))
 
-        # Rules see the whole list, so that a withheld tool does not make one look misspelt.
+        # Rules get the whole list. Otherwise a rule that names a withheld tool would be reported as
+        # misspelt.
         self.taken_away, self.reasons = frozenset(), {}
         allowed = self.tools(listed.tools) if config.policy.clauses else listed.tools
         verdicts = {entry["name"]: judged[entry["name"]] for entry in allowed}
         held = {name: issued for name, (_, issued) in verdicts.items() if issued}
         self.taken_away = self.taken_away.union(held)
         self.reasons = {**self.reasons, **dict.fromkeys(held.values(), WITHHELD)}
-        keys = {None, *(key for key, _ in verdicts.values())}
+        keys = {None, *(key for key, _ in verdicts.values())}  # `None` stands for the instructions.
         self._report(tuple(change for change in changes if change.tool in keys))
         return attrs.evolve(
             listed,
@@ -106,7 +119,7 @@ class Restricted:
         )
 
     def _report(self, withheld: tuple[LockChange, ...]) -> None:
-        """Log what was not withheld before: one line for each lock file."""
+        """Log what is newly withheld, in one line for each lock file."""
         before = {(change.file, change.tool) for change in self.withheld}
         self.withheld = withheld
         for pin in self._config.pins:
@@ -123,6 +136,7 @@ class Restricted:
                 )
 
     def tools(self, entries: Sequence[JsonObject]) -> list[JsonObject]:
+        """Return the entries that the rules allow, marking those that need confirmation."""
         server, clauses = self._config.name, self._config.policy.clauses
         tools = [
             ToolInfo(name=legal(joined(server, entry["name"])), server=server, tool=entry["name"])

@@ -1,4 +1,7 @@
-"""What follows when a server fails. There is no I/O here, only the rules."""
+"""These rules decide a server's status after a failure, and when it is tried again.
+
+They do no I/O.
+"""
 
 import math
 
@@ -16,7 +19,7 @@ PROVEN_AFTER = 10.0
 
 @attrs.frozen
 class Step:
-    """Show `status`, and make the next attempt after `delay`."""
+    """What to do after a failure: report `status`, and make the next attempt after `delay`."""
 
     status: Status
     delay: float
@@ -24,15 +27,19 @@ class Step:
 
 @attrs.define
 class Schedule:
+    """Counts the reconnection attempts that one server has left."""
+
     _remote: bool
-    _left: list[float] | None = None  # `None` until the server has once been connected.
+    _left: list[float] | None = None  # The delays not yet used. `None` until the first drop.
 
     def after_drop(self, fault: Fault, *, lasted: float, answered: bool) -> Step:
+        """Return the step after a connection that `lasted` some seconds has been lost."""
         if self._left is None or answered or lasted >= PROVEN_AFTER:
             self._left = list(RECONNECT_DELAYS)
         return self.after_failure(fault)
 
     def after_failure(self, fault: Fault) -> Step:
+        """Return the step after a failed attempt. An infinite delay means no more attempts."""
         if isinstance(fault, AuthNeeded):
             return Step("needs-auth", math.inf)
         asked = fault.retry_after or 0

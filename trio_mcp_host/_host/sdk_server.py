@@ -1,39 +1,34 @@
-"""Python functions as a server that runs in the host's own process."""
+"""This module serves the application's Python functions as an MCP server in the host's process.
+
+The server speaks just enough of the protocol to list and call tools, so it needs no import of
+`mcp.server`. `input_schemas.py` turns a tool's declared parameters into JSON Schema.
+"""
 
 import inspect
 import json
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from types import UnionType
 from typing import (
     TYPE_CHECKING,
-    Annotated,
     Any,
     Generic,
-    Literal,
-    NotRequired,
-    Required,
     TypeAlias,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
 )
 
 import attrs
 import mcp_types
-import pydantic
 import pydantic_core
 import trio
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
-from typing_extensions import ReadOnly, TypedDict, TypeVar, is_typeddict
+from typing_extensions import TypeVar
 
 from .._concurrency import leaves_of, on_callers_loop
 from .._errors import ConfigError
 from .._json import JsonObject, to_utf8
 from .._jsonrpc.codes import METHOD_NOT_FOUND
 from .._transports.in_process import Incoming, LocalServer
+from .input_schemas import json_schema_for
 
 if TYPE_CHECKING:
     from .._tools.validation import Checker
@@ -43,13 +38,24 @@ logger = logging.getLogger("trio_mcp_host")
 Arguments = TypeVar("Arguments", default=Any)
 Handler: TypeAlias = Callable[[Arguments], Awaitable[Mapping[str, Any] | str]]
 
-_typed_dict: Any = TypedDict
-_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _SIZE_LIMIT = ("maxResultSizeChars", "max_result_size_chars")
 
 
 class ToolAnnotations(mcp_types.ToolAnnotations, extra="allow"):
-    """A tool's hints, in either spelling, and its own output limit as `maxResultSizeChars`."""
+    """Hints about a tool, for the `annotations` of `tool`.
+
+    Each hint can be given in the protocol's spelling, as below, or in Python's, as in
+    `read_only_hint`.
+
+    Attributes:
+        title: A name to show to people.
+        readOnlyHint: The tool changes nothing.
+        destructiveHint: The tool may delete or overwrite data.
+        idempotentHint: Repeating a call has no further effect.
+        openWorldHint: The tool reaches outside systems, such as the web.
+        maxResultSizeChars: The tool's own limit on the size of a result that a model is given
+            whole, in characters.
+    """
 
     if TYPE_CHECKING:
 
@@ -58,7 +64,15 @@ class ToolAnnotations(mcp_types.ToolAnnotations, extra="allow"):
 
 @attrs.frozen
 class SdkMcpTool(Generic[Arguments]):
-    """What `tool` makes of a function."""
+    """An in-process tool. Make one with `tool`, and serve it with `create_sdk_mcp_server`.
+
+    Attributes:
+        name: The tool's name on its server.
+        description: What a model is told about the tool.
+        input_schema: The tool's parameters, in one of the forms that `tool` takes.
+        handler: The function that runs a call.
+        annotations: Hints about the tool, if any.
+    """
 
     name: str
     description: str
@@ -73,11 +87,32 @@ def tool(
     input_schema: type | Mapping[str, Any],
     annotations: mcp_types.ToolAnnotations | Mapping[str, Any] | None = None,
 ) -> Callable[[Handler], SdkMcpTool]:
-    """Make a tool of an async function that takes a dict of arguments.
+    """Return a decorator that makes an in-process tool of an async function.
 
-    `input_schema` is a JSON Schema, a `TypedDict`, or a dict of names to types, all required. The
-    function returns text, or `{"content": [...], "is_error": ...}`. If it raises, the caller gets
-    an error result with the exception's text.
+    The function takes one dict of arguments, which have been checked against the schema. It returns
+    a string, or `{"content": [...], "is_error": ...}`. If it raises, the caller gets an error
+    result with the exception's text. It runs on the host's event loop, with its caller's context
+    variables, so it must not block.
+
+    The schema's patterns are matched off the event loop, and a call is refused if they take more
+    than one second of CPU time. Only `patternProperties` under `unevaluatedProperties` has no such
+    limit.
+
+    Args:
+        name: The tool's name. Callers see it as `mcp__<server>__<name>`.
+        description: What a model is told about the tool.
+        input_schema: A JSON Schema of type `object`, a `TypedDict`, or a dict from parameter names
+            to types. In such a dict every parameter is required. `Annotated[str, "text"]` gives a
+            parameter a description.
+        annotations: A `ToolAnnotations`, or a dict of the same hints.
+
+    Returns:
+        A decorator, which returns an `SdkMcpTool`.
+
+    Example:
+        @tool("add", "Add two numbers.", {"a": int, "b": int})
+        async def add(arguments):
+            return str(arguments["a"] + arguments["b"])
     """
     return lambda handler: SdkMcpTool(name, description, input_schema, handler, annotations)
 
@@ -88,12 +123,32 @@ def create_sdk_mcp_server(
     tools: Sequence[SdkMcpTool] | None = None,
     timeout: float | None = None,
 ) -> dict[str, Any]:
-    """An entry for `mcp_servers` that serves `tools`. `timeout` is in milliseconds a call."""
+    """Return an entry for `mcp_servers` that serves `tools` in the host's own process.
+
+    Args:
+        name: The name that the server reports. Its tools are named after the entry's key in
+            `mcp_servers`.
+        version: The version that the server reports.
+        tools: Tools made with `tool`.
+        timeout: The deadline of one call, in milliseconds. By default the host's `tool_timeout`
+            applies.
+
+    Raises:
+        ConfigError: A tool was not made with `tool`, two tools have the same name, or an
+            `input_schema` cannot be used.
+
+    Example:
+        options = HostOptions(mcp_servers={"maths": create_sdk_mcp_server("maths", tools=[add])})
+        async with open_host(options) as host:
+            result = await host.call_tool("mcp__maths__add", {"a": 1, "b": 2})
+    """
     entry = {"type": "sdk", "name": name, "instance": ToolServer(name, version, tools or ())}
     return entry if timeout is None else entry | {"timeout": timeout}
 
 
 class ToolServer(LocalServer):
+    """Serves a list of `SdkMcpTool`. Each request runs in its own task, and can be cancelled."""
+
     def __init__(self, name: str, version: str, tools: Sequence[SdkMcpTool]) -> None:
         self._info = {"name": name, "version": version}
         self._set_tools(tools)
@@ -133,6 +188,7 @@ class ToolServer(LocalServer):
     async def _answer(
         self, method: str, params: JsonObject, send: Callable[[JsonObject], None]
     ) -> JsonObject | None:
+        """Return the result of a request, or `None` if the method is unknown."""
         if method == "initialize":
             return {
                 "protocolVersion": LATEST_HANDSHAKE_VERSION,
@@ -145,32 +201,34 @@ class ToolServer(LocalServer):
             return None
         name, arguments = params["name"], params.get("arguments", {})
         if name not in self._tools:
-            return _failure(f"There is no tool named {name!r}")
+            return _error_result(f"There is no tool named {name!r}")
         try:
             if problem := await self._checkers[name].problem(arguments):
-                return _failure(problem)
+                return _error_result(problem)
             pending = on_callers_loop(self._tools[name].handler)(arguments)
             if not inspect.isawaitable(pending):
-                return _failure(f"Tool {name!r} must be an async function")
+                return _error_result(f"Tool {name!r} must be an async function")
             result = await pending
             content = {"content": result} if isinstance(result, str | list) else result
             copy: JsonObject = json.loads(
                 pydantic_core.to_json(content, by_alias=True, inf_nan_mode="null")
             )
         except Exception as raised:
-            error = next(leaves_of(raised))  # A nursery's own text says nothing.
-            # Its author needs to hear of it, but the text may hold a secret.
+            # An exception group's own text would not say what went wrong.
+            error = next(leaves_of(raised))
+            # Log where the tool failed, but not the message, which may hold a secret.
             frames = "".join(traceback.format_tb(error.__traceback__, limit=-3)).rstrip()
             logger.warning("tool %r raised %s:\n%s", name, type(error).__name__, frames)
-            return _failure(str(error) or type(error).__name__)
+            return _error_result(str(error) or type(error).__name__)
         return copy if isinstance(copy, dict) else {"content": copy}
 
 
-def _failure(text: str) -> JsonObject:
+def _error_result(text: str) -> JsonObject:
     return {"content": to_utf8(text).decode(), "isError": True}
 
 
 def _entry(tool: SdkMcpTool) -> JsonObject:
+    """Return the tool's entry for `tools/list`."""
     hints = tool.annotations or {}
     if isinstance(hints, Mapping):
         hints = ToolAnnotations(**hints)
@@ -179,84 +237,13 @@ def _entry(tool: SdkMcpTool) -> JsonObject:
     return {
         "name": tool.name,
         "description": tool.description,
-        "inputSchema": _schema(tool),
+        "inputSchema": json_schema_for(tool.name, tool.input_schema),
         "annotations": annotations,
         "_meta": {"anthropic/maxResultSizeChars": limits[0]} if limits else {},
     }
 
 
-def _schema(tool: SdkMcpTool) -> JsonObject:
-    given = tool.input_schema
-    if isinstance(given, Mapping) and given.get("type") == "object":
-        return dict(given)
-    try:
-        if isinstance(given, Mapping):
-            kind = _typed_dict("Arguments", {name: _parameter(given[name]) for name in given})
-        else:
-            kind = _for_pydantic(given)
-        schema = pydantic.TypeAdapter(kind).json_schema(schema_generator=_Plain)
-        if schema.get("type", "object") != "object":
-            raise TypeError("it must describe an object, such as {'text': str}")
-    except (TypeError, NameError, RuntimeError) as error:  # Pydantic's own, and RecursionError.
-        reason = str(error).partition("\n")[0].partition(". Set")[0]
-        raise ConfigError(f"tool {tool.name!r}: its input_schema is not usable: {reason}") from None
-    schema.pop("title", None)
-    return schema
-
-
-def _parameter(given: object) -> Any:
-    """One value of a dict of parameters: a type, a JSON Schema, or a JSON type's name."""
-    if isinstance(given, Mapping):
-        return Annotated[Any, pydantic.WithJsonSchema(dict(given))]
-    if given in _JSON_TYPES:
-        return _parameter({"type": given})
-    if isinstance(given, str | list):
-        raise TypeError(f"{given!r} is not a type, and a JSON Schema needs 'type': 'object'")
-    return _for_pydantic(given)
-
-
-def _for_pydantic(kind: Any) -> Any:
-    """Make `Annotated[str, "text"]` a description, and take `typing.TypedDict` on Python 3.11."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Annotated:
-        notes = (pydantic.Field(description=n) if isinstance(n, str) else n for n in arguments[1:])
-        return Annotated[_for_pydantic(arguments[0]), *notes]
-    if origin in (Required, NotRequired, ReadOnly):
-        return _for_pydantic(arguments[0])
-    if is_typeddict(kind):
-        hints = get_type_hints(kind, include_extras=True)
-        fields = {name: _field(hints[name], name in kind.__required_keys__) for name in hints}
-        return _typed_dict(kind.__name__, fields)
-    if arguments and origin is not Literal:
-        generic: Any = Union if origin is UnionType else origin
-        return generic[tuple(map(_for_pydantic, arguments))]
-    return kind
-
-
-def _field(hint: Any, required: bool) -> Any:
-    # `__required_keys__` does not see a marker in an annotation that is a string.
-    inner = hint
-    while (marker := get_origin(inner)) in (Annotated, ReadOnly):
-        inner = get_args(inner)[0]
-    optional = marker is NotRequired or not (required or marker is Required)
-    return NotRequired[_for_pydantic(hint)] if optional else _for_pydantic(hint)
-
-
-class _Plain(pydantic.json_schema.GenerateJsonSchema):
-    """Titles only cost tokens, and a model reads a nested object best where it is used."""
-
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
-
-    def generate_inner(self, schema: Any) -> JsonObject:
-        if schema.get("type") != "typed-dict" or schema["cls"].__module__ != __name__:
-            return super().generate_inner(schema)
-        # One of `_for_pydantic`'s copies, so nothing else refers to it.
-        inline: Any = {key: value for key, value in schema.items() if key != "ref"}
-        return {k: v for k, v in super().generate_inner(inline).items() if k != "title"}
-
-
 def _checker(entry: JsonObject) -> "Checker":
-    from .._tools.validation import Checker  # Only programs with in-process tools pay for it.
+    from .._tools.validation import Checker  # Imported late: it is slow to load.
 
     return Checker(entry["inputSchema"])

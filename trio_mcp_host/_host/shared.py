@@ -1,4 +1,9 @@
-"""What all the servers of one host have in common, and what a child takes from its parent."""
+"""This module holds the state that all the servers of one host share.
+
+It also decides what a child host takes from its parent. The guard process is always the parent's,
+and the cache and the folder of saved results are unless the child names its own. Hooks, the
+catalogue and the watchers are layered over the parent's. Stored tokens are never inherited.
+"""
 
 import hashlib
 import os
@@ -19,13 +24,16 @@ from .._tools.catalogue import Catalogue
 from .._tools.output_folder import OutputFolder
 from .._transports.platform import Guard
 from .._values import absolute, home
+from .broadcast import Broadcast
 from .cache import Cache, CacheFolder
-from .status import Broadcast, ServerStatus
+from .status import ServerStatus
 
 _APP = "trio-mcp-host"
 
 
 class Shared:
+    """One host's options, settings, tool catalogue, credentials and folders."""
+
     def __init__(self, options: HostOptions, settings: Settings, parent: "Shared | None") -> None:
         def folder(given: StrPath) -> Path:
             return settings.cwd / Path(given).expanduser()
@@ -58,8 +66,9 @@ class Shared:
                 folder(options.cache_dir or platformdirs.user_cache_path(_APP) / "tools")
             )
         )
-        # Stored tokens are one person's, so a child has none unless it names a folder of its own.
-        # A folder that a host above it uses is not its own: the two may just share their options.
+        # Stored tokens belong to one person, so a child has none unless it names its own folder. A
+        # folder that an ancestor uses does not count, since the two hosts may simply have been
+        # given the same options.
         self.token_dir: Path | None = folder(options.token_dir) if options.token_dir else None
         if not parent:
             self.token_dir = self.token_dir or default_token_dir()
@@ -67,14 +76,16 @@ class Shared:
             self.token_dir = None
         self.package_caches = self.package_caches_of(self.token_dir) if self.token_dir else None
         self.credentials = Credentials(self.token_dir, settings, options.ssl_context, self.guard)
-        self.how_to_sign_in: str | None = None  # For the host of a gateway's user.
-        self.env_files: set[Path] = set()  # Those of every entry that it has had.
-        self.lock_files: set[Path] = set()  # Likewise.
-        self.sole_client: SoleClient | None = None  # Of a gateway, if the servers are its alone.
-        self.gateway_files: set[Path] = set()  # The users and the logs of its gateways.
+        # The advice for `needs-auth`, on the host of a gateway's user.
+        self.how_to_sign_in: str | None = None
+        self.env_files: set[Path] = set()  # The `envFile` of every entry that it has had.
+        self.lock_files: set[Path] = set()  # The lock files of those entries.
+        # The gateway client, if these servers are its instances.
+        self.sole_client: SoleClient | None = None
+        self.gateway_files: set[Path] = set()  # The users files and logs of its gateways.
 
     def host_files(self) -> HostFiles:
-        """What a sandbox keeps from its server, of this host and of those above it."""
+        """Return the files of this host and its ancestors that a sandbox must protect."""
         options, cwd, env = self.options, self.settings.cwd, self.settings.env
         config = [plugin["path"] for plugin in options.plugins]
         given = options.mcp_servers
@@ -115,7 +126,11 @@ class Shared:
         return Cache(self.cache_folder, config, self.settings, account, self.options.env)
 
     def sign_in_advice(self, config: ServerConfig) -> str:
-        """What to do about a server that refuses us. The command line has the default folder."""
+        """Return what the user should do about a server that is `needs-auth`.
+
+        The `login` command is suggested only if this host uses the same token folder as that
+        command.
+        """
         if not config.can_sign_in:
             return "check the credentials that it is given"
         if self.how_to_sign_in:
@@ -127,11 +142,12 @@ class Shared:
         return f"sign in with `trio-mcp-host login {config.name}`"
 
     def for_child(self, options: Options) -> tuple[Options, Settings]:
-        """The options and settings of a child host, or of a query on this host."""
+        """Return the options and settings of a child host, or of a query on this host."""
         options = inherit(options, self.all_options, self.settings)
         return options, read_settings(options)
 
     async def aclose(self) -> None:
+        """End the watchers' channels, and release whatever is not borrowed from the parent."""
         self.status_changes.close()
         self.tool_changes.close()
         if not (self.parent and self.outputs is self.parent.outputs):
@@ -145,7 +161,11 @@ def default_token_dir() -> Path:
 
 
 def layer_hooks(own: HookTable | None, outer: list[HookTable]) -> list[HookTable]:
-    """Options often serve for both a host and its queries, and a hook must not then run twice."""
+    """Put `own` hooks in front of the `outer` layers, leaving out those that are there already.
+
+    The same options are often given to a host and to its queries, and a hook must then run only
+    once.
+    """
     new = {
         event: [m for m in matchers if not any(m in layer.get(event, ()) for layer in outer)]
         for event, matchers in (own or {}).items()

@@ -1,7 +1,11 @@
-"""The two waits between starting every server and `init`.
+"""This module runs the two waits between starting every server and entering the host's block.
 
-Who is waited for is a pure function of the servers and the settings. A wait that runs out cancels
-nothing: its servers stay `pending` and go on connecting.
+A query yields `init` at the same moment. For each phase, pure functions of the entry and the
+settings give each server's reasons to be waited for, and the reason with the longest limit applies.
+A wait that runs out cancels nothing: its servers stay `pending` and go on connecting.
+
+The first server of a kind, such as HTTP or OAuth, needs modules that take a few tenths of a second
+to import. Every limit starts after those imports.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,8 @@ import trio
 from .._config.servers import ServerConfig
 from .._config.settings import Settings
 from .._tools.names import could_belong_to
-from .status import Broadcast, ServerStatus, Status
+from .broadcast import Broadcast
+from .status import ServerStatus, Status
 from .supervisor import Supervisor
 
 Phase: TypeAlias = Literal["blocking", "first-turn"]
@@ -23,7 +28,16 @@ BRIEF_WAIT = 2.0
 
 @attrs.frozen(kw_only=True)
 class StartupWait:
-    """One phase's wait for one server: why, for how long at most, and how it ended."""
+    """How start-up waited for one server in one phase.
+
+    Attributes:
+        server: The server's name.
+        phase: "blocking" or "first-turn".
+        reason: Why the server was waited for, such as "it has alwaysLoad".
+        limit: The longest that the wait could have taken, in seconds.
+        waited: How long it did take, in seconds.
+        status: The server's status when the phase ended.
+    """
 
     server: str
     phase: Phase
@@ -35,40 +49,56 @@ class StartupWait:
 
 @attrs.frozen(kw_only=True)
 class Startup:
-    """Where the time to `init` went. Servers that were not waited for have no entry."""
+    """Where a host's start-up time went. `Host.startup` returns it.
+
+    Attributes:
+        duration: The seconds from starting the servers until the host was ready.
+        waits: One entry for each server and phase. A server that was not waited for has none.
+    """
 
     duration: float
     waits: tuple[StartupWait, ...]
 
 
 @attrs.frozen
-class _Claim:
+class _WaitReason:
+    """A reason to wait for a server, and for how many seconds at most."""
+
     limit: float
     reason: str
 
 
-def _blocking(server: ServerConfig, settings: Settings) -> _Claim | None:
+def _blocking(server: ServerConfig, settings: Settings) -> _WaitReason | None:
     if not settings.nonblocking:
-        return _Claim(settings.connect_timeout, "MCP_CONNECTION_NONBLOCKING is off")
+        return _WaitReason(settings.connect_timeout, "MCP_CONNECTION_NONBLOCKING is off")
     if server.always_load:
-        return _Claim(settings.connect_timeout, "it has alwaysLoad")
+        return _WaitReason(settings.connect_timeout, "it has alwaysLoad")
     return None
 
 
-def _first_turn(server: ServerConfig, settings: Settings, code_is_external: bool) -> _Claim | None:
+def _first_turn(
+    server: ServerConfig, settings: Settings, code_is_external: bool
+) -> _WaitReason | None:
+    """Return the usual reason to wait in phase 2. The first rule that applies wins.
+
+    `code_is_external` says that `options.mcp_servers` has an enabled stdio or remote server.
+    """
     if settings.startup_wait is not None:
-        return _Claim(settings.startup_wait, "CLAUDE_CODE_MCP_STARTUP_WAIT_MS is set")
+        return _WaitReason(settings.startup_wait, "CLAUDE_CODE_MCP_STARTUP_WAIT_MS is set")
     if code_is_external:
-        return _Claim(settings.mcp_timeout, "mcp_servers has a stdio or remote server")
+        return _WaitReason(settings.mcp_timeout, "mcp_servers has a stdio or remote server")
     if not settings.tool_search:
-        return _Claim(BRIEF_WAIT, "tool search is off")
-    return _Claim(BRIEF_WAIT, "it has alwaysLoad") if server.always_load else None
+        return _WaitReason(BRIEF_WAIT, "tool search is off")
+    return _WaitReason(BRIEF_WAIT, "it has alwaysLoad") if server.always_load else None
 
 
-def _essential(server: ServerConfig, settings: Settings, prompts: bool) -> _Claim | None:
-    if prompts:
-        return _Claim(settings.mcp_timeout, "it holds the permission prompt tool")
-    return _Claim(settings.mcp_timeout, "it runs in process") if server.type == "sdk" else None
+def _essential(
+    server: ServerConfig, settings: Settings, has_prompt_tool: bool
+) -> _WaitReason | None:
+    """Return the reason, if any, to wait in phase 2 whatever `_first_turn` says."""
+    if has_prompt_tool:
+        return _WaitReason(settings.mcp_timeout, "it holds the permission prompt tool")
+    return _WaitReason(settings.mcp_timeout, "it runs in process") if server.type == "sdk" else None
 
 
 async def start_up(
@@ -77,14 +107,17 @@ async def start_up(
     settings: Settings,
     prompt_tool: str | None,
 ) -> Startup:
+    """Run both waits for servers whose tasks have been started, and report on them."""
     began = trio.current_time()
     for server in servers:
         await server.prepared.wait()
-    prompters = [s for s in servers if prompt_tool and could_belong_to(prompt_tool, s.config.name)]
-    for server in prompters:
+    prompt_servers = [
+        s for s in servers if prompt_tool and could_belong_to(prompt_tool, s.config.name)
+    ]
+    for server in prompt_servers:
         await server.load_modules()
         server.want()
-    awaited = [s for s in servers if s in prompters or not (s.status.cached or s.is_resting)]
+    awaited = [s for s in servers if s in prompt_servers or not (s.status.cached or s.is_resting)]
     code_is_external = any(
         server.config.scope == "dynamic" and server.config.type != "sdk"
         for server in servers
@@ -95,7 +128,7 @@ async def start_up(
     waits = await _wait("blocking", blocking, changes)
     first_turn = {
         server: [
-            _essential(server.config, settings, server in prompters),
+            _essential(server.config, settings, server in prompt_servers),
             _first_turn(server.config, settings, code_is_external),
         ]
         for server in awaited
@@ -105,21 +138,23 @@ async def start_up(
 
 
 async def _wait(
-    phase: Phase, claims: Mapping[Supervisor, list[_Claim | None]], changes: Broadcast[ServerStatus]
+    phase: Phase,
+    reasons: Mapping[Supervisor, list[_WaitReason | None]],
+    changes: Broadcast[ServerStatus],
 ) -> list[StartupWait]:
-    """Wait for each pending server until it settles, or its longest claim runs out."""
+    """Wait for each pending server until it settles, or until its longest limit runs out."""
     covered = {
-        server: claim
-        for server, its in claims.items()
+        server: why
+        for server, its in reasons.items()
         if server.status.status == "pending"
-        and (claim := max(filter(None, its), key=lambda claim: claim.limit, default=None))
-        and claim.limit > 0
+        and (why := max(filter(None, its), key=lambda why: why.limit, default=None))
+        and why.limit > 0
     }
     began = trio.current_time()
-    for server in covered:  # The limits are the servers' time, and our own imports use none of it.
+    for server in covered:  # The limits start once our own imports are done.
         await server.wait_attempt_begun()
     loaded = trio.current_time()
-    waiting = {server.config.name: loaded + claim.limit for server, claim in covered.items()}
+    waiting = {server.config.name: loaded + why.limit for server, why in covered.items()}
     ended = {s.config.name: loaded for s in covered if s.status.status != "pending"}
     waiting = {name: deadline for name, deadline in waiting.items() if name not in ended}
     with changes.watch() as statuses:
@@ -131,16 +166,16 @@ async def _wait(
             if last_limit.cancelled_caught:
                 break
     # An attempt and a wait often end at the same instant, and `init` must then say `failed`.
-    for server in claims:
-        await server.catch_up()
+    for server in reasons:
+        await server.wait_timeout_reported()
     return [
         StartupWait(
             server=server.config.name,
             phase=phase,
-            reason=claim.reason,
-            limit=claim.limit,
+            reason=why.reason,
+            limit=why.limit,
             waited=(ended | waiting)[server.config.name] - began,
             status=server.status.status,
         )
-        for server, claim in covered.items()
+        for server, why in covered.items()
     ]

@@ -1,11 +1,9 @@
-"""Each server's status, and the channels on which its changes flow."""
+"""This module defines `ServerStatus`, the public snapshot of one server."""
 
-import contextlib
-from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
 
 import attrs
-import trio
 
 from .._config.servers import Scope
 from .._failure import Failure
@@ -14,21 +12,32 @@ from .._tools.info import ToolInfo
 
 Status: TypeAlias = Literal["pending", "connected", "failed", "needs-auth", "disabled"]
 
-T = TypeVar("T")
-
-WATCH_BACKLOG = 4096
-
 
 @attrs.frozen(kw_only=True)
 class ServerStatus:
-    """A server at one moment. Nothing in it is secret.
+    """A snapshot of one server. Secrets are masked in its errors and its `config`.
 
-    `error` says what to fix, or, while the server is `pending` again, why it dropped, and `failure`
-    is the same as data. `challenge` is the `WWW-Authenticate` header with which it last refused
-    us, and `can_sign_in` says that `login` is the way to give it credentials. `cached` says
-    that the tools are from the cache. `withheld` has the tools and instructions that a lock file
-    keeps back. `refused_hosts` has each `host:port` that its sandbox has refused, with the reason
-    and the line that would allow it.
+    Attributes:
+        name: The server's name in its config.
+        status: "pending", "connected", "failed", "needs-auth" or "disabled".
+        scope: Where its entry came from, such as "project" for `.mcp.json` or "dynamic" for the
+            options.
+        error: For people: why the server failed and what to fix or, if it is `pending` again, why
+            it dropped.
+        failure: The same as `error`, as data.
+        challenge: The `WWW-Authenticate` header with which the server last refused the host.
+        can_sign_in: Whether `login` is the way to give the server credentials.
+        cached: Whether `tools` is a saved list, because the server is not connected yet or was
+            stopped as idle.
+        server_info: The `name` and `version` that the server reports.
+        protocol_version: The revision of MCP that the handshake agreed.
+        capabilities: The capabilities that the server declares.
+        instructions: The server's instructions for a model.
+        tools: The server's tools, without those that restrictions hide.
+        withheld: The tools and instructions that a lock file withholds.
+        config: The server's entry.
+        refused_hosts: Each `host:port` that the server's sandbox has refused, with the reason and
+            the line that would allow it.
     """
 
     name: str
@@ -50,7 +59,10 @@ class ServerStatus:
     _mask: Callable[[str], str] = attrs.field(default=str, repr=False, eq=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON, in the form of `AgentClient.get_mcp_status`. What is unknown is left out."""
+        """Return the status as JSON, in the form of `AgentClient.get_mcp_status`.
+
+        Fields that have no value are left out.
+        """
         fields = {
             "name": self.name,
             "status": self.status,
@@ -78,51 +90,3 @@ def _summary(tool: ToolInfo, description: str) -> dict[str, Any]:
 
 
 _HINTS = ("readOnly", "destructive", "openWorld")
-
-
-class Broadcast(Generic[T]):
-    """Passes each change of a server to every watcher, and waits for none of them.
-
-    A child host's also passes on its parent's, except for the names that its `own_servers` hide.
-    """
-
-    def __init__(self, parent: "Broadcast[T] | None", own_servers: Container[str]) -> None:
-        self._watchers: dict[trio.MemorySendChannel[T], trio.MemoryReceiveChannel[T]] = {}
-        self._children: dict[Broadcast[T], Container[str]] = {}
-        self._parent = parent
-        self._closed = False
-        if parent:
-            parent._children[self] = own_servers
-
-    def publish(self, server: str, change: T) -> None:
-        for child, hidden in self._children.items():
-            if server not in hidden:
-                child.publish(server, change)
-        for send, receive in self._watchers.items():
-            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                try:
-                    send.send_nowait(change)
-                except trio.WouldBlock:  # A watcher this far behind loses the oldest.
-                    receive.receive_nowait()
-                    send.send_nowait(change)
-
-    @contextlib.contextmanager
-    def watch(self) -> Iterator[trio.MemoryReceiveChannel[T]]:
-        send, receive = trio.open_memory_channel[T](WATCH_BACKLOG)
-        self._watchers[send] = receive
-        with send, receive:
-            if self._closed:
-                send.close()
-            try:
-                yield receive
-            finally:
-                del self._watchers[send]
-
-    def close(self) -> None:
-        self._closed = True
-        if self._parent:
-            self._parent._children.pop(self, None)
-        for child in list(self._children):
-            child.close()
-        for send in self._watchers:
-            send.close()

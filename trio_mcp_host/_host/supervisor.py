@@ -1,7 +1,17 @@
-"""One server's task: attempts, the connected life, and what follows a failure.
+"""A `Supervisor` is the task that runs one server: it connects, watches and reconnects.
 
-A connection runs in a task of its own, beside this one and not under the attempt's cancel scope.
-So a deadline is reported at the instant it passes, while killing the server takes its own time.
+`Supervisor.run` first looks in the tool cache. Then `_live` loops: it makes an attempt, stays
+connected until the connection drops, and asks `retry.py` what to do next.
+
+Commands such as `restart` and `disable` are synchronous. Each changes the status at once and
+cancels `_live`, which `run` then starts again from the new status. So there is no queue of commands
+that could get out of order.
+
+A connection runs in its own task, outside the attempt's cancel scope. So a timeout is reported at
+the instant that it passes, and killing the server can take longer.
+
+A tool list takes three steps: `_list_tools` reads it, `_adopt` keeps it as the server sent it, and
+`_offer` applies the restrictions and puts it in the host's catalogue.
 """
 
 import contextlib
@@ -33,7 +43,7 @@ from .status import ServerStatus
 logger = logging.getLogger("trio_mcp_host")
 status_logger = logger.getChild("status")
 
-CACHE_PATIENCE = 1.0  # A disk that is slower than this is a miss.
+CACHE_READ_TIMEOUT = 1.0  # A slower read of the cache counts as a miss.
 REFRESH_TRIES = 3
 RECHECK_WAIT = 5.0  # For a cached server's list, after a search has found nothing.
 RECHECK_INTERVAL = 60.0
@@ -42,6 +52,14 @@ DRAIN_LIMIT = 60.0  # For the calls in flight on a server whose entry was edited
 
 
 class Supervisor:
+    """Runs one server, and holds its current `status`.
+
+    A supervisor is *resting* while nothing needs a connection, as with `lazy`, a fresh cached list
+    or `idle_stop`. It has *settled* when its status is not `pending`. It is *retired* once the
+    server is removed or the host closes, and never connects again. `gone` is set when its task and
+    connections have ended.
+    """
+
     def __init__(self, config: ServerConfig, shared: Shared) -> None:
         self.config = config
         self.is_remote = config.is_remote
@@ -59,34 +77,38 @@ class Supervisor:
             config=public_config(config, self.redact),
             mask=self.redact,
         )
-        self.challenge: str | None = None  # As it came; the status has it masked.
+        self.challenge: str | None = None  # Unmasked, for `login`. The status has it masked.
         self.has_resources = False
-        self.revision: str | None = None  # Of its latest list, which may be from the cache.
-        self.original = self  # See `instances.py`.
+        # The protocol revision of the latest list, which may be from the cache.
+        self.revision: str | None = None
+        self.original = self  # Another supervisor, if this is an instance. See `instances.py`.
         self.instances: set[Supervisor] = set()
-        self.subscriptions = 0  # To its resources. Each counts as an open request.
+        self.subscriptions = 0  # Open subscriptions to resources. Each counts as an open request.
         self.draining: trio.CancelScope | None = None
-        self.slow_to_list_until = -math.inf  # Its skills. Set when it has not listed them in time.
+        # Set by the agent when the server has not listed its skills in time.
+        self.slow_to_list_until = -math.inf
         self.restricted = restricted.Restricted(config)
-        self.whole = restricted.whole(config)  # Its resources and prompts, unless they are hidden.
-        self.has_settled = self.status.status != "pending"
+        # The stand-in tool by which rules judge its resources and prompts. `None` hides them.
+        self.whole = restricted.whole(config)
+        self.has_settled = self.status.status != "pending"  # Whether it ever has.
         self.is_retired = False
         self.prepared = trio.Event()  # The cache has been consulted.
         self.gone = trio.Event()
         self._shared = shared
         self._dialer = Dialer(shared, self.redact, config.is_remote, self._note_refused_host)
         self._cache = shared.cache_for(config)
-        self._listing: Listing | None = None  # Unrestricted. Set while its tools are offered.
+        # The list before restrictions. It is `None` while no tools are offered.
+        self._listing: Listing | None = None
         self._offering = trio.Lock()
         self._has_new_rules = False
-        self._tokens_tried: int | None = None
+        self._tokens_tried: int | None = None  # See `retry_if_signed_in`.
         self._wanted = trio.Event()
-        self._changed = trio.lowlevel.ParkingLot()
-        self._life = trio.CancelScope()
+        self._changed = trio.lowlevel.ParkingLot()  # Every wait below parks here.
+        self._life = trio.CancelScope()  # Around `_live`. Commands cancel it.
         self._attempt: trio.CancelScope | None = None
         self._is_loading = False  # An attempt is waiting for our imports, and has no deadline yet.
         self._has_modules = False  # Those that the next attempt needs.
-        self.has_answered = False  # If so, this connection was not one that died at birth.
+        self.has_answered = False  # Whether the current connection has answered a caller's request.
         # Stopping a server that runs in process would free nothing.
         self._idle_stop = None if config.type == "sdk" else shared.options.idle_stop
         self._last_call = 0.0
@@ -96,7 +118,8 @@ class Supervisor:
         self._refreshes_done = 0
         self._refresh_pace = RefreshPace()
         self._checked_at = -math.inf  # When the list was last read, or a search asked for that.
-        self._asked_in = telemetry.current_context()  # The next attempt's span goes under it.
+        # The trace context of whoever asked for the next attempt.
+        self._trace_parent = telemetry.current_context()
 
     @property
     def session(self) -> Session | None:
@@ -107,40 +130,46 @@ class Supervisor:
 
     @property
     def is_resting(self) -> bool:
-        """Whether nothing has asked for a connection, yet or since it was stopped as idle."""
+        """Whether nothing has asked for a connection since the start or the last idle stop."""
         return not self._wanted.is_set()
 
     @property
     def has_token(self) -> bool:
-        """Whether OAuth had a token for it, when it last connected or read the cache."""
+        """Whether an OAuth token was stored when the server last connected or read the cache."""
         return self._cache.signed_in
 
     @property
     def is_busy(self) -> bool:
+        """Whether a request is in flight, not counting subscriptions."""
         return self._open_requests > self.subscriptions
 
-    # Commands. They show in the status at once, and the task follows.
+    # Commands. Each takes effect in the status at once, and the task then acts on it.
 
     def want(self) -> None:
+        """Ask for a connection, if the server is resting."""
         if self.is_resting:
-            self._asked_in = telemetry.current_context() or self._asked_in
+            self._trace_parent = telemetry.current_context() or self._trace_parent
         self._wanted.set()
 
     def restart(self) -> None:
-        if self.status.status not in ("failed", "needs-auth"):  # Or they are the ones that work.
+        """Close any connection and connect again, with a new set of attempts."""
+        # If the original has failed, its instances may be working, so leave them alone.
+        if self.status.status not in ("failed", "needs-auth"):
             for instance in self.instances:
                 instance.restart()
         self._interrupt("it was told to reconnect")
-        self._asked_in = telemetry.current_context()
+        self._trace_parent = telemetry.current_context()
         self.want()
-        self._show(status="pending", failure=None)
+        self._update_status(status="pending", failure=None)
 
     def disable(self, reason: str) -> None:
+        """Stop the server until `restart`. Calls in flight fail with `reason`."""
         self._end_instances(reason)
         self._interrupt(reason)
-        self._show(status="disabled", failure=None)
+        self._update_status(status="disabled", failure=None)
 
     def retire(self, reason: str) -> None:
+        """Stop the server for good. Calls in flight fail with `reason`."""
         self.is_retired = True
         self._end_instances(reason)
         self._interrupt(reason)
@@ -151,7 +180,7 @@ class Supervisor:
             instance.retire(reason)
 
     def drain(self) -> None:
-        """Let the requests in flight finish, though the server is about to be removed."""
+        """Detach the connection, so that its requests can finish after the server is removed."""
         for instance in self.instances:
             instance.drain()
         if self.is_busy and self.session and (connection := self._dialer.connection):
@@ -166,11 +195,12 @@ class Supervisor:
         connection.close("its entry was changed", self._shared.grace)
 
     def restrict(self, config: ServerConfig) -> None:
-        """Take the same entry with other rules for its tools. `apply_restrictions` must follow."""
+        """Switch to an entry that differs only in its rules. Call `apply_restrictions` next."""
         self.config, self.restricted = config, restricted.Restricted(config)
         self._has_new_rules = True
 
     def _interrupt(self, reason: str) -> None:
+        """Cancel `_live`, and close the connection with the normal grace periods."""
         self._life.cancel()
         if self._dialer.connection:
             self._dialer.connection.close(reason, self._shared.grace)
@@ -179,34 +209,42 @@ class Supervisor:
         self._open_requests += 1
 
     def end_request(self, *, is_call: bool) -> None:
-        """A listing does not count as a call, or a client that polls would keep the server up."""
+        """Note that a request has ended. Only a call resets the idle time.
+
+        A listing does not, since a client that polls the lists would keep the server running.
+        """
         self._open_requests -= 1
         if self._idle_stop or self.draining:
             self._last_call = trio.current_time() if is_call else self._last_call
             self._requests_done.unpark_all()
 
     def note_challenge(self, fault: Fault | None) -> None:
+        """Keep the `WWW-Authenticate` header of `fault`, or clear it if there is none."""
         self.challenge = fault.challenge if isinstance(fault, AuthNeeded) else None
-        self._show(challenge=self.challenge and self.redact(self.challenge))
+        self._update_status(challenge=self.challenge and self.redact(self.challenge))
 
     def _note_refused_host(self, host: str, reason: str) -> None:
-        """The server chooses these names, so each is logged once and only a few are kept."""
+        """Record a host that the sandbox refused.
+
+        The server chooses these names, so each is logged only once and their number is capped.
+        """
         name, known = self.config.name, self.status.refused_hosts
         if len(known) < MAX_REFUSED_HOSTS and (host := self.redact.any_case(host)) not in known:
             reason = self.redact.any_case(reason)
-            self._show(refused_hosts={**known, host: reason})
+            self._update_status(refused_hosts={**known, host: reason})
             logger.warning("server %r: its sandbox refused %s: %s", name, host, reason)
             if len(known) + 1 == MAX_REFUSED_HOSTS:
                 logger.warning("server %r: no more refused hosts will be shown", name)
 
     def withdraw_tools(self) -> None:
+        """Forget the tool list, which was read with credentials that have now changed."""
         self._end_instances("its credentials changed")
         self._shared.catalogue.remove(self.config.name)
         self._listing = None
-        self._show(cached=False, withheld=())
+        self._update_status(cached=False, withheld=())
 
     async def keep_tools(self) -> None:
-        """Write a program's lists to the cache from now on, though it is not lazy."""
+        """Save a stdio server's tool lists in the cache from now on, even without `lazy`."""
         await self.prepared.wait()
         if self.config.command and self._cache.is_possible and not self._cache.is_on:
             self._cache.is_on = True
@@ -214,18 +252,18 @@ class Supervisor:
                 await self._cache.save(self._listing, self.redact.finds_credentials)
 
     async def offer_kept_tools(self) -> None:
-        """If it has yet to list its tools, offer those in the cache meanwhile."""
+        """Offer a stdio server's cached tools, if it has not listed its tools yet."""
 
-        def is_awaited() -> bool:
+        def has_no_list_yet() -> bool:
             return self.status.status == "pending" and not (self._listing or self.is_retired)
 
-        if self.config.command and self._cache.is_on and is_awaited():
-            with trio.move_on_after(CACHE_PATIENCE):
-                if (hit := await self._cache.load()) and is_awaited():
+        if self.config.command and self._cache.is_on and has_no_list_yet():
+            with trio.move_on_after(CACHE_READ_TIMEOUT):
+                if (hit := await self._cache.load()) and has_no_list_yet():
                     await self._adopt(hit.listing, cached=True)
 
     async def retry_if_signed_in(self) -> None:
-        """Another process may have stored a token since the server refused us."""
+        """Reconnect a `needs-auth` server if another process has stored a new token."""
         if self.status.status == "needs-auth" and self.status.can_sign_in:
             tokens = await self._shared.credentials.fingerprint(self.config)
             if tokens not in (None, self._tokens_tried) and self.status.status == "needs-auth":
@@ -236,14 +274,18 @@ class Supervisor:
         await self._cache.evict()
 
     def explain(self, fault: Fault, session: Session | None = None) -> Failure:
-        """The fault for the user: what happened, what to do about it, and no secret."""
+        """Turn a fault into a `Failure`, with secrets masked and advice on signing in.
+
+        If `session` is given, the failure includes the end of the server's output.
+        """
         output = session.peer.transport.last_output() if session else ()
         failure = fault.report(self.redact, *output)
         if isinstance(fault, AuthNeeded):
             return attrs.evolve(failure, fix=self._shared.sign_in_advice(self.config))
         return failure
 
-    def _show(self, **changes: Any) -> None:
+    def _update_status(self, **changes: Any) -> None:
+        """Replace `status` with a changed copy, and tell the waiting tasks and the watchers."""
         before = self.status
         if "failure" in changes:
             changes["error"] = changes["failure"] and str(changes["failure"])
@@ -261,13 +303,14 @@ class Supervisor:
             self._warn_if_broken()
 
     def _warn_if_broken(self) -> None:
-        """A failed server raises nothing, so a program that does not look would never know."""
+        """Log a failure. It raises nothing, so a program might otherwise never notice it."""
         if (status := self.status).status in ("failed", "needs-auth"):
             status_logger.warning("server %r: %s: %r", status.name, status.status, status.error)
 
-    # Waits. Each ends with an attempt or a closing, and those have deadlines.
+    # Waits. Most need no deadline, because the attempt or closing that they wait for has one.
 
     async def wait_settled(self) -> ServerStatus:
+        """Ask for a connection, and return the status once it is usable or has failed."""
         self.want()
         await trio.lowlevel.checkpoint()
         while self.status.status in ("pending", "connected"):
@@ -278,20 +321,26 @@ class Supervisor:
         return self.status
 
     async def wait_connected(self) -> Session | None:
-        """For as long as it takes. `None` once the server is removed, or the host closed."""
+        """Wait without limit for a session. Returns `None` once the server is retired."""
         await trio.lowlevel.checkpoint()
         while not (self.session or self.is_retired):
             await self._changed.park()
         return self.session
 
     async def wait_closed(self) -> None:
-        # A token refresh is left to finish, however long it takes, as its token may rotate.
+        """Wait until the connection that a command has closed is gone."""
+        # A token refresh can outlast this wait. It is never cancelled, as the new token would be
+        # lost.
         with trio.move_on_after(self._shared.grace.total + CANCEL_LIMIT):
             if self._dialer.connection:
                 await self._dialer.connection.gone.wait()
 
     async def wait_refreshed(self, *, needed: bool = False) -> None:
-        """For the list that is due now, and no later one. A noisy server's only if `needed`."""
+        """Wait for the refresh of the tool list that is due now, if any.
+
+        Later announcements do not extend the wait. A noisy server (see `refreshing.py`) is waited
+        for only if the list is `needed`.
+        """
         if (session := self.session) and (needed or not self._refresh_pace.is_noisy):
             due = self._refreshes_begun + session.tools_changed.is_set()
             while self.session is session and self._refreshes_done < due:
@@ -300,7 +349,7 @@ class Supervisor:
 
     @property
     def may_have_unlisted_tools(self) -> bool:
-        """A remote server changes by itself, and cannot say so while we are not connected."""
+        """Whether the list is a remote server's cached one, and so may be incomplete."""
         return self.is_remote and self.status.cached and self.status.status == "pending"
 
     def ask_for_new_tools(self) -> None:
@@ -332,15 +381,19 @@ class Supervisor:
         while self._is_loading:
             await self._changed.park()
 
-    async def catch_up(self) -> None:
-        """If the attempt's deadline has just passed, let the status say so."""
+    async def wait_timeout_reported(self) -> None:
+        """If the attempt's deadline has just passed, wait until the status shows that."""
         while self._attempt and self._attempt.deadline <= trio.current_time():
             await self._changed.park()
 
     # The task
 
     async def run(self, predecessors: Sequence["Supervisor"] = ()) -> None:
-        """`predecessors` are being stopped, and may hold a port that this server needs."""
+        """Run the server until it is retired or this task is cancelled.
+
+        `predecessors` are servers that a reload is stopping. They may hold a port that this server
+        needs, so it starts after they have gone.
+        """
         telemetry.leave_trace()
         self._warn_if_broken()
         try:
@@ -355,7 +408,8 @@ class Supervisor:
             self.gone.set()
 
     async def _wait_until_gone(self, predecessors: Sequence["Supervisor"]) -> None:
-        # A remote server holds nothing here, and another server's calls must not delay this one.
+        # A draining server can take a minute, so wait for it only if it is the local server that
+        # this one replaces.
         name = None if self.is_remote else self.config.name
         is_draining = any(old.draining and old.config.name == name for old in predecessors)
         limit = self._shared.grace.total + CANCEL_LIMIT + (DRAIN_LIMIT if is_draining else 0)
@@ -365,10 +419,11 @@ class Supervisor:
                     await old.gone.wait()
 
     async def _prepare(self) -> None:
+        """Offer the cached tool list, if there is one, and decide whether to connect now."""
         hit = None
         if self.status.status == "pending" and self._cache.is_on:
             self._cache.signed_in = await self._shared.credentials.has_token(self.config)
-            with trio.move_on_after(CACHE_PATIENCE):
+            with trio.move_on_after(CACHE_READ_TIMEOUT):
                 hit = await self._cache.load()
         if hit and not self.is_retired:
             await self._adopt(hit.listing, cached=True)
@@ -377,11 +432,11 @@ class Supervisor:
         self.prepared.set()
 
     async def _live(self) -> None:
-        """From one command to the next."""
+        """Connect and reconnect, until a command cancels this."""
         if self.status.status == "disabled":
             await trio.sleep_forever()
         if self._bad_config:
-            self._show(status="failed", failure=self._bad_config)
+            self._update_status(status="failed", failure=self._bad_config)
             await trio.sleep_forever()
         if self.is_resting:
             await self._wanted.wait()
@@ -399,29 +454,29 @@ class Supervisor:
                     measured["error.type"] = None if fault.kind == "closed" else fault.kind
                 lasted = trio.current_time() - since
                 step = schedule.after_drop(fault, lasted=lasted, answered=self.has_answered)
-            # A command has shown its own status, which must not be overwritten.
+            # If a command closed the connection, stop here and keep the status that it set.
             await trio.lowlevel.checkpoint_if_cancelled()
             connection = self._dialer.connection
             failure = self.explain(fault, connection.session if connection else None)
             if self.status.status == "connected":
-                self._show(status="pending", failure=failure)
+                self._update_status(status="pending", failure=failure)
             self.note_challenge(fault)
-            self._show(status=step.status, failure=failure)
+            self._update_status(status=step.status, failure=failure)
             logger.debug("%r is %s: %r", self.config.name, step.status, self.status.error)
             if connection:
                 connection.close("its connection attempt failed")
             await trio.sleep(step.delay)
 
     def _attempt_span(self) -> contextlib.AbstractContextManager[object]:
-        parent, self._asked_in = self._asked_in, None
+        parent, self._trace_parent = self._trace_parent, None
         if not telemetry.is_on():
             return contextlib.nullcontext()
         attributes = server_attributes(self.config)
         return telemetry.Operation(f"connect {self.config.name}", attributes, parent=parent)
 
     async def _connect(self) -> Session:
-        """One attempt: spawn or dial, the handshake, and the whole tool list."""
-        await self._dialer.wait_clear()
+        """Make one attempt: spawn or dial, make the handshake and read the whole tool list."""
+        await self._dialer.release_previous()
         try:
             self._is_loading = True
             has_token = await self._shared.credentials.has_token(self.config)
@@ -442,7 +497,7 @@ class Supervisor:
                 await self._list_tools(session)
                 await trio.lowlevel.checkpoint_if_cancelled()
                 self.note_challenge(None)
-                self._show(status="connected", failure=None)
+                self._update_status(status="connected", failure=None)
                 return session
         finally:
             self._attempt = None
@@ -455,20 +510,21 @@ class Supervisor:
         )
 
     async def _list_tools(self, session: Session) -> bool:
-        """Returns whether the list has changed."""
+        """Read, offer and cache the tool list. Returns whether the list has changed."""
         listing, before = await session.list_tools(), self.status.tools
         self._checked_at = trio.current_time()
         await self._adopt(listing, cached=False)
         changed = self.status.tools is not before
-        self._show(protocol_version=session.agreement.version)
+        self._update_status(protocol_version=session.agreement.version)
         if self._cache.is_on and (changed or self.status.status != "connected"):
-            # In the background, so that a slow disk costs the server nothing.
+            # Saved in the background, so that a slow disk does not delay the connection.
             self._nursery.start_soon(self._cache.save, listing, self.redact.finds_credentials)
         return changed
 
     async def _adopt(self, listing: Listing, *, cached: bool) -> None:
         async with self._offering:
-            # An equal list is not kept, since the catalogue holds the entries of the earlier one.
+            # If the list is unchanged, keep the old object. The catalogue refers to its entries, so
+            # a new one would double the memory.
             if self._listing is None or self._listing != listing:
                 self._listing = listing
             await self._offer(self._listing, cached=cached)
@@ -480,6 +536,10 @@ class Supervisor:
                 await self._offer(self._listing, cached=None)
 
     async def _offer(self, listing: Listing, *, cached: bool | None) -> None:
+        """Restrict `listing` and put it in the catalogue.
+
+        `cached=None` keeps that flag as it is.
+        """
         name, always_load, rules = self.config.name, self.config.always_load, self.restricted
         listing = await rules.listing(listing, self._placeholders)
         await self._shared.catalogue.put(name, listing.tools, always_load=always_load)
@@ -489,7 +549,7 @@ class Supervisor:
             self._shared.catalogue.remove(name)
         self.has_resources, self.revision = listing.has_resources, listing.revision
         info, instructions = listing.server_info, listing.instructions
-        self._show(
+        self._update_status(
             cached=self.status.cached if cached is None else cached,
             capabilities=listing.capabilities,
             withheld=rules.withheld if self._listing else (),
@@ -498,12 +558,17 @@ class Supervisor:
         )
 
     def _placeholders(self) -> Placeholders:
+        """Return this user's own values, which a lock file stores as placeholders."""
         settings = self._shared.settings
         folders = {"HOME": home(settings.env), "CLAUDE_PROJECT_DIR": str(settings.cwd)}
         return Placeholders(self.redact.known, {**folders, **self.config.personal})
 
     async def compare_with(self, pin: Pin) -> list[LockChange]:
-        """How all that it lists differs from a lock. A list from the cache proves nothing."""
+        """Return how the server's unrestricted list differs from a lock.
+
+        A server that is not connected is reported as unchecked, since a cached list may be out of
+        date.
+        """
         name = self.config.name
         if self.session and self._listing:
             return await restricted.differences(name, self._listing, pin, self._placeholders())
@@ -512,6 +577,7 @@ class Supervisor:
         ]
 
     async def _stay_connected(self, session: Session) -> Fault:
+        """Follow the server's changes until the connection is lost, and return the cause."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.keep_listening)
             nursery.start_soon(self._follow_tool_list, session)
@@ -523,17 +589,19 @@ class Supervisor:
         return session.peer.lost
 
     async def _stop_when_idle(self, limit: float) -> None:
+        """Close the connection after `limit` seconds with no call, and keep the tools."""
         self._last_call = trio.current_time()
         while self._open_requests or trio.current_time() < self._last_call + limit:
             await trio.sleep_until(self._last_call + limit)
             if self._open_requests:
                 await self._requests_done.park()
-        await trio.lowlevel.checkpoint_if_cancelled()  # A command has shown its own status.
+        await trio.lowlevel.checkpoint_if_cancelled()  # Do not overwrite a command's status.
         self._interrupt("it was idle")
         self._wanted = trio.Event()
-        self._show(status="pending", cached=True)
+        self._update_status(status="pending", cached=True)
 
     async def _follow_tool_list(self, session: Session) -> None:
+        """Read the tool list again whenever the server announces a change."""
         pace = self._refresh_pace = RefreshPace()
         failures = 0
         while True:

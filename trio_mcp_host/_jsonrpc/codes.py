@@ -1,4 +1,4 @@
-"""The codes of JSON-RPC errors."""
+"""This module names the error codes of JSON-RPC and of MCP."""
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600

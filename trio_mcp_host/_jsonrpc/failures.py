@@ -1,7 +1,8 @@
-"""Why a request or a connection failed, on its way up to the host, which reports a `Failure`.
+"""This module defines `Fault`, the internal exception for a failed request or connection.
 
-A fault's class says what is lost: one request, or the connection. Its `kind` says why. Rules look
-at those and at the other fields, and never at the words.
+A fault's class says what is lost: one request, or the whole connection (`ConnectionLost`). Its
+`kind` says why. Code decides by these and the other fields, and never by the text of `cause`. The
+host turns a fault into a public `Failure` with `report`.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,11 @@ MAX_OUTPUT = 2000
 
 
 class Fault(Exception):
-    """One request failed. The fields are those of `Failure`, with no secret masked yet.
+    """One request failed. The fields are those of `Failure`, but secrets are not masked yet.
 
-    `transient` says that trying again later may well succeed. `status` is the HTTP status, and
-    `said` is the server's own text, where it refused in words. `had_begun` says that the server
-    was seen to take the request up, so that nothing it says later can show that it did not run.
+    `transient` says that trying again later may succeed. `status` is the HTTP status, and `said` is
+    the text of the server's refusal, if any. `had_begun` says that the server was seen working on
+    the request, so no later error can prove that the request did not run.
     """
 
     def __init__(
@@ -50,17 +51,17 @@ class Fault(Exception):
         return self.cause
 
     def for_request(self, *, may_have_run: bool) -> "Fault":
-        """A copy for one request to raise, since a connection's fault is shared by many."""
+        """Return a copy for one request to raise, since many share a connection's fault."""
         fault = self._copy(type(self))
         fault.may_have_run = may_have_run
         return fault
 
     def as_drop(self) -> "ConnectionLost":
-        """The same fault, where it takes the whole connection with it."""
+        """Return this fault as one that ends the whole connection."""
         return self if isinstance(self, ConnectionLost) else self._copy(ConnectionLost)
 
     def as_own(self) -> "Fault":
-        """The same fault, where it costs one request and the connection lives."""
+        """Return this fault as one that fails only its own request."""
         return self._copy(Fault) if isinstance(self, Unreachable) else self
 
     def _copy(self, cls: type[F]) -> F:
@@ -69,7 +70,10 @@ class Fault(Exception):
         return fault
 
     def report(self, redact: Callable[[str], str], stderr: str = "", stdout: str = "") -> Failure:
-        """For the user. Text is masked before it is cut, as half a secret would not be found."""
+        """Return the `Failure` for the user, with secrets masked and long text shortened.
+
+        Masking comes first, because a secret that was cut in half would no longer be recognised.
+        """
         return Failure(
             kind=self.kind,
             cause=redact(self.cause[: 64 * MAX_CAUSE])[:MAX_CAUSE],
@@ -85,7 +89,7 @@ class Fault(Exception):
 
 
 class ErrorReply(Fault):
-    """A JSON-RPC error, from the server or for it."""
+    """A JSON-RPC error that the server sent, or that is to be sent to the server."""
 
     def __init__(self, message: str, code: int, data: Any = None) -> None:
         super().__init__(message, kind="error-reply")

@@ -1,7 +1,8 @@
-"""What to make of that which is not a proper reply: log lines, lost ids and endless lines.
+"""This module decides what to do with output that is not a proper reply.
 
-Each class here answers one question for a `Peer`, from what it has seen on that connection. None of
-them comes into play with a server that keeps to the protocol.
+There are three cases: a log line that quotes a reply, a reply with no usable id, and a line that is
+over the size limit. Each class decides one of them for a `Peer`, from what it has seen on that
+connection. None of them matters for a server that keeps to the protocol.
 """
 
 import logging
@@ -19,9 +20,10 @@ MAX_SKIPPED_LINES_LOGGED = 100
 
 
 class LogLines:
-    """Tells a log line that quotes a reply from the reply of a server that wraps every one.
+    """Tells a log line that quotes a reply from a real reply with text around it.
 
-    Some do, as in a prompt. The handshake shows which, and how.
+    Some servers wrap every reply in the same text, such as a shell prompt. The handshake's reply
+    shows that wrapping, and later replies count only if they have the same.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -30,7 +32,7 @@ class LogLines:
         self._skipped = 0
 
     def is_the_reply(self, quoted: Quoted, method: str) -> bool:
-        """`method` is that of the open request whose id it has."""
+        """Whether `quoted` is the real reply to the open request of this `method`."""
         result = quoted.reply.get("result")
         if method in HANDSHAKES and isinstance(result, dict):
             if "protocolVersion" in result or "supportedVersions" in result:
@@ -48,17 +50,19 @@ class LogLines:
 
 
 class RepliesWithoutId:
-    """Tells a server's answers to our notifications from replies whose id it has mislaid.
+    """Decides whether a reply with no usable id answers a notification or a request.
 
     A notification must not be answered, but some servers answer each one, with no id or a made-up
-    one. Others lose the id when a request makes them crash. The first kind is to be dropped. The
-    second must fail a request, which would otherwise wait in vain. They can look the same, so we
-    count the notifications that could still be answered, and watch whether this server does so.
+    one. Such a reply should be dropped. Other servers lose the id when a request makes them fail.
+    That reply must fail the request, which would otherwise wait until its timeout.
+
+    The two can look the same. So this class counts the notifications that could still be answered,
+    and learns whether this server answers them.
     """
 
     def __init__(self) -> None:
         self._unanswered = 0
-        self._last_id_before = 0  # Of the last request that went before a notification.
+        self._last_id_before = 0  # The id of the last request that was sent before a notification.
         self._ignores_notifications = False
 
     def note_notification(self, last_id: int) -> None:
@@ -66,11 +70,16 @@ class RepliesWithoutId:
         self._last_id_before = last_id
 
     def note_reply(self, request: int) -> None:
-        if self._unanswered and request > self._last_id_before:  # It has read past them all.
+        # The server has replied to a later request, so it has read those notifications and left
+        # them unanswered.
+        if self._unanswered and request > self._last_id_before:
             self._unanswered, self._ignores_notifications = 0, True
 
     def fault_in(self, outcome: JsonObject | Fault, possible_owners: int) -> Fault | None:
-        """What the requests that it may belong to fail with, unless it is to be dropped."""
+        """Return the fault for the requests that the reply may answer, or `None` to drop it.
+
+        `possible_owners` is the number of those requests.
+        """
         no_such_method = isinstance(outcome, ErrorReply) and outcome.code == METHOD_NOT_FOUND
         if self._unanswered and (not outcome or no_such_method or not self._ignores_notifications):
             self._unanswered -= 1
@@ -83,18 +92,23 @@ class RepliesWithoutId:
 
 
 class LongLines:
-    """Says when to refuse a line that is over the limit: once, as soon as we know whose it is.
+    """Decides when to fail a request for a line that is over the size limit.
 
-    We hear of it when it reaches the limit, and again at its end, where its id may be.
+    Such a line is reported twice: when it reaches the limit, and at its end, where its id may be.
+    It should be refused only once, and as soon as it is clear which request it answers.
     """
 
     def __init__(self) -> None:
         self._has_refused = False
 
     def is_due(self, line: Overflow, *, is_addressed: bool, has_one_owner: bool) -> bool:
-        """`is_addressed` if the wire says whose it is, `has_one_owner` if it can only be one's."""
+        """Whether to refuse `line` now.
+
+        `is_addressed` says that the transport knows which request the line answers, and
+        `has_one_owner` that only one request is open.
+        """
         ends = line.ends
-        is_text = b"{" not in ends.head  # A log line, which does no harm if it ends.
+        is_text = b"{" not in ends.head  # Probably a log line, which is harmless if it ends.
         owner_is_clear = ends.could_be_reply and (is_addressed or (has_one_owner and not is_text))
         last_chance = line.final and not (is_text and ends.tail)
         is_due = ends.id is not None or owner_is_clear or last_chance

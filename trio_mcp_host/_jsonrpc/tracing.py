@@ -1,4 +1,4 @@
-"""Connections and requests, as OpenTelemetry's conventions for MCP describe them."""
+"""This module reports connections and requests to OpenTelemetry, by its conventions for MCP."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -15,7 +15,10 @@ _PROTOCOLS = {"http": "http", "sse": "http", "ws": "websocket"}
 
 
 def server_attributes(config: ServerConfig) -> dict[str, Any]:
-    """The id of a session is left out: whoever has it may be able to use the session."""
+    """Return the span attributes that describe a server.
+
+    The session id is left out, since whoever has it may be able to use the session.
+    """
     attributes: dict[str, Any] = {"trio_mcp_host.server.name": config.name}
     if protocol := _PROTOCOLS.get(config.type):
         attributes |= {"network.transport": "tcp", "network.protocol.name": protocol}
@@ -27,7 +30,7 @@ def server_attributes(config: ServerConfig) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def session_duration(config: ServerConfig, version: str) -> Iterator[dict[str, Any]]:
-    """Measure a connection's life. The block may add attributes; closing it is no error."""
+    """Record how long the block lasts, as a connection's duration. It may add attributes."""
     began, attributes = trio.current_time(), {"mcp.protocol.version": version}
     try:
         yield attributes
@@ -45,7 +48,10 @@ async def traced_request(
     version: str | None,
     send: Callable[[Mapping[str, Any] | None], Awaitable[JsonObject]],
 ) -> JsonObject:
-    """`send` the request under a span of its own, or under that of the tool call that it is."""
+    """Call `send` under a span, and pass the trace context to the server in `_meta`.
+
+    A tool call that already has a span gets the attributes on that span, and no new one.
+    """
     given = params or {}
     meta = given.get("_meta", {})
     attributes = server_attributes(endpoint.config) | {

@@ -1,4 +1,8 @@
-"""The application's `on_elicitation` and `on_sampling`, which use the classes of `mcp.types`."""
+"""This module adapts the application's `on_elicitation` and `on_sampling` to `Answerer`.
+
+The protocol layer works in plain JSON, and the callbacks take and return the classes of
+`mcp.types`.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -14,16 +18,17 @@ from .origin import Answerer
 def answerers_for(
     on_elicitation: OnElicitation | None, on_sampling: OnSampling | None
 ) -> Mapping[str, Answerer]:
+    """Return an answerer for each callback that is given, by the kind of question."""
     answerers = {}
     if on_elicitation:
-        answerers["elicitation"] = _Callback("elicitation", on_elicitation)
+        answerers["elicitation"] = _CallbackAnswerer("elicitation", on_elicitation)
     if on_sampling:
-        answerers["sampling"] = _Callback("sampling", on_sampling)
+        answerers["sampling"] = _CallbackAnswerer("sampling", on_sampling)
     return answerers
 
 
 @attrs.frozen
-class _Callback:
+class _CallbackAnswerer:
     _kind: str
     _function: Callable[[str, Any], Awaitable[object]]
 

@@ -1,4 +1,9 @@
-"""Remembering the users whose requests have ended, while a legacy server may still ask for them."""
+"""This module remembers for a short time who sent the requests that have ended.
+
+A legacy server may ask a question for a call that has already returned or been cancelled. If
+another user's call is in flight by then, the question must not go to that user. `questions.py` uses
+this record to know who else a question could belong to.
+"""
 
 import collections
 import math
@@ -20,7 +25,11 @@ class Sender(NamedTuple):
 
 
 class Departed:
-    """The senders of the requests that ended in the last `duration` seconds."""
+    """The senders of the requests that ended in the last `duration` seconds.
+
+    At most `MAX_REMEMBERED` are kept. If one has to be dropped early, the record counts as
+    incomplete until that entry would have expired.
+    """
 
     def __init__(self, duration: float) -> None:
         self._duration = duration
@@ -38,7 +47,10 @@ class Departed:
             self._forgetter.unpark()
 
     def add_or_renew(self, request: int, sender: Sender) -> None:
-        """A sender's requests in a row take one place, so one busy user cannot fill the memory."""
+        """Like `add`, but replace the latest entry if it has the same sender.
+
+        This keeps one busy user from filling the record.
+        """
         if self._senders:
             last, (_, previous) = next(reversed(self._senders.items()))
             if previous.user == sender.user and _same_values(previous, sender):
@@ -46,14 +58,14 @@ class Departed:
         self.add(request, sender)
 
     def add_unknown(self) -> None:
-        """Note only that some request has ended, which costs next to nothing."""
+        """Note that a request has ended, without its sender. This is much cheaper than `add`."""
         self._incomplete_until = self._now() + self._duration
 
     def pop(self, request: int) -> Sender | None:
         return self._senders.pop(request, (0, None))[1]
 
     def senders(self) -> list[Sender] | None:
-        """`None` if some are not remembered, so that a question could be anybody's."""
+        """Return the senders, or `None` if the record is incomplete and it could be anybody."""
         now = self._now()
         if now < self._incomplete_until:
             return None
@@ -65,7 +77,7 @@ class Departed:
             while True:
                 while not self._senders:
                     await self._forgetter.park()
-                await trio.sleep(self._duration)  # In batches: a timer for each would cost more.
+                await trio.sleep(self._duration)  # One timer for each entry would cost more.
                 now = self._now()
                 for request in [key for key, (expiry, _) in self._senders.items() if expiry <= now]:
                     del self._senders[request]
@@ -74,6 +86,7 @@ class Departed:
 
 
 def _same_values(one: Sender, other: Sender) -> bool:
+    """Whether two senders have the same values in all their context variables."""
     if not (one.context or other.context):
         return True
     return context_key(one.context) == context_key(other.context)

@@ -1,4 +1,10 @@
-"""What a revision adds to a message: from 2026-07-28, `_meta`, HTTP headers and `resultType`."""
+"""This module builds what revision 2026-07-28 adds to each message.
+
+That revision has no session, so each request carries the protocol version and the client's
+capabilities in `_meta`. On HTTP, parts of the request are repeated in headers, so that a proxy can
+route it without reading the body. A tool can mark arguments with `x-mcp-header` to have them
+repeated too; these are called mirrors here. Each result has a `resultType`.
+"""
 
 import base64
 import re
@@ -21,6 +27,7 @@ CLIENT_INFO = {"name": "trio-mcp-host", "version": VERSION}
 # For one tool: each header's name, and the keys that lead to its value in the arguments.
 Mirrors: TypeAlias = dict[str, tuple[str, ...]]
 
+# For each method, the parameter that goes in the `Mcp-Name` header.
 _NAMED_BY = {
     "tools/call": "name",
     "prompts/get": "name",
@@ -39,7 +46,10 @@ _KEYWORDS_WITH_NAMED_SCHEMAS = ("$defs", "definitions", "dependentSchemas", "pat
 
 
 def finished(result: JsonObject) -> JsonObject:
-    """A result of a type that we do not know must not pass for an empty one."""
+    """Return `result` if it is complete, or raise `Fault`.
+
+    Without this check, a result of an unknown type would be read as an empty one.
+    """
     if (kind := result.get("resultType") or "complete") != "complete":
         raise Fault(f"its result is of the type {kind!r}, which we do not know")
     return result
@@ -56,7 +66,7 @@ def modern_meta(capabilities: JsonObject) -> JsonObject:
 def modern_headers(
     method: str, params: JsonObject, mirrors: Mapping[str, Mirrors]
 ) -> dict[str, str]:
-    """The parts of a request that a proxy may route by, without reading its body."""
+    """Return the HTTP headers that repeat parts of a request. `mirrors` is by tool name."""
     headers = {"mcp-protocol-version": MODERN, "mcp-method": _encoded(method)}
     if method in _NAMED_BY and isinstance(name := params.get(_NAMED_BY[method]), str):
         headers["mcp-name"] = _encoded(name)
@@ -71,6 +81,7 @@ def modern_headers(
 
 
 def _encoded(text: str) -> str:
+    """Return `text` as a header value, in base64 if it would not survive as it is."""
     looks_encoded = text.startswith("=?base64?") and text.endswith("?=")
     if text.isascii() and text.isprintable() and text == text.strip() and not looks_encoded:
         return text
@@ -78,7 +89,7 @@ def _encoded(text: str) -> str:
 
 
 def find_mirrors(schema: JsonObject) -> Mirrors:
-    """The arguments that a tool wants repeated in headers. Raises `ValueError` if it asks amiss."""
+    """Return the arguments that a tool wants in headers. Raises `ValueError` for a bad mark."""
     mirrors: Mirrors = {}
     for path, marked in _marked(schema, ()):
         name = marked[_MARK]
@@ -100,7 +111,10 @@ def find_mirrors(schema: JsonObject) -> Mirrors:
 def _marked(
     schema: Any, path: tuple[str, ...] | None
 ) -> Iterator[tuple[tuple[str, ...] | None, JsonObject]]:
-    """Each subschema with the mark, and its path if nothing but `properties` leads to it."""
+    """Yield each subschema that has the mark, with its path in the arguments.
+
+    The path is `None` if a keyword other than `properties` leads to the subschema.
+    """
     if not isinstance(schema, dict):
         return
     if _MARK in schema:

@@ -1,9 +1,17 @@
-"""Finding out which era a server speaks, at little cost to either.
+"""The handshake finds out whether a server is modern or legacy, and agrees a revision with it.
 
-A modern server answers `server/discover`. A legacy one answers that probe with an error, or
-ignores it, or exits. Silence can also be a server that is slow to boot, so the probe stays open
-while `initialize` follows it down the pipe. Once `initialize` has been sent, its answer decides: a
-server that speaks both eras and accepts it has settled on the legacy one.
+It begins with a `server/discover` request, called the probe. A modern server answers it. A legacy
+server answers with an error, ignores it, or exits.
+
+- If the server refuses the probe, even with HTTP 401, `initialize` follows at once.
+- If it refuses for now, as with 503, and does not know `initialize`, the probe is tried twice more.
+- If it says nothing for 0.75 s, `initialize` follows.
+- If it refuses `initialize` as too new, that is sent once more, with an older revision.
+- If it exits on either request, the dialer starts it again and sends the other request.
+
+Silence can also mean that a modern server is slow to boot, so the probe stays open after
+`initialize` is sent. But a successful `initialize` always wins, because a server that speaks both
+eras and accepts `initialize` has switched to the legacy one.
 """
 
 import enum
@@ -30,15 +38,22 @@ from . import envelope, repair
 from .envelope import LEGACY, MODERN
 
 PROBE_TIMEOUT = 0.75
-SLOW_PROBE = 10.0  # How long a probe may yet take, once `initialize` was called malformed.
-PROBES = 3
+SLOW_PROBE = 10.0  # The wait for the probe after the server called `initialize` malformed.
+PROBES = 3  # The most probes for a server that refuses them for a transient cause.
 
 _MALFORMED = (INVALID_REQUEST, INVALID_PARAMS, HEADER_MISMATCH)
 _TOO_NEW = re.compile(r"unrecogni[sz]ed (field|property)", re.IGNORECASE)  # From Java's Jackson.
+# The first revision that has each capability.
 _FIRST_IN = {"roots": LEGACY[0], "sampling": LEGACY[0], "elicitation": "2025-06-18"}
 
 
 class Greeting(enum.Enum):
+    """Which requests a handshake uses.
+
+    `EITHER` is the probe and then `initialize`, and `LEGACY` is `initialize` alone. `MODERN` is
+    like `EITHER`, but waits for the probe's answer without limit.
+    """
+
     EITHER = enum.auto()
     LEGACY = enum.auto()
     MODERN = enum.auto()
@@ -52,7 +67,7 @@ class Agreement:
     capabilities: JsonObject
     server_info: dict[str, str] | None
     instructions: str | None
-    # Tells this handshake from every other, those of other processes too.
+    # Unique across processes. A caller compares it to see if the server has lost its state.
     id: str = attrs.field(factory=lambda: os.urandom(8).hex(), eq=False, init=False, repr=False)
 
     @classmethod
@@ -66,11 +81,16 @@ class Agreement:
         )
 
     def offers(self, *path: str) -> bool:
+        """Whether the server declared the capability at `path`, such as "tools", "listChanged"."""
         return repair.dig(self.capabilities, *path) not in (None, False)
 
 
 class HandshakeError(Exception):
-    """`next_greeting` is for a new connection, if our greeting may be what ended this one."""
+    """A handshake failed with `fault`.
+
+    If our greeting may be what made the server exit, `next_greeting` is the one to try on a new
+    connection.
+    """
 
     def __init__(self, fault: Fault, next_greeting: Greeting | None) -> None:
         super().__init__(fault.cause)
@@ -81,15 +101,20 @@ class HandshakeError(Exception):
 async def shake_hands(
     peer: Peer, greeting: Greeting, capabilities: Callable[[bool], JsonObject]
 ) -> Agreement:
-    """Raises `HandshakeError`. `capabilities(is_modern)` gives ours, for either era."""
-    attempt = _Attempt(peer, capabilities)
+    """Make the handshake on `peer`. Raises `HandshakeError`.
+
+    `capabilities(is_modern)` returns the client capabilities to declare in that era.
+    """
+    attempt = _Handshake(peer, capabilities)
     try:
         return await attempt.run(greeting)
     except Fault as fault:
         raise HandshakeError(fault, attempt.next_greeting(fault)) from None
 
 
-class _Attempt:
+class _Handshake:
+    """The state of one handshake, in which the probe and `initialize` may both be in flight."""
+
     def __init__(self, peer: Peer, capabilities: Callable[[bool], JsonObject]) -> None:
         self._peer = peer
         self._capabilities = capabilities
@@ -116,8 +141,9 @@ class _Attempt:
                 await self._wait_for_probe(
                     PROBE_TIMEOUT if greeting is Greeting.EITHER else math.inf
                 )
-                # A 401 may be for the method alone. A server that wants a wider scope has read our
-                # token, and may count how often we come back with it.
+                # A 401 may be only for the unknown method, so `initialize` is still worth a try.
+                # But a 403 means that our token lacks a scope, and the server may count each retry
+                # against us.
                 fault = self._probe_fault
                 wants_scope = isinstance(fault, AuthNeeded) and fault.status == 403
                 if fault and (self._peer.lost or wants_scope):
@@ -168,7 +194,11 @@ class _Attempt:
                 raise (probe if probe and turned_away else refusal) from None
 
     async def _fall_back_on_probe(self, refusal: Fault, nursery: trio.Nursery) -> None:
-        """How a modern server refuses `initialize` is up to it, so give the probe its chance."""
+        """After `initialize` was refused, give the probe time to show a modern server.
+
+        The specification does not say how a modern server refuses `initialize`, so the wait depends
+        on how much the refusal looks like that.
+        """
         code = refusal.code if isinstance(refusal, ErrorReply) else None
         is_modern = code == METHOD_NOT_FOUND or _lists_our_revision(refusal)
         malformed = code in _MALFORMED or refusal.status == 400
@@ -203,7 +233,10 @@ class _Attempt:
 
 
 def _downgraded_params(params: JsonObject, refusal: Fault) -> JsonObject | None:
-    """A server should ignore what is new to it and name its own revision. Some refuse instead."""
+    """Return older parameters for `initialize`, if the refusal says that ours are too new.
+
+    A server should ignore what it does not know and name its own revision, but some refuse instead.
+    """
     listed = repair.dig(refusal.data, "supported") if isinstance(refusal, ErrorReply) else None
     known = [version for version in LEGACY[:-1] if version in f"{listed} {refusal.said}"]
     if isinstance(refusal, ConnectionLost) or not (known or _TOO_NEW.search(refusal.said)):
@@ -215,7 +248,7 @@ def _downgraded_params(params: JsonObject, refusal: Fault) -> JsonObject | None:
 
 
 def is_modern_error(fault: Fault) -> bool:
-    """Whether only a modern server would have said this."""
+    """Whether `fault` has one of the error codes that only modern servers use."""
     return isinstance(fault, ErrorReply) and UNSUPPORTED_VERSION <= fault.code <= HEADER_MISMATCH
 
 

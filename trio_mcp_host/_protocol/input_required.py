@@ -1,8 +1,11 @@
-"""A server that needs something first says so in its reply, and is then asked again.
+"""This module handles replies in which a server says that it needs something before it can answer.
 
-A modern server returns `input_required`, with its questions. One of revision 2025-11-25 returns
-error -32042, with pages for a person to visit. Either may go on saying so while the person is in
-the browser, and nobody should be sent to the same page twice.
+A modern server returns an `input_required` result with its questions, and the request is sent again
+with the answers. A server of revision 2025-11-25 returns error -32042 with pages that a person must
+visit.
+
+Either may keep giving the same reply while the person is in the browser. So each page is shown only
+once, and the request is then repeated after pauses that grow from 0.25 s to 5 s.
 """
 
 from contextvars import ContextVar, copy_context
@@ -18,16 +21,17 @@ from .origin import Origin
 from .questions import MAX_OPEN_QUESTIONS, ServerQuestions, is_web_url
 
 MAX_INPUT_ROUNDS = 32
-PERSON_PATIENCE = 10 * 60  # How long a server may keep saying "not yet" with no new question.
+MAX_WAIT_FOR_PERSON = 10 * 60  # How long a server may keep saying "not yet" with no new question.
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 5.0
 
-# For the answerers of an origin that `asks_together`: the server's key for their question.
+# The server's key for the question that this task is answering. It is set only if the origin has
+# `asks_together`.
 question_key = ContextVar("question_key", default="")
 
 
 class Rounds:
-    """The questions of one request, from round to round."""
+    """The questions of one request, across all the times that it is sent."""
 
     def __init__(self, questions: ServerQuestions, origin: Origin | None) -> None:
         self._questions = questions
@@ -38,7 +42,7 @@ class Rounds:
         self._asked_at = trio.current_time()
 
     async def answer(self, result: JsonObject) -> JsonObject:
-        """The parameters to add to the next try of a request that got `input_required`."""
+        """Answer an `input_required` result. Returns the parameters to add to the next try."""
         requests, state = result.get("inputRequests") or {}, result.get("requestState")
         if not isinstance(requests, dict) or not (requests or isinstance(state, str)):
             raise Fault("its request for input is not valid")
@@ -51,6 +55,7 @@ class Rounds:
         return {key: value for key, value in params.items() if value is not None}
 
     async def ask(self, requests: JsonObject) -> dict[str, JsonObject]:
+        """Return the answer to each question, by its key. Raises `Fault` if one is refused."""
         answers: dict[str, JsonObject] = {}
         faults: list[Fault] = []
 
@@ -61,7 +66,7 @@ class Rounds:
                 answers[key] = await self._questions.answer(method, params, self._origin)
             except ErrorReply as refusal:
                 cause = f"it needs {method}, which we refused: {refusal}"
-                faults.append(Fault(cause, fix=_visit([params])))
+                faults.append(Fault(cause, fix=_advice_to_visit([params])))
                 nursery.cancel_scope.cancel()
 
         together = self._origin and self._origin.asks_together
@@ -78,16 +83,19 @@ class Rounds:
         return answers
 
     async def visit(self, error: ErrorReply) -> None:
-        """Return when a request that got -32042 is worth trying again, or raise `error`."""
+        """Show the pages of a -32042 error, and return when the request should be sent again.
+
+        Raises `error` if a page is declined or a limit is reached.
+        """
         pages = [
             page | {"mode": "url"}
             for page in repair.as_list(repair.dig(error.data, "elicitations"))
             if isinstance(page, dict)
         ]
-        error.fix = _visit(pages)
+        error.fix = _advice_to_visit(pages)
         if not error.fix:
             raise error
-        # Each try may bring a new URL for the same errand.
+        # Each try may bring a new URL for the same task, so compare sites and messages.
         errands = {(_site(page), str(page.get("message"))): page for page in pages}
         new = [page for errand, page in errands.items() if errand not in self._visited]
         self._visited.update(errands)
@@ -101,12 +109,13 @@ class Rounds:
             raise error from None
 
     async def _begin_round(self, *, asks: bool) -> None:
+        """Enforce the limits on rounds and time. If the round `asks` nothing new, pause."""
         if asks:
             self._rounds, self._pause = self._rounds + 1, FIRST_PAUSE
             if self._rounds > MAX_INPUT_ROUNDS:
                 raise Fault(f"it asked for input over the limit of {MAX_INPUT_ROUNDS} times")
-        elif trio.current_time() - self._asked_at >= PERSON_PATIENCE:
-            cause = f"it was still not ready after the limit of {PERSON_PATIENCE} s"
+        elif trio.current_time() - self._asked_at >= MAX_WAIT_FOR_PERSON:
+            cause = f"it was still not ready after the limit of {MAX_WAIT_FOR_PERSON} s"
             raise Fault(cause, kind="timeout")
         else:
             await trio.sleep(self._pause)
@@ -114,6 +123,7 @@ class Rounds:
 
 
 def _url(params: object) -> str | None:
+    """Return the URL of an elicitation, if it has one that a person may be sent to."""
     url = repair.dig(params, "url")
     return url if repair.dig(params, "mode") == "url" and is_web_url(url) else None
 
@@ -125,6 +135,7 @@ def _site(page: JsonObject) -> str:
         return ""
 
 
-def _visit(pages: list[JsonObject]) -> str | None:
+def _advice_to_visit(pages: list[JsonObject]) -> str | None:
+    """Return the advice, for an error message, to visit these pages."""
     urls = [url[:2000] for url in map(_url, pages) if url][:5]
     return f"a person has to visit {' and '.join(urls)}" if urls else None

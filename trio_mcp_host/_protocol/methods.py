@@ -1,6 +1,7 @@
-"""Each kind of request that a caller makes, with its result as mended JSON in wire spelling.
+"""This module has one function for each kind of request that a caller can make.
 
-Arguments, parameters and `origin.meta` must be plain JSON that nobody will change.
+Each returns repaired JSON with the protocol's field names, or raises `Fault`. The arguments, the
+parameters and `origin.meta` must be plain JSON that nobody changes afterwards.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +26,10 @@ _CALLS_AS_TASKS = ("tasks", "requests", "tools", "call")
 async def call_tool(
     session: Session, tool: str, arguments: JsonObject, origin: Origin
 ) -> JsonObject:
-    """The result always has `content`, a list of valid blocks, and a boolean `isError`."""
+    """Call a tool, following it to its end if the server runs it as a task.
+
+    The result always has `content`, a list of valid blocks, and a boolean `isError`.
+    """
     params = {"name": tool, "arguments": arguments}
     if tool in session.task_only_tools and session.agreement.offers(*_CALLS_AS_TASKS):
         result = finished(await Task(session, origin).begin(params))
@@ -66,7 +70,7 @@ async def list_prompts(session: Session, origin: Origin) -> list[JsonObject]:
 
 
 async def complete(session: Session, params: JsonObject, origin: Origin) -> JsonObject:
-    """The result's `completion` object."""
+    """Return the result's `completion` object. It is empty if the server has no completion."""
     found = None
     # The first revision has completion, but no capability for it.
     if session.agreement.offers("completions") or session.agreement.version == LEGACY[0]:
@@ -82,9 +86,9 @@ async def complete(session: Session, params: JsonObject, origin: Origin) -> Json
 async def request(
     session: Session, method: str, params: JsonObject | None, origin: Origin
 ) -> JsonObject:
-    """Any other request's result, as the server sent it.
+    """Send any other request, and return its result as the server sent it.
 
-    An application that declares extensions may know more types of result than we do.
+    The result's type is not checked if the application declares extensions, which may add types.
     """
     result = await session.request(method, params, origin)
     return result if session.link.options.extensions else finished(result)
@@ -93,7 +97,7 @@ async def request(
 async def list_all(
     session: Session, method: str, key: str, read: Callable[[object], T], origin: Origin
 ) -> list[T]:
-    """The entries of every page that `read` accepts. A server without the method has none."""
+    """Return the entries of all pages that `read` accepts, or none if the method is unknown."""
     try:
         fetch = partial(request, session, method, origin=origin)
         return (await read_pages(session.link.endpoint, fetch, key, read))[0]

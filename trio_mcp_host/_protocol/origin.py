@@ -1,4 +1,7 @@
-"""Where a request comes from: its user, and who answers the questions that it leads to."""
+"""This module describes who makes a request, and who answers the questions that it leads to.
+
+The layers above fill these in, so the protocol needs to know nothing of agents or gateways.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
@@ -18,46 +21,56 @@ class Answerer(Protocol):
 
     @property
     def capability(self) -> JsonObject | None:
-        """`None` if the caller cannot answer this kind. The host's callback is then not used."""
+        """The capability to declare, or `None` if the caller cannot answer this kind.
+
+        With `None` the question is refused, and does not fall back to the host's callback.
+        """
 
     async def __call__(self, server: str, params: JsonObject) -> JsonObject: ...
 
 
 class SoleClient(Protocol):
-    """The one client of a gateway that a connection serves. All that the server says is for it."""
+    """The gateway client that has a connection to itself, through its own instance of a server.
+
+    Everything that the server sends on that connection is meant for this client.
+    """
 
     @property
     def log_level(self) -> str | None:
-        """The least severe level of the logs that it has asked for."""
+        """The least severe log level that the client has asked for."""
 
     @property
     def extensions(self) -> Mapping[str, JsonObject | None]:
-        """As in `Origin`, for a legacy server's handshake."""
+        """The extensions to declare in a legacy handshake, in the form of `Origin.extensions`."""
 
     def answerer(self, kind: str) -> Answerer | None:
-        """For "elicitation", "sampling" or "roots". `None` leaves the question to the host."""
+        """Return who answers "elicitation", "sampling" or "roots". `None` means the host."""
 
     def on_notification(self, server: str, method: str, params: JsonObject) -> None:
-        """A log message, with secrets masked, or a change to the prompts or resources."""
+        """Take a log message, with secrets masked, or a change to the prompts or resources."""
 
 
 @attrs.define(eq=False, kw_only=True)
 class Origin:
-    """What the protocol knows of whoever makes a request. Make it in that caller's task."""
+    """What the protocol layer knows about the caller of one request.
+
+    Create it in the caller's task, since it records that task and its context variables.
+    """
 
     user: object  # Compared with `==` only. The layer above decides who counts as one user.
     share: Hashable = None  # Requests with the same share take turns with others for a connection.
-    idle: float = math.inf
+    idle: float = math.inf  # The idle timeout, in seconds.
     meta: Mapping[str, Any] | None = None  # Plain JSON.
     on_progress: OnProgress | None = None
     # Under "elicitation", "sampling" and "roots". For a missing key, the host answers.
     answerers: Mapping[str, Answerer] = MappingProxyType({})
-    # Declared to a modern server over the host's own. `None` for a name withdraws the host's.
+    # Extensions to declare to a modern server besides the host's. A value of `None` leaves out the
+    # host's extension of that name.
     extensions: Mapping[str, JsonObject | None] | None = None
     # Waits for the server's next `Session`, on which a task is followed if this connection drops.
     next_session: Callable[[], Awaitable[Any]] | None = None
-    asks_together: bool = False  # Whether the questions of one reply are put all at once.
-    # Given the `Agreement` under which `tools/call` is about to be sent. It may raise to refuse.
+    asks_together: bool = False  # Whether to ask all the questions of one reply concurrently.
+    # Called with the `Agreement` just before `tools/call` is sent. It may raise to refuse.
     before_call: Callable[[Any], None] | None = None
     delivery: Delivery = attrs.field(factory=Delivery)
     task: trio.lowlevel.Task = attrs.field(init=False, factory=trio.lowlevel.current_task)

@@ -1,4 +1,4 @@
-"""Reading a list through all of its pages, entry by entry."""
+"""This module reads all the pages of a list, with limits on their number and total size."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ logger = logging.getLogger("trio_mcp_host")
 T = TypeVar("T")
 
 MAX_PAGES = 1000
-MAX_LIST_SIZE = 4  # In largest messages, for all the pages of a list together.
+MAX_LIST_SIZE = 4  # For all pages together, as a multiple of `max_message_size`.
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 
@@ -28,7 +28,11 @@ async def read_pages(
     key: str,
     read: Callable[[object], T],
 ) -> tuple[list[T], float]:
-    """The readable entries under `key` of every page, and for how long they all hold."""
+    """Return the entries under `key` of every page, and the shortest `ttlMs` in seconds.
+
+    `fetch(params)` requests one page. `read` converts one entry, and raises `ValueError` to have it
+    left out with a warning. A cursor that was seen before ends the list.
+    """
     entries: list[T] = []
     dropped: list[str] = []
     room = MAX_LIST_SIZE * endpoint.settings.max_message_size
@@ -51,11 +55,12 @@ async def read_pages(
     params = previous = None
     for _ in range(MAX_PAGES):
         page = await fetch(params)
-        if key not in page:  # A list that is there is a list, whatever its result is called.
+        if key not in page:  # If the list is present, accept it whatever the `resultType` says.
             finished(page)
         ttls.append(repair.milliseconds(page.get("ttlMs")))
         listed = repair.items(page, key)
-        # Some servers ignore the cursor. A repeated page adds nothing, but still counts.
+        # Some servers ignore the cursor. A repeated page adds no entries, but counts toward the
+        # size limit.
         await map_with_checkpoints(count if listed == previous else take, listed)
         previous = listed
         if room < 0:

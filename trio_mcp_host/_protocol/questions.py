@@ -1,9 +1,18 @@
-"""What a server may ask of the application: roots, elicitation and sampling.
+"""This module answers a server's questions: its requests for roots, elicitation and sampling.
 
-A modern server asks in its reply, so the question's origin is known. A legacy server asks in a
-request of its own, which only HTTP ties to one of ours. An untied question could belong to any
-request that is in flight or has just ended. It is traced only if all of those have the same user,
-since nobody may be shown another user's question.
+The hard part is to know whose question it is, because one user must never be shown another user's
+question. A modern server asks inside its reply, so the caller is known. A legacy server asks in a
+request of its own. On HTTP that usually arrives on the response to one of our requests, which again
+identifies the caller.
+
+Any other question could belong to any request that is in flight, that was cancelled in the last 30
+s, or that returned in the last 5 s. If all of those requests are one user's, the question is
+*traced* to that user, and sees only the context variables on which they all agree. A request that
+had a question answered does not count once it has returned, so that users can be asked one after
+another.
+
+A question that is not traced goes to the host's own callback, in the host's context, and suspends
+no idle timeout. It is cancelled once all the calls that it could belong to are cancelled.
 """
 
 import logging
@@ -44,7 +53,7 @@ _WEB_URL = re.compile(r"https?://[^\x00-\x20\x7f/?#\\]+([/?#][^\x00-\x1f\x7f]*)?
 
 @attrs.define(eq=False)
 class _OpenQuestion:
-    """A request from a legacy server."""
+    """A question from a legacy server that has not been answered yet."""
 
     origins: set[Origin]  # Of the requests in flight that it may belong to.
     traced_to: Mapping[int, Origin]  # Those requests by id, if it was traced to their user.
@@ -53,9 +62,10 @@ class _OpenQuestion:
 
 
 def is_web_url(url: object) -> bool:
-    """Whether a person may be sent there. Another scheme could run code, or open a local file.
+    """Whether a person may be sent to `url`. Another scheme could run code or open a local file.
 
-    A browser ends the host at a backslash, and so would go to another than the one that is shown.
+    A backslash in the host is refused too. A browser ends the host there, and so would visit a
+    different site from the one that the person is shown.
     """
     return isinstance(url, str) and bool(_WEB_URL.fullmatch(url))
 
@@ -82,11 +92,12 @@ class ServerQuestions:
         self._open: dict[object, _OpenQuestion] = {}
         self._cancelled = Departed(ASKS_AFTER_CANCEL)
         self._answered = Departed(ASKS_AFTER_REPLY)
-        self._waited_for_answer: set[int] = set()  # Request ids, pruned as each is added.
-        self._is_declared = any(map(link.answerer, _ANSWERS))
+        # The ids of requests in flight that have had a question answered.
+        self._waited_for_answer: set[int] = set()
+        self._is_declared = any(map(link.answerer, _ANSWERS))  # Whether the handshake offered any.
 
     async def answer(self, method: object, params: object, origin: Origin | None) -> JsonObject:
-        """The result of one question. Raises `ErrorReply` to refuse it."""
+        """Answer one question for `origin`, or for the host. Raises `ErrorReply` to refuse it."""
         await trio.lowlevel.checkpoint()
         if method == "roots/list":
             return await self._roots(origin)
@@ -101,9 +112,10 @@ class ServerQuestions:
         try:
             answer = _ANSWERS[kind](await answerer(self._server, question))
         except Exception as error:
-            if type(error) is HostError:  # The way to refuse. Its subclasses are failures.
+            # A plain `HostError` is a refusal. A subclass is a failure.
+            if type(error) is HostError:
                 raise ErrorReply(str(error), REFUSED) from None
-            # The exception's text is the application's, and none of the server's business.
+            # The exception's text may be private, so the server does not get it.
             logger.exception("the on_%s callback failed for server %r", kind, self._server)
             raise ErrorReply(f"on_{kind} failed", INTERNAL_ERROR) from None
         if defaults is not None and answer["action"] == "accept":
@@ -111,7 +123,7 @@ class ServerQuestions:
         return answer
 
     async def _roots(self, origin: Origin | None) -> JsonObject:
-        """A gateway's client's roots or, if it has none, the host's."""
+        """Return the gateway client's roots or, if it has none, the host's."""
         link, answer = self._link, None
         if answerer := link.answerer("roots", origin):
             link.roots_uptake.note_question()
@@ -137,10 +149,13 @@ class ServerQuestions:
         reply_to: int | None,
         polling: Sequence[Origin],
     ) -> None:
-        """`polling` has the origin of the server's task that the question names, if any.
+        """Work out whose a legacy server's question is, and start a task that answers it.
 
-        A traced question is answered for its user: by the answerer of a request in flight, in that
-        user's context variables, and with those requests' idle timeouts suspended.
+        `reply_to` is our request on whose response the question came, if known. `polling` has the
+        origin of the long-running task that the question names, if any.
+
+        A traced question is answered by the answerer of a request in flight, in that user's context
+        variables. The idle timeouts of that user's requests are suspended meanwhile.
         """
         nursery = self._link.nursery
         if not nursery or len(self._open) >= MAX_OPEN_QUESTIONS:
@@ -163,7 +178,10 @@ class ServerQuestions:
         context.run(nursery.start_soon, self._reply, request, method, params, question)
 
     def _absent(self, reply_to: int | None, polling: Sequence[Origin]) -> list[Sender] | None:
-        """Who else a question could belong to, with no request open. `None` means anybody."""
+        """Return who else, with no request in flight, a question could belong to.
+
+        `None` means that it could be anybody.
+        """
         senders = [Sender(origin.user, origin.context) for origin in polling]
         for departed in () if reply_to else (self._cancelled, self._answered):
             if (remembered := departed.senders()) is None:
@@ -214,7 +232,9 @@ class ServerQuestions:
         nursery.start_soon(self._answered.forget_expired)
 
     def note_ended(self, request: int, method: str, origin: Origin, *, abandoned: bool) -> None:
-        # A tool that waited for one answer waits for all, and a listing asks nothing afterwards.
+        """Remember the sender of a request that has ended, if it may still lead to a question."""
+        # A tool that waited for one answer is taken to wait for all its answers, so it will not ask
+        # after returning. Nor will a listing.
         is_done = request in self._waited_for_answer or method in _NEVER_ASK_LATE
         if abandoned:
             self._cancelled.add(request, Sender(origin.user, origin.context))
@@ -222,10 +242,11 @@ class ServerQuestions:
             return
         elif self._is_declared or origin.answerers:
             self._answered.add_or_renew(request, Sender(origin.user, origin.context))
-        else:  # Nobody could answer for this call. Some servers ask all the same.
+        else:  # No callback was offered, so a question is unlikely. Keep only the cheap record.
             self._answered.add_unknown()
 
     def note_late_reply(self, request: int) -> None:
+        """A cancelled request was answered after all, so the shorter wait now applies to it."""
         if sender := self._cancelled.pop(request):
             self._answered.add_or_renew(request, sender)
 
@@ -235,7 +256,10 @@ def _have_one_user(senders: Sequence[Origin | Sender]) -> bool:
 
 
 def _common_context(present: list[Origin], absent: list[Sender], hosts: Context) -> Context:
-    """The context variables on which all of them agree. Any other has the host's value."""
+    """Return a context with the variables on which all the requests agree.
+
+    Any other variable keeps its value from `hosts`, which is a copy of the host's context.
+    """
     first, *others = present
     began = context_key(first.context)
     disputed = {
@@ -252,12 +276,15 @@ def _common_context(present: list[Origin], absent: list[Sender], hosts: Context)
 
 
 def _is_same(one: object, other: object) -> bool:
-    """As `context_key` compares, which runs none of the application's code."""
+    """Compare as `context_key` does, without calling an `__eq__` of the application's."""
     return one is other or (type(one) in (str, int) and type(one) is type(other) and one == other)
 
 
 def _read_question(kind: str, params: object) -> JsonObject:
-    """The checked parameters. Those of an elicitation always have a `mode`."""
+    """Return a question's checked parameters, or raise `ErrorReply`.
+
+    The parameters of an elicitation always get a `mode`.
+    """
     try:
         if kind == "sampling":
             question = shapes.SAMPLING_QUESTION(params)

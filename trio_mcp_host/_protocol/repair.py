@@ -1,7 +1,24 @@
-"""Mending what servers send, since many a client refuses a whole result for one bad field.
+"""This module repairs the results and lists that servers send, wherever the meaning is clear.
 
-What comes out is plain JSON that the classes of `mcp.types` accept. Fields that we do not know are
+Real servers depart from the specification, and a strict client refuses a whole result for one bad
+field. The output here is plain JSON that the classes of `mcp.types` accept. Unknown fields are
 kept, so that the gateway can pass them on.
+
+In a list, the host accepts:
+- a bare array, and a `nextCursor` that is `null`, empty, a number or one seen before;
+- a tool with no `inputSchema`, or with `input_schema`, `parameters` or `[]` in its place;
+- an optional field of the wrong type, which is dropped;
+- one tool name twice, of which the first is kept.
+An entry with no name, or whose schema is not an object, is dropped with a warning.
+
+In a result, the host accepts:
+- `content` as a string or as one block, and a block with no `type`;
+- a bare value, or `toolResult`, which becomes text;
+- a block of an unknown type, which is described in text;
+- `structuredContent` that is not an object, in any revision.
+
+In a handshake, the host accepts a reply with no capabilities, no `serverInfo` or a revision before
+2024-11-05, and asks such a server for its tools.
 """
 
 import contextlib
@@ -35,26 +52,29 @@ _TRUE = (True, "true")
 
 
 def dig(value: object, *path: str) -> Any:
-    """What is at `path` in nested objects, or `None` if they are not as they should be."""
+    """Return what is at `path` in nested objects, or `None` if there is no such place."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def as_list(value: object) -> list[Any]:
+    """Return `value` as a list: `None` is empty, and anything else is one item."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def items(result: JsonObject, key: str) -> list[Any]:
+    """Return the list under `key`, or the result itself if the server sent a bare array."""
     return as_list(result.get(key, result.get(BARE)))
 
 
 def milliseconds(value: object) -> int:
+    """Return a positive duration as an integer, or 0 for anything else."""
     return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
 
 
 def capabilities(offered: object) -> JsonObject:
-    """Each capability as an object, though some servers write `true`."""
+    """Return each offered capability as an object. Some servers write `true`."""
     given = offered.items() if isinstance(offered, dict) else ()
     return {k: v if isinstance(v, dict) else {} for k, v in given if v not in (None, False)}
 
@@ -66,7 +86,7 @@ def server_info(info: object) -> dict[str, str] | None:
 
 
 def tool(entry: object) -> JsonObject:
-    """A tool's entry, less any field of a wrong type. Raises `ValueError` if it is past mending."""
+    """Return a tool's entry without any mistyped field. Raises `ValueError` if it is unusable."""
     if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"]:
         raise ValueError("it has no name")
     given = (entry.get(key) for key in _SCHEMA_KEYS)
@@ -82,7 +102,7 @@ def tool(entry: object) -> JsonObject:
 
 
 def usual_call_result(result: JsonObject) -> JsonObject | None:
-    """A short cut for a result of one block, as nearly all are. `call_result` agrees with it."""
+    """A fast path of `call_result` for the usual result of one block. Otherwise `None`."""
     blocks = result.get("content")
     if not (type(blocks) is list and len(blocks) == 1 and result.keys() <= _USUAL_CALL_FIELDS):
         return None
@@ -93,7 +113,7 @@ def usual_call_result(result: JsonObject) -> JsonObject | None:
 
 
 async def call_result(result: JsonObject) -> JsonObject:
-    """It always has `content` and `isError`."""
+    """Return a valid result of `tools/call`, which always has `content` and `isError`."""
     blocks = as_list(result.get("content"))
     fields = _other_fields(result, "is_error", "structuredContent")
     if (structured := result.get("structuredContent")) is not None:
@@ -134,7 +154,7 @@ def completion(found: object) -> JsonObject:
 
 
 async def _mend_all(mend: Callable[[Any], JsonObject], parts: list[Any]) -> list[JsonObject]:
-    """Other tasks run between batches of the parts."""
+    """Apply `mend` to each part, and let other tasks run between batches."""
     if len(parts) > MAX_PARTS:
         raise Fault(f"its result is over the limit of {MAX_PARTS} blocks", kind="too-large")
     mended: list[JsonObject] = []
@@ -170,7 +190,10 @@ def is_block(value: object) -> bool:
 
 
 def block(value: object) -> JsonObject:
-    """A valid content block: as it was, or without its annotations, or as text that shows it."""
+    """Return a valid content block for `value`.
+
+    An invalid block is tried without its annotations and `_meta`, and then shown as text.
+    """
     if not isinstance(value, dict):
         return _as_text(value)
     if value.get("type") == "text" and "text" in value:
@@ -195,6 +218,7 @@ def _as_text(value: object) -> JsonObject:
 
 
 def _contents(item: object, uri: str) -> JsonObject:
+    """Return one item of a resource's contents, with a `uri` and either `text` or `blob`."""
     given = item if isinstance(item, dict) else {"text": item}
     fields = {"uri": uri} | _other_fields(given, "uri", "mimeType", "text", "blob")
     fields |= {key: given[key] for key in ("uri", "mimeType") if isinstance(given.get(key), str)}

@@ -1,4 +1,4 @@
-"""The folders that a server is told to work in."""
+"""This module handles roots, the folders that a server is told to work in."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import trio
 
 from .._json import JsonObject
 
-# For a server to ask for its roots, and again for it to put them to use.
+# The time that a server gets to ask for its roots, and again to apply the answer.
 SETTLE_TIME = 0.2
 
 
@@ -22,10 +22,10 @@ def list_roots(cwd: Path, roots: Sequence[str | os.PathLike[str]]) -> JsonObject
 
 
 class RootsUptake:
-    """Holds requests back while a legacy server takes up new roots.
+    """Delays requests while a legacy server switches to new roots.
 
-    Such a server asks for them beside its other work, and never says when they are in use. A call
-    that it gets meanwhile would run in the old folders.
+    Such a server asks for its roots in the background, and never says when it has applied them. A
+    call that reached it meanwhile would run in the old folders.
     """
 
     def __init__(self) -> None:
@@ -35,6 +35,7 @@ class RootsUptake:
         self._answered = trio.lowlevel.ParkingLot()
 
     def expect(self) -> None:
+        """Note that the server has been told of new roots, and should soon ask for them."""
         self.is_pending, self._settled_at = True, trio.current_time() + SETTLE_TIME
 
     def note_question(self) -> None:
@@ -46,6 +47,7 @@ class RootsUptake:
         self._answered.unpark_all()
 
     async def wait(self) -> None:
+        """Wait until no request for roots is open, and `SETTLE_TIME` has passed."""
         while self._open_questions or trio.current_time() < self._settled_at:
             await trio.sleep_until(self._settled_at)
             if self._open_questions:

@@ -1,8 +1,9 @@
-"""The types of the specification's schema, as functions that read plain JSON.
+"""This module has the types of the specification's schema, as functions that check plain JSON.
 
-A reader returns a copy that the matching class of `mcp.types` accepts, or raises `ValueError`.
-Fields that we do not know are kept, and optional fields that are `null` are left out. As with
-those classes, a field may come in its Python spelling, and a number or a boolean as a string.
+They stand in for the classes of `mcp.types`, which are slow to import. Each such reader returns a
+copy that the matching class accepts, or raises `ValueError`. Unknown fields are kept, and optional
+fields that are `null` are left out. As with those classes, a field may come in its Python spelling,
+and a number or a boolean may come as a string.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ _FALSE = (False, "false", "f", "no", "n", "off", "0")
 
 
 class Shape:
-    """A JSON object with named fields."""
+    """A reader for a JSON object, made from a reader for each required and optional field."""
 
     def __init__(self, required: Mapping[str, Reader], /, **optional: Reader) -> None:
         self._required = required
@@ -30,7 +31,7 @@ class Shape:
         ]
 
     def __call__(self, value: object, *, drop_invalid: bool = False) -> JsonObject:
-        """With `drop_invalid`, an optional field of a wrong type is left out."""
+        """Read `value`. With `drop_invalid`, an invalid optional field is left out."""
         if not isinstance(value, dict):
             raise ValueError("it lacks a valid form")
         fields = dict(value)
@@ -76,6 +77,7 @@ def _either(*readers: Reader) -> Reader:
 
 
 def _by_type(**shapes: Reader) -> Reader:
+    """Return a reader that picks one of `shapes` by the object's `type` field."""
     return lambda value: shapes[_one_of(*shapes)(_object(value).get("type"))](value)
 
 
@@ -111,6 +113,7 @@ def _boolean(value: object) -> bool:
 
 
 def is_form_value(value: object) -> bool:
+    """Whether `value` is something that a field of an elicitation form can hold."""
     if isinstance(value, list):
         return len(value) <= MAX_CHOICES and all(isinstance(item, str) for item in value)
     return isinstance(value, str | int | float | None)

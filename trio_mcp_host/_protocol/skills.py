@@ -1,7 +1,8 @@
-"""The skills extension: a folder of instructions, served as resources and checked as it is read.
+"""This module implements the skills extension (SEP-2640).
 
-A skill's entry lists each file's size and digest, and repeats the front matter of its `SKILL.md`.
-A person approves a skill by its entry, so content that differs from that is never handed over.
+A skill is a folder of instructions for a model, whose files a server offers as resources. The
+skill's entry lists each file's size and digest, and repeats the front matter of its `SKILL.md`. A
+person approves a skill by its entry, so a file that differs from the entry is never returned.
 """
 
 import base64
@@ -27,9 +28,9 @@ from .session import Session
 EXTENSION = f"{PREFIX}skills"
 MAIN = "SKILL.md"
 MAX_FRONT_MATTER = 64 * 1024
-MAX_SKILL_SIZE = 16 * 1024 * 1024  # The specification's, before a file is encoded.
+MAX_SKILL_SIZE = 16 * 1024 * 1024  # The specification's limit, before encoding.
 _GROWTH = 3  # Base64 adds a third, and JSON's escapes can triple text that is not ASCII.
-_ENVELOPE = 64 * 1024
+_ENVELOPE = 64 * 1024  # Room for the rest of the reply around a file.
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _FRONT_MATTER = re.compile(r"---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
@@ -37,10 +38,16 @@ _FRONT_MATTER = re.compile(r"---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.
 
 @attrs.frozen(kw_only=True)
 class Skill:
-    """A skill's entry. Its `server` and `uri` identify it; its `name` need not be unique.
+    """A server's entry for one skill, which is a folder of instructions for a model.
 
-    `files` has each file's `uri`, `size` and `digest`, by its path within the skill. It is `None`
-    for a skill that is generated on demand, of which only the front matter can be checked.
+    Attributes:
+        server: The name of the server that offers it.
+        uri: The URI of its `SKILL.md`. Together with `server`, this identifies the skill.
+        name: Its name, which need not be unique.
+        description: What it is for.
+        frontmatter: All the front matter of its `SKILL.md`.
+        files: Each file's `uri`, `size` and `digest`, by its path within the skill. It is `None`
+            for a skill that is generated on demand, of which only the front matter can be checked.
     """
 
     server: str
@@ -73,6 +80,7 @@ async def get_skill(session: Session, server: str, uri: str, origin: Origin) -> 
 
 
 async def read_file(session: Session, skill: Skill, path: str, origin: Origin) -> bytes:
+    """Read one of a skill's files. Raises `Fault` unless it matches the skill's entry."""
     path = posixpath.normpath(path)
     if not _is_inside(path) or not (skill.files is None or path in skill.files):
         cause = f"the skill's entry has no file {path!r}"
@@ -109,6 +117,7 @@ async def read_file(session: Session, skill: Skill, path: str, origin: Origin) -
 
 
 def _read_entry(server: str, entry: object) -> Skill:
+    """Return the `Skill` for an entry. Raises `ValueError` if it is malformed or unsafe."""
     uri, frontmatter, resources = (
         repair.dig(entry, k) for k in ("uri", "frontmatter", "resources")
     )
@@ -140,15 +149,17 @@ def _read_entry(server: str, entry: object) -> Skill:
 
 
 def _is_inside(path: str) -> bool:
-    """Whether an application can safely join this to a folder of its own."""
+    """Whether `path` stays inside any folder that an application joins it to."""
     return not {"", ".", ".."} & set(path.split("/")) and not re.search(r"[\\\x00-\x1f]|^\w:", path)
 
 
 def _has_front_matter(data: bytes, expected: Mapping[str, Any]) -> bool:
+    """Whether the YAML front matter of the file `data` equals the JSON in `expected`."""
     import yaml
 
     def same(node: yaml.Node | None, value: object) -> bool:
-        # YAML's versions disagree on what `no` or `2026-01-01` is, so the entry gives the type.
+        # YAML's versions disagree on the type of `no` or `2026-01-01`. So scalars are left
+        # unparsed, and each is compared as the type that the entry has there.
         if isinstance(node, yaml.MappingNode) and isinstance(value, Mapping):
             fields = {str(key.value): n for key, n in node.value if isinstance(key.value, str)}
             is_whole = len(node.value) == len(value) and fields.keys() == value.keys()

@@ -1,7 +1,8 @@
-"""Hearing of changes to a server's lists and resources, in either era.
+"""This module subscribes to changes of a server's lists and resources on one connection.
 
-A modern server notifies only on a `subscriptions/listen` request that stays open. A legacy one
-announces its lists unasked, and its resources after `resources/subscribe`.
+A modern server sends notifications only on a `subscriptions/listen` request, which stays open. A
+legacy server announces changes to its lists without being asked, and changes to a resource after
+`resources/subscribe`.
 """
 
 import logging
@@ -24,9 +25,10 @@ UPDATED = "notifications/resources/updated"
 
 @attrs.define(eq=False)
 class ServerSubscription:
-    """What someone wants to hear of. It may be held on one session after another.
+    """The lists and URIs that one subscriber follows. It can move from session to session.
 
-    `deliver` takes a notification's method and its URI, if it has one, and must not block.
+    `lists` has names such as "prompts". `deliver` takes a notification's method and its URI, if it
+    has one, and must not block. `opened` is set when a server first confirms the subscription.
     """
 
     lists: Sequence[str]
@@ -36,7 +38,7 @@ class ServerSubscription:
     was_interrupted: bool = False
 
     def report_everything(self) -> None:
-        """Notifications may have been missed, so anything may have changed."""
+        """Report every list and URI as changed, because notifications may have been missed."""
         for name in self.lists:
             self.deliver(f"notifications/{name}/list_changed", None)
         for uri in self.uris:
@@ -49,6 +51,7 @@ class ServerSubscription:
         self.opened.set()
 
     def take(self, method: str, params: JsonObject) -> None:
+        """Pass a notification on, if it is about something that this subscription follows."""
         if method == "notifications/subscriptions/acknowledged":
             granted = repair.as_list(repair.dig(params, "notifications", "resourceSubscriptions"))
             if left_out := sum(uri not in granted for uri in self.uris):
@@ -68,11 +71,14 @@ def _within(uri: str, uris: Sequence[str]) -> bool:
 
 
 class ServerSubscriptions:
+    """The subscriptions that are held on one connection."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._held: dict[ServerSubscription, trio.CancelScope] = {}
 
     def route(self, method: str, params: JsonObject) -> None:
+        """Give a notification to the subscription that it names or, if it names none, to all."""
         stream = repair.dig(params, "_meta", f"{PREFIX}subscriptionId")
         owner = self._link.peer.owner_of(stream)
         for subscription in self._held if stream is None else [owner]:
@@ -84,13 +90,15 @@ class ServerSubscriptions:
             subscription.report_everything()
 
     def reopen(self) -> None:
+        """Have every subscription made again, as is needed after a new handshake."""
         for scope in self._held.values():
             scope.cancel()
 
     async def hold(self, subscription: ServerSubscription, *, patient: bool = False) -> None:
-        """Keep it open for as long as the connection is.
+        """Keep `subscription` open until the connection is lost, reopening it as needed.
 
-        Raises `Fault` if it has never opened and is refused; if `patient`, refused for good.
+        Raises `Fault` if the server refuses a subscription that has never been open. With
+        `patient`, a transient refusal is retried instead.
         """
         pacer = Pacer()
         retry_after = None
@@ -115,6 +123,7 @@ class ServerSubscriptions:
                     self._link.send_and_forget("resources/unsubscribe", {"uri": uri})
 
     async def _open(self, subscription: ServerSubscription) -> None:
+        """Subscribe, and return only if the server ends the subscription."""
         link = self._link
         offers = link.agreement.offers
         if subscription.uris and not offers("resources", "subscribe"):

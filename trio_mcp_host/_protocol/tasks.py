@@ -1,8 +1,11 @@
-"""Following a tool call that the server runs as a task, so that it is still one call.
+"""This module follows a tool call that the server runs as a task, so the caller sees one call.
 
-There are two forms. With the tasks extension a modern server may answer any call with a task, and
-`tasks/get` brings its questions and its result. In revision 2025-11-25 the client asks for a task,
-and `tasks/result` waits for the end while the server asks in requests of its own.
+There are two forms. With the tasks extension, a modern server may answer any call with a task, and
+`tasks/get` returns its questions and its result. In revision 2025-11-25 the client asks for a task,
+`tasks/result` waits for the end, and the server asks questions in requests of its own.
+
+The status is polled at the interval that the server names, kept between 0.05 s and 60 s. Each
+answer counts as activity for the idle timeout.
 """
 
 import collections
@@ -27,6 +30,8 @@ _ENDED = ("completed", "failed", "cancelled")
 
 
 class Task:
+    """One call that the server runs as a task. This is not a Trio task."""
+
     def __init__(self, session: Session, origin: Origin) -> None:
         self.id = ""
         self._session = session
@@ -45,7 +50,7 @@ class Task:
         self._sends_progress = False
 
     def on_notification(self, method: str, params: JsonObject) -> None:
-        """A legacy server may go on sending progress for the call, and announce each status."""
+        """Take a legacy server's progress or status notification, if it is for this task."""
         if method == "notifications/tasks/status" and params.get("taskId") == self.id:
             self._note_status_message(params)
             if params.get("status") != self._status:
@@ -59,19 +64,23 @@ class Task:
 
     @property
     def token(self) -> str:
+        """The progress token that a legacy server uses throughout the task."""
         return f"task-{id(self):x}"
 
     def cancel(self) -> None:
+        """Tell the server to cancel the task, unless the task has ended."""
         if self.id and self._status not in _ENDED:
             self._status = "cancelled"
-            # Whoever closes the connection, the request carries the caller's credentials.
+            # Send it in the caller's context, so that an `auth` object picks the caller's token
+            # even when the host is the one that cancels.
             context = self.origin.task.context.copy()
             context.run(self._session.link.send_and_forget, "tasks/cancel", {"taskId": self.id})
 
     async def begin(self, params: JsonObject) -> JsonObject:
         """Call a tool that a legacy server will run only as a task."""
         meta = {**(self.origin.meta or {}), "progressToken": self.token}
-        # The peer would put its own token there, which ends with this first request.
+        # With an idle timeout, the peer would set its own progress token, which is valid only until
+        # the first reply. So the timeout is applied here instead.
         first = attrs.evolve(self._poller, idle=math.inf, meta=meta)
         with trio.move_on_after(self.origin.idle) as waiting:
             result = await self._session.request("tools/call", params | {"task": {}}, first)
@@ -83,13 +92,16 @@ class Task:
         return await self.follow(result["task"]) if repair.dig(result, "task", "status") else result
 
     async def follow(self, state: JsonObject) -> JsonObject:
-        """The call's result. However else this ends, the task is cancelled."""
+        """Poll the task that `state` describes, and return the call's result.
+
+        If this raises or is cancelled, the server is told to cancel the task.
+        """
         if not isinstance(state.get("taskId"), str):
             raise Fault("it began a task with no id")
         self.id = state["taskId"]
         self._session.tasks.add(self)
         try:
-            await self._note(state)
+            await self._record_state(state)
             while not (self._status in _ENDED or self._status == "input_required"):
                 await self._wait()
                 state = await self._poll()
@@ -103,8 +115,9 @@ class Task:
             self._session.tasks.discard(self)
 
     async def _finish(self, state: JsonObject) -> JsonObject:
+        """Answer a modern task's questions until it ends, and return its result."""
         if not state.keys() & {"inputRequests", "result", "error"}:
-            state = await self._poll()  # The first reply need have nothing but the status.
+            state = await self._poll()  # The first reply may have only the status.
         while self._status not in _ENDED:
             await self._answer(state.get("inputRequests"))
             await self._wait()
@@ -117,10 +130,11 @@ class Task:
         raise self._no_result()
 
     async def _finish_legacy(self) -> JsonObject:
+        """Return a legacy task's result, for which `tasks/result` waits."""
         if self._status == "cancelled":
             raise self._no_result()
         if self._status == "input_required":
-            self._poller.idle = math.inf  # Nothing need come on this request until the end.
+            self._poller.idle = math.inf  # The reply may take as long as a person does.
         result = await self._send("tasks/result")
         if self._status == "failed":
             return result | {"isError": True}
@@ -141,16 +155,18 @@ class Task:
             await self._send("tasks/update", inputResponses=answers)
 
     async def _wait(self) -> None:
+        """Wait for the next poll. A new status or a lost connection ends the wait early."""
         with self._pause, trio.move_on_after(self._interval):
             await self._session.peer.closed.wait()
         self._pause = trio.CancelScope()
 
     async def _poll(self) -> JsonObject:
         state = await self._send("tasks/get")
-        await self._note(state)
+        await self._record_state(state)
         return state
 
-    async def _note(self, state: JsonObject) -> None:
+    async def _record_state(self, state: JsonObject) -> None:
+        """Record a polled state, and pass any progress on to the caller."""
         self._status = state.get("status")
         if self._status not in ("working", "input_required", *_ENDED):
             raise Fault(f"its task has the status {self._status!r}, which we do not know")
@@ -170,7 +186,10 @@ class Task:
                 self._progress.append((self._status_messages, None, text))
 
     async def _send(self, method: str, **params: object) -> JsonObject:
-        """These requests are safe to repeat, on this connection or on the next."""
+        """Send a request about the task, with retries, on this connection or the next.
+
+        Unlike the call itself, these requests are safe to repeat.
+        """
         failures = 0
         while True:
             try:

@@ -1,4 +1,9 @@
-"""A server that runs in our own process, as tasks under its connection."""
+"""This transport runs a server in the host's own process, as tasks of its connection.
+
+The server is a `LocalServer`: either one from `create_sdk_mcp_server`, or an adapter around a
+server object of the `mcp` or `fastmcp` package. Each request is handled with the context variables
+of the task that sent it.
+"""
 
 import abc
 import contextvars
@@ -19,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Incoming(dict[str, Any]):
-    """A message, and the context variables that its handler is to run with: its caller's."""
+    """A message for the server, with the sender's context variables for its handler."""
 
     context: contextvars.Context
 
@@ -31,7 +36,7 @@ class LocalServer(abc.ABC):
     async def _serve(
         self, incoming: trio.MemoryReceiveChannel[Incoming], send: Callable[[JsonObject], None]
     ) -> None:
-        """Serve one connection until `incoming` ends. Returning any sooner is a crash."""
+        """Serve one connection until `incoming` ends. An earlier return counts as a crash."""
 
 
 class InProcessTransport(QueueingTransport):
@@ -68,12 +73,15 @@ class InProcessTransport(QueueingTransport):
         self._peer.close(lost)
 
     async def _write(self) -> None:
-        # Going through JSON gives the server its own copy, and only what a wire could carry.
+        # Parsing the JSON gives the server its own copy, with only what a real transport could
+        # carry.
         while True:
             request, data = await self._next_unsent()
             message = Incoming(json.loads(data))
             message.context = self._contexts.pop(request, contextvars.copy_context())
-            if loop := callers_loop.get(None):  # Whoever calls, the server stays on its own loop.
+            # Under `aio`, the handler must run on the asyncio loop that the server belongs to, even
+            # if the call came from another loop.
+            if loop := callers_loop.get(None):
                 message.context.run(callers_loop.set, loop)
             try:
                 await self._to_server.send(message)
@@ -89,6 +97,7 @@ class InProcessTransport(QueueingTransport):
 
 
 def _adapt(instance: Any) -> LocalServer:
+    """Return the `instance` of an entry as a `LocalServer`."""
     if isinstance(instance, LocalServer):
         return instance
     if is_instance_of(instance, "mcp.server.mcpserver", "MCPServer"):
@@ -96,7 +105,7 @@ def _adapt(instance: Any) -> LocalServer:
     if is_instance_of(instance, "mcp.server", "Server"):
         return _McpServer(instance)
     if is_instance_of(instance, "fastmcp.server.server", "FastMCP"):
-        return _McpServer(instance._mcp_server)  # It has no public name.
+        return _McpServer(instance._mcp_server)  # fastmcp has no public accessor for it.
     raise ConnectionLost(
         f"its instance is a {type(instance).__name__}",
         kind="bad-config",
@@ -105,7 +114,10 @@ def _adapt(instance: Any) -> LocalServer:
 
 
 def _unwrap(server: "MCPServer") -> "Server[Any]":
-    """The one public way to it is through the session manager, which comes with the HTTP app."""
+    """Return the low-level server inside an `MCPServer`.
+
+    The only public way to it is the session manager, which exists once the HTTP app has been built.
+    """
     try:
         return server.session_manager.app
     except RuntimeError:
@@ -114,13 +126,15 @@ def _unwrap(server: "MCPServer") -> "Server[Any]":
 
 
 class _McpServer(LocalServer):
+    """Runs a server object of the `mcp` package on in-memory streams."""
+
     def __init__(self, server: "Server[Any]") -> None:
         self._server = server
 
     async def _serve(
         self, incoming: trio.MemoryReceiveChannel[Incoming], send: Callable[[JsonObject], None]
     ) -> None:
-        await preload("anyio._backends._trio")  # Or its first use would, on the event loop.
+        await preload("anyio._backends._trio")  # Otherwise AnyIO imports it on the event loop.
 
         async def receive() -> Incoming | None:
             return await anext(incoming, None)
@@ -135,7 +149,7 @@ class _McpServer(LocalServer):
         receive: Callable[[], Awaitable[Incoming | None]],
         reply: Callable[[JsonObject], Awaitable[None]],
     ) -> None:
-        """The server is the application's code, so this may be running on asyncio."""
+        """Run the server. This uses AnyIO, since under `aio` it runs on the application's loop."""
         import anyio
         import mcp_types
         from mcp.shared.message import SessionMessage
@@ -156,7 +170,7 @@ class _McpServer(LocalServer):
         writes, from_server = anyio.create_memory_object_stream[SessionMessage]()
 
         async def pass_out() -> None:
-            with from_server:  # Or a cancelled server waits a second to write its last answers.
+            with from_server:  # Closing it keeps a cancelled server from waiting a second to write.
                 async for item in from_server:
                     dump = item.message.model_dump(by_alias=True, mode="json", exclude_unset=True)
                     await reply(dump)

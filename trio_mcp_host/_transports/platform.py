@@ -1,7 +1,17 @@
-"""All that differs between operating systems: pipes, process groups and the guard.
+"""This module has what differs between operating systems: pipes, process groups and the guard.
 
-A `Guard` clears up if the host dies without the chance to: it kills the servers and the workers
-of code mode, and deletes the temporary folder of saved results and the sandboxes' placeholders.
+On POSIX each server starts in its own process group, so that one signal also reaches its children.
+On Windows a job object does the same.
+
+The guard is a small helper process that cleans up if the host is killed. It kills the servers and
+the workers of code mode, and deletes the temporary folder of saved results and the sandboxes'
+placeholder files. It is `/bin/sh` or, if there is no shell, Python. If neither starts, servers run
+without a guard and a warning is logged. If the guard is killed, another is started: at once if a
+stdio server is running, and otherwise when the next one starts.
+
+An application may call `os.fork`, as `multiprocessing` does. The copy closes its end of the guard's
+pipe and of the servers' stdin, so that it delays no shutdown. A fork also waits for any spawn that
+is under way.
 """
 
 import collections
@@ -28,16 +38,17 @@ from .._values import original_environ
 logger = logging.getLogger("trio_mcp_host")
 
 READ_SIZE = 65536
-# A killed process is gone in a millisecond, unless it is huge or the machine is overloaded. Then
-# it is better to be late than to leave a zombie.
+# A killed process is usually gone in a millisecond. If it is huge or the machine is overloaded, we
+# wait up to this long, since being late is better than leaving a zombie.
 REAP_TIMEOUT = 0.5
-TELL_TIMEOUT = 1.0
-SPAWN_TIME = 0.1
+TELL_TIMEOUT = 1.0  # For writing a folder's path to the guard.
+SPAWN_TIME = 0.1  # How long a fork waits for a spawn of its own thread's event loop.
 MAX_PLACEHOLDER_BYTES = 16384  # A quarter of the guard's pipe, which must not fill.
 _PIPES: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
 
 async def reap(process: trio.Process) -> None:
+    """Wait briefly for a process that has been killed, and close its pipes."""
     with trio.move_on_after(REAP_TIMEOUT, shield=True):
         await process.wait()
         await _reap_orphans(process.pid)
@@ -64,11 +75,15 @@ def close_pipe(pipe: trio.abc.AsyncResource) -> None:
     pipe.close()  # type: ignore[attr-defined]  # Trio's pipes have it on every platform.
 
 
-# PR_SET_PDEATHSIG is no use: it fires when the spawning *thread* ends, and Trio spawns from worker
-# threads. So the guard holds a pipe from us, learns from it what to clear up, and does that at end
-# of file. It is `sh` because that takes a tenth of Python's memory and time, and outlives a
-# `killall python`. It is sent nothing that a shell would read: a path's bytes go in octal escapes.
-# A placeholder is removed as `sandbox/protected.py` does it: if it is unedited, and not in use.
+# Linux's PR_SET_PDEATHSIG cannot do the guard's job: it fires when the spawning *thread* ends, and
+# Trio spawns from worker threads. So the guard reads a pipe from the host, and cleans up when the
+# pipe ends. The shell version is preferred, as it takes a tenth of Python's memory and start-up
+# time, and survives a `killall python`.
+#
+# Each line on the pipe is a verb and a value. `add` and `drop` take a process id, which is negative
+# for a group. `folder` takes the folder of saved results, and `hold` and `free` take a placeholder.
+# Paths are sent with octal escapes, so the shell never interprets them. A placeholder is removed
+# only if it is unedited and not in use, as in `sandbox/protected.py`.
 _IN_SHELL = """
 trap '' HUP INT TERM
 targets=' ' folder= held=' '
@@ -112,16 +127,18 @@ if sys.executable and not hasattr(sys, "frozen"):  # For Windows, and an image t
     GUARD_COMMANDS.append([sys.executable, "-I", "-S", "-c", _IN_PYTHON])
 _GUARD_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT")
 
-# The processes that this one started. A fork has none: they are not its to signal or write to.
+# The processes that this process started. It is emptied in a fork, which must not signal them or
+# write to them.
 _children: weakref.WeakSet[trio.Process] = weakref.WeakSet()
-_spawns: dict[threading.Event, int] = {}  # Those under way, and the thread of each one's loop.
-_forks: dict[int, threading.Event] = {}  # Those under way, by the thread that makes each one.
+_spawns: dict[threading.Event, int] = {}  # Spawns under way, with the thread of each one's loop.
+_forks: dict[int, threading.Event] = {}  # Forks under way, by the thread that is forking.
 
 
 async def _spawn(command: Sequence[str], **options: Any) -> trio.Process:
-    """Start a process in a session of its own, at a time when no thread forks."""
+    """Start a process in a new session, waiting first for any fork that is under way."""
     while True:
-        # Noted before the look at `_forks`, so that a fork and a spawn never miss each other.
+        # Register the spawn before looking at `_forks`. A fork does the reverse, so at least one of
+        # the two sees the other.
         _spawns[done := threading.Event()] = threading.get_ident()
         try:
             if not (forks := list(_forks.values())):
@@ -133,26 +150,26 @@ async def _spawn(command: Sequence[str], **options: Any) -> trio.Process:
         finally:
             _spawns.pop(done, None)
             done.set()
-        # The spawns that the fork waits for need the default limiter's threads.
+        # Use a separate limiter: the fork waits for spawns that need the default one's threads.
         await trio.to_thread.run_sync(
             forks[0].wait, FORK_WAIT, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
         )
 
 
 class _GuardProcess:
-    """The part of a `Guard` that is the same on every platform. It starts when first needed."""
+    """The platform-independent part of `Guard`. The process starts when it is first needed."""
 
     def __init__(self) -> None:
         self._process: trio.Process | None = None
-        self._targets: set[int] = set()  # As for `kill`: a group's number is negative.
+        self._targets: set[int] = set()  # As for `kill`, a negative number is a group.
         self._folder: Path | None = None
-        self._placeholders: collections.Counter[str] = collections.Counter()  # Escaped.
+        self._placeholders: collections.Counter[str] = collections.Counter()  # By escaped path.
         self._starting = trio.Lock()
         self._restarts = Pacer()
 
     async def watch_folder(self, folder: Path) -> None:
         """Have `folder` deleted if the host is killed. It takes the place of any earlier one."""
-        if not is_clock_mocked():  # That clock would jump while the process starts.
+        if not is_clock_mocked():  # A `MockClock` would jump ahead while the process starts.
             self._folder = folder
             await self._start()
             async with self._starting:
@@ -160,7 +177,10 @@ class _GuardProcess:
 
     @contextlib.asynccontextmanager
     async def watching(self, pid: int) -> AsyncIterator[None]:
-        """Have a process that a library started killed, if the host is killed within the block."""
+        """Have the process `pid` killed if the host is killed during the block.
+
+        This is for a process that a library started, and that so did not come from `Guard.spawn`.
+        """
         if not is_clock_mocked():
             await self._start()
         self._targets.add(pid)
@@ -173,7 +193,10 @@ class _GuardProcess:
 
     @contextlib.contextmanager
     def watching_placeholders(self, paths: Sequence[Path]) -> Iterator[None]:
-        """Have these removed if the host is killed. Past the limit, the next sandbox does that."""
+        """Have a sandbox's placeholder files removed if the host is killed during the block.
+
+        Paths past `MAX_PLACEHOLDER_BYTES` are not sent. The next sandbox removes those.
+        """
         held, told = self._placeholders, []
         room = MAX_PLACEHOLDER_BYTES - sum(map(len, held))
         for path in paths:
@@ -200,6 +223,7 @@ class _GuardProcess:
             await self._start()
 
     async def _start(self) -> None:
+        """Start the guard unless it is running, and tell it everything that it must clean up."""
         async with self._starting:
             if old := self._process:
                 if old not in _children or old.returncode is None:
@@ -254,6 +278,8 @@ async def _open_guard() -> trio.Process | None:
 if sys.platform != "win32":
 
     class Guard(_GuardProcess):
+        """Starts servers, each in its own process group, and kills the groups if the host dies."""
+
         async def spawn(
             self,
             command: Sequence[str],
@@ -272,15 +298,20 @@ if sys.platform != "win32":
             _signal_group(process, signal.SIGTERM)
 
         def release(self, process: trio.Process) -> None:
-            """Kill what is left of the group, and forget it. Once only: its number is reused."""
+            """Kill what is left of the group, and forget it.
+
+            Call this only once, since the system may give the group's number to another process.
+            """
             _signal_group(process, signal.SIGKILL)
             self._targets.remove(-process.pid)
             self._tell("drop", -process.pid)
 
     def _wait_for_spawns() -> None:
-        """A fork would inherit a spawn's pipes, and `Popen` would then wait for the fork to exit.
+        """Before a fork, wait for the spawns under way.
 
-        A spawn cannot finish while its own loop is here, but its worker thread's part can.
+        The fork would inherit a spawn's pipes, and `Popen` would then wait until the fork exits. A
+        spawn whose event loop is on the forking thread cannot finish now, so we wait only
+        `SPAWN_TIME`, for its worker thread to do its part.
         """
         _forks[threading.get_ident()] = threading.Event()
         began = time.monotonic()
@@ -293,10 +324,11 @@ if sys.platform != "win32":
             fork.set()
 
     def _let_go_after_fork() -> None:
-        """A copy of the host would hold our pipes open, and so hide our exit from their readers."""
+        """In a fork, close the children's stdin, which they watch to see the host exit."""
         for process in _children:
             if isinstance(pipe := process.stdin, trio.lowlevel.FdStream) and pipe.fileno() >= 0:
-                with open(os.devnull, "wb") as nothing:  # Its number stays valid, to close later.
+                # Keep the descriptor valid, for a later close.
+                with open(os.devnull, "wb") as nothing:
                     os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
         _children.clear()
         _spawns.clear()
@@ -307,7 +339,7 @@ if sys.platform != "win32":
     )
 
     async def _reap_orphans(group: int) -> None:
-        """As PID 1 of a container, we inherit a dead server's children. They have been killed."""
+        """Reap a killed server's children, which we inherit if we are PID 1 of a container."""
 
         def wait_for_all() -> None:
             with contextlib.suppress(ChildProcessError):
@@ -324,8 +356,8 @@ if sys.platform != "win32":
             if process in _children:
                 os.killpg(process.pid, number)
 
-    # Trio's streams take a trip through the scheduler before each read and write, and those
-    # trips are most of what a small call costs.
+    # Trio's streams yield to the scheduler before each read and write, and that is most of the cost
+    # of a small call. These two functions use the descriptor directly.
 
     def write_nowait(pipe: trio.abc.SendStream, data: bytes) -> int:
         """Write what fits at once, and return how much. Errors are left for `send_all` to find."""

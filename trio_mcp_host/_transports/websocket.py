@@ -1,4 +1,11 @@
-"""A WebSocket with the `mcp` subprotocol, and one message to a frame."""
+"""This transport speaks the `mcp` WebSocket subprotocol: one JSON-RPC message at a time.
+
+The upgrade request goes through `HttpClient`, like any other request to a remote server. A server
+that confirms no subprotocol or a different one, or that sends binary frames, is accepted.
+
+A ping and a pong every 25 s keep proxies from cutting a quiet socket. A server that has no call to
+work on and stays silent for 100 s counts as gone.
+"""
 
 import contextlib
 import contextvars
@@ -18,9 +25,9 @@ from .._jsonrpc.wire import EDGE, Unreadable
 from .http.bodies import quoting, read_start
 from .http.client import HttpClient
 
-# trio-websocket can refuse a message only by closing the connection. Up to this many limits we
-# take the message in, to learn which call it should cost.
-TOLERATED = 2
+# trio-websocket can refuse a large message only by closing the connection. So we let it take up to
+# this many times `max_message_size`, and then fail only the call that the message answers.
+OVERSIZE_FACTOR = 2
 READ_SIZE = 64 * 1024
 HEARTBEAT = 25.0  # Proxies commonly cut a WebSocket that is quiet for 30 or 60 s, calls and all.
 MAX_QUIET_BEATS = 4
@@ -28,7 +35,8 @@ MAX_QUIET_BEATS = 4
 _ABNORMAL = 1006
 _MESSAGE_TOO_BIG = 1009
 
-# At DEBUG it logs what servers put in pings and close frames, which may quote our credentials.
+# At DEBUG level, trio-websocket logs the contents of pings and close frames, which may quote our
+# credentials. This filter drops the records about our own connections.
 _ours = contextvars.ContextVar("ours", default=False)
 logging.getLogger("trio-websocket").addFilter(lambda record: not _ours.get())
 
@@ -47,7 +55,7 @@ class WebSocketTransport(QueueingTransport):
                 await self._converse(
                     _Upgrade(lambda asked: stack.enter_async_context(self._http.open("GET", asked)))
                 )
-        except* Exception as group:  # What it does not expect, trio-websocket lets through.
+        except* Exception as group:  # trio-websocket does not wrap errors that it did not expect.
             error = group.exceptions[0]
             if not isinstance(error, Fault):
                 error = Fault(f"it broke the WebSocket protocol: {error}", transient=True)
@@ -59,16 +67,16 @@ class WebSocketTransport(QueueingTransport):
             socket = self._socket = await trio_websocket.wrap_client_stream(
                 nursery,
                 cast("trio.SocketStream", stream),
-                "unused",
+                "unused",  # `_Upgrade` replaces the host and the path.
                 "/",
                 subprotocols=["mcp"],
-                max_message_size=TOLERATED * limit,
+                max_message_size=OVERSIZE_FACTOR * limit,
                 receive_buffer_size=READ_SIZE,
             )
             stream.is_open = True
             nursery.start_soon(self._write, socket)
             nursery.start_soon(self._ping, socket)
-            nursery.start_soon(self._beat, socket)
+            nursery.start_soon(self._watch_for_silence, socket)
             try:
                 while True:
                     message = await socket.get_message()
@@ -98,12 +106,15 @@ class WebSocketTransport(QueueingTransport):
                 await socket.ping()
                 self._quiet_beats = 0
 
-    async def _beat(self, socket: trio_websocket.WebSocketConnection) -> None:
-        """Give up on a server that answers no ping, unless a call may be keeping it from that."""
+    async def _watch_for_silence(self, socket: trio_websocket.WebSocketConnection) -> None:
+        """Close the connection if the server answers no pings and sends nothing.
+
+        Time in which it has a request to answer does not count, since a tool may be blocking it.
+        """
         with contextlib.suppress(trio_websocket.ConnectionClosed):
             while self._quiet_beats < MAX_QUIET_BEATS:
                 await trio.sleep(HEARTBEAT)
-                await socket.pong()  # For the proxies, while a ping goes unanswered.
+                await socket.pong()  # Traffic for the proxies, even while a ping is unanswered.
                 self._quiet_beats = 0 if self._peer.awaited() else self._quiet_beats + 1
             self._peer.close(ConnectionLost("it has stopped answering pings", transient=True))
 
@@ -115,9 +126,10 @@ class WebSocketTransport(QueueingTransport):
 
 
 def _explain(close: trio_websocket.CloseReason | None, unparsed: int, limit: int) -> ConnectionLost:
+    """Return why the WebSocket closed."""
     if close is None or close.code == _ABNORMAL:
         return ConnectionLost("the WebSocket's connection broke", transient=True)
-    if close.code == _MESSAGE_TOO_BIG and unparsed > TOLERATED * limit:
+    if close.code == _MESSAGE_TOO_BIG and unparsed > OVERSIZE_FACTOR * limit:
         return too_large(limit).as_drop()  # We closed it, and not the server.
     said = f": {close.reason}" if close.reason else ""
     return ConnectionLost(
@@ -126,9 +138,10 @@ def _explain(close: trio_websocket.CloseReason | None, unparsed: int, limit: int
 
 
 class _Upgrade(trio.abc.Stream):
-    """The stream under trio-websocket, which sends its handshake as one of our own requests.
+    """The stream under trio-websocket, which turns its handshake into one of our HTTP requests.
 
-    So a WebSocket has the credentials, redirects, proxies, trust and errors of any other request.
+    That gives a WebSocket the same credentials, redirects, proxies, TLS settings and error messages
+    as the other remote transports. After the handshake, bytes pass straight through.
     """
 
     def __init__(self, get: Callable[[dict[str, str]], Awaitable[httpx2.Response]]) -> None:
@@ -155,7 +168,8 @@ class _Upgrade(trio.abc.Stream):
             cause = f"it opened no WebSocket, but answered HTTP {response.status_code}"
             raise quoting(cause, await read_start(response))
         self._wire = response.extensions["network_stream"]
-        # Only the proof is passed on. Servers are careless about naming the subprotocol.
+        # Pass on only `Sec-WebSocket-Accept`. Many servers name no subprotocol or a wrong one,
+        # which trio-websocket would refuse.
         self._answer = (
             "HTTP/1.1 101 \r\nConnection: upgrade\r\nUpgrade: websocket\r\n"
             f"Sec-WebSocket-Accept: {response.headers.get('sec-websocket-accept')}\r\n\r\n"

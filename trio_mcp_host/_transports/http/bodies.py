@@ -1,4 +1,8 @@
-"""Reading an HTTP response by what it holds, as servers mislabel them, and within a cap."""
+"""This module reads HTTP response bodies, with a cap on their size.
+
+Servers often send the wrong `Content-Type`, so a body's first bytes decide whether it is JSON or an
+event stream. A compressed body is decoded as it arrives, and the cap applies to the decoded size.
+"""
 
 import contextlib
 import re
@@ -12,15 +16,15 @@ from ..._jsonrpc.framing import ENDLESS, Event, EventParser, Overflow
 from ..._jsonrpc.wire import Quoted, decode, ends_with_a_message
 from ..._net.pacing import retry_after
 
-# What follows the part of a response that we need is read for this long, so that its connection
-# can be used again.
+# After the reply, the rest of a response is read for this long, so that its TCP connection can be
+# reused.
 DRAIN_TIMEOUT = 1.0
-MAX_SIDE_BODY = 256 * 1024  # An error's, or that of a response to an auth object.
+MAX_SIDE_BODY = 256 * 1024  # For the body of an error, or one that an auth object is shown.
 
-_SLICE = 16 * 1024  # Of an event stream, between checkpoints: it can hold 2,000 events.
+_SLICE = 16 * 1024  # Bytes of an event stream between checkpoints: up to 2,000 events.
 _PADDING = b"\xef\xbb\xbf \t\r\n"
 _EVENT_START = re.compile(rb"(?:event|data|id|retry|):")
-# Not "session expired", which is as often said of a login.
+# "Session expired" is left out, since servers say that of a login just as often.
 _UNKNOWN_SESSION = re.compile(
     rb"session(?:.id)?(?: \S{1,128})? not found|(?:unknown|no such) session"
     rb"|(?:invalid|no valid) session.id",
@@ -35,7 +39,11 @@ def is_event_stream(response: httpx2.Response) -> bool:
 async def read_body(
     response: httpx2.Response, events: EventParser, take: Callable[[Event | Overflow], object]
 ) -> bytes | None:
-    """Pass an event stream's events to `take` as they come. Return any other kind of body."""
+    """Read a response to its end.
+
+    For an event stream, this passes each event to `take` as it arrives and returns `None`. For any
+    other body, it returns the bytes.
+    """
     body = bytearray()
     streaming = False
     compressed = "content-encoding" in response.headers
@@ -61,7 +69,7 @@ async def read_body(
                     raise too_large(events.limit)
     except httpx2.RemoteProtocolError:
         if streaming or not ends_with_a_message(bytes(body)):
-            raise  # Else all that is wrong is its Content-Length.
+            raise  # Otherwise the message is whole, and only its Content-Length was wrong.
     if not streaming:
         return bytes(body) if body or not is_event_stream(response) else None
     for event in events.finish():
@@ -76,7 +84,7 @@ def _holds_events(response: httpx2.Response, start: bytearray) -> bool:
 
 
 async def read_start(response: httpx2.Response) -> bytes:
-    """As much of a body as comes readily, for one whose status has said most of it."""
+    """Return as much of a body as arrives within a second, up to about `MAX_SIDE_BODY`."""
     body = bytearray()
     with trio.move_on_after(DRAIN_TIMEOUT), contextlib.suppress(httpx2.RequestError):
         async with contextlib.aclosing(response.aiter_bytes()) as chunks:
@@ -88,14 +96,18 @@ async def read_start(response: httpx2.Response) -> bytes:
 
 
 def is_about_the_session(response: httpx2.Response, body: bytes) -> bool:
-    """Whether this is a 401 for a session that the server does not know, whoever we are."""
+    """Whether this is a 401 for an unknown session, and not for bad credentials."""
     request = response.request
     names_one = "mcp-session-id" in request.headers or b"session" in request.url.query.lower()
     return response.status_code == 401 and names_one and bool(_UNKNOWN_SESSION.search(body))
 
 
 async def read_refusal(response: httpx2.Response) -> Fault:
-    """A 401 is `AuthNeeded`, unless it is about the session."""
+    """Return the fault for an error response.
+
+    It is `AuthNeeded` if the server wants credentials, and `ErrorReply` if the body is a JSON-RPC
+    error.
+    """
     status = response.status_code
     challenge = response.headers.get("www-authenticate")
     reason = f"it answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}".rstrip()
@@ -120,12 +132,12 @@ async def read_refusal(response: httpx2.Response) -> Fault:
 
 
 def is_unknown_session(fault: Fault) -> bool:
-    """Whether `read_refusal` made this of a 401 that is about the session."""
+    """Whether `fault` is from a 401 for an unknown session."""
     return fault.status == 401 and not isinstance(fault, AuthNeeded)
 
 
 def quoting(cause: str, body: bytes) -> Fault:
-    """The fault for a response that is not MCP, with what its body says."""
+    """Return the fault for a response that is not MCP, quoting its body unless that is HTML."""
     text = " ".join(body[:MAX_SIDE_BODY].decode(errors="replace").split())
     if text.startswith("<"):
         fault = Fault(f"{cause} with an HTML page", fix="check that the url is the MCP endpoint")

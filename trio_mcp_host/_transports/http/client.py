@@ -1,4 +1,10 @@
-"""What the three remote transports share: headers, redirects and HTTP's ways to fail."""
+"""This module sends HTTP requests for the three remote transports.
+
+It adds the entry's headers, follows redirects, and turns network errors and error responses into
+faults. Up to 10 redirects are followed, within the origin or from `http` to `https` on the default
+ports. A redirect to another origin fails, so that credentials never go there. A 303 is collected
+with GET.
+"""
 
 import base64
 import contextlib
@@ -18,14 +24,17 @@ _FROM_PROXIES = (407, 502, 503, 504)
 
 
 def http_url(configured: str | httpx2.URL) -> httpx2.URL:
-    """Where a server's requests go, which is also what its tokens belong to."""
+    """Return a URL as it is requested: with an HTTP scheme, and no password or fragment.
+
+    Stored tokens are looked up by this form too.
+    """
     url = httpx2.URL(configured)
     scheme = {"ws": "http", "wss": "https"}.get(url.scheme, url.scheme)
     return url.copy_with(scheme=scheme, userinfo=b"", fragment=None)
 
 
 def resolve(base: httpx2.URL, location: str) -> httpx2.URL:
-    """A URL that the server has named."""
+    """Return the absolute form of a URL that the server has named. Raises `Fault` if invalid."""
     with contextlib.suppress(httpx2.InvalidURL, ValueError):
         url = http_url(base.join(location))
         if url.host and url.scheme in ("http", "https"):
@@ -38,9 +47,9 @@ def origin_of(url: httpx2.URL) -> str:
 
 
 class HttpClient:
-    """HTTP requests to one server.
+    """Makes HTTP requests to one server.
 
-    This drives httpx's transport and not its client, which would log each URL, keys and all.
+    It uses httpx's connections directly. httpx's client would log each URL, with any key in it.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -55,7 +64,7 @@ class HttpClient:
         self._url = http_url(url)
         self._endpoint = endpoint
         self.auth = Authenticator(endpoint, self.pool, self._url)
-        # To say nothing would allow any encoding, and proxies often garble a compressed response.
+        # Without the header any encoding is allowed, and proxies often garble compression.
         self._headers = {"user-agent": "trio-mcp-host", "accept-encoding": "identity"}
         if url.userinfo:
             credentials = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
@@ -73,9 +82,9 @@ class HttpClient:
         url: httpx2.URL | None = None,
         on_send: Callable[[], object] | None = None,
     ) -> AsyncIterator[httpx2.Response]:
-        """A successful response, with its body still to be read. Anything else is a `Fault`.
+        """Yield a successful response, whose body is still to be read. Raises `Fault` otherwise.
 
-        `on_send` is called once there is a connection, just before the request begins to leave.
+        `on_send` is called once there is a connection, just before the first byte is sent.
         """
         url = asked = url or self._url
         headers = self._headers | {name.lower(): value for name, value in headers.items()}
@@ -91,7 +100,7 @@ class HttpClient:
                     if not response.has_redirect_location or "www-authenticate" in response.headers:
                         raise self._refusal(await read_refusal(response), url, asked)
                     if response.status_code == 303 and method == "POST":
-                        # It has the request, and says where to collect the answer.
+                        # The server has accepted the request, and says where to get the answer.
                         method, body, accepted = "GET", None, True
                     url = self._follow(url, response.headers["location"])
                 finally:
@@ -104,7 +113,7 @@ class HttpClient:
             raise fault from None
 
     def _refusal(self, fault: Fault, url: httpx2.URL, asked: httpx2.URL) -> Fault:
-        """Say who it was that refused, where that may not be whom the user expects."""
+        """Add to `fault` that a redirect's target or a proxy may be the one that refused."""
         if url.path.rstrip("/") != asked.path.rstrip("/"):
             fault.cause = f"it redirects to {url.path}, where {fault.cause}"
         # Without TLS there is no tunnel, so the proxy can answer in the server's place.
@@ -139,7 +148,7 @@ class HttpClient:
         return setting.partition("://")[2].rpartition("@")[2]
 
     def _follow(self, base: httpx2.URL, location: str) -> httpx2.URL:
-        """Where a redirect leads, if our credentials may go there."""
+        """Return where a redirect leads. Raises `Fault` if our credentials must not go there."""
         target = resolve(base, location)
         same_place = target.path.rstrip("/") == base.path.rstrip("/")
         upgrade = target.scheme == "https" and target.netloc == base.netloc and base.port is None
@@ -154,7 +163,7 @@ class HttpClient:
                 )
             target = base.copy_with(raw_path=target.raw_path)
         if base == self._url and same_place and target.query == base.query:
-            self._url = target  # Or every call would cost two requests.
+            self._url = target  # Remember it, or every call would cost two requests.
         return target
 
 
@@ -165,6 +174,6 @@ def _bypass_advice(url: httpx2.URL) -> str:
 def _request(
     method: str, url: httpx2.URL, headers: Mapping[str, str], body: bytes | None, on_send: object
 ) -> httpx2.Request:
-    # Some values are the server's own, and go back as they came.
+    # Encoded here, since a value from the server, such as a session id, may not be ASCII.
     raw = [(name.encode(), value.encode()) for name, value in headers.items()]
     return httpx2.Request(method, url, headers=raw, content=body, extensions={ON_SEND: on_send})

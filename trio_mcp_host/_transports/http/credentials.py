@@ -1,12 +1,17 @@
-"""Sending a request with its credentials: an `auth` object's flow, and cookies.
+"""This module sends a request with its credentials: it runs the `auth` object, and keeps cookies.
 
-An `auth` object may pick a credential for each user. We cannot know who they are, but we can see
-what it adds to a request. That stands for the user here, so that one user's cookies never go out
-with another's token, and one user's refusal is not everyone's.
+An `auth` object may pick a different credential for each user of a shared server. The host cannot
+see who the user is, but it can see which headers and query the object adds to a request. Those
+stand for the user here. So each credential has its own cookies, and once several users have been
+seen, a 401 fails only its own call.
 
-A credential can also change for every caller at once, if the object had nothing to tell callers
-apart by (see `_is_first_user`). A refusal is then everyone's. The token may have been rotated or
-the account switched, and the two look alike, so cookies carry over only with `is_one_account`.
+A credential can also change for all callers at once. We conclude that if the object had no way to
+tell the callers apart (see `_is_first_user`), and a 401 then still counts for everyone. A rotated
+token and a switched account look alike, so cookies carry over to a new credential only if the
+object has `is_one_account`.
+
+The object's flow sees no body on the server's successful responses, and cannot send the request
+again after a 2xx or 5xx.
 """
 
 import contextlib
@@ -33,11 +38,11 @@ MAX_COOKIE_JARS = 4096
 _SERVER_URL = "mcp.server_url"  # How `mcp.client.oauth` learns whose request this is.
 _OAUTH = "mcp.client.oauth"
 _ONE_ACCOUNT_CLASSES = ("UserAuth", "BrowserAuth", "ClientCredentialsAuth")
-_ONLY_ACCOUNT = ()
+_ONLY_ACCOUNT = ()  # The credential's key when there is only one account.
 
 
 class _ShownRequest(httpx2.Request):
-    """What an `auth` object is shown. Until it asks for the body, it cannot pick a user by that."""
+    """The request that an `auth` object gets, which notes whether the object read its body."""
 
     body_was_read = False
 
@@ -54,6 +59,8 @@ class _ShownRequest(httpx2.Request):
 
 
 class Authenticator:
+    """Sends requests through an `auth` object, and keeps a cookie jar for each credential."""
+
     def __init__(self, endpoint: Endpoint, pool: Pool, server_url: httpx2.URL) -> None:
         self.has_many_users = False  # As far as we have seen.
         self._auth = auth = endpoint.config.auth
@@ -66,7 +73,7 @@ class Authenticator:
         # The first user is the one that the connection was made for.
         self._first_context = contextvars.copy_context()
         self._first_credential: Hashable = None  # That user's latest.
-        self._reuses_credentials = False  # Unlike an object that signs each request.
+        self._reuses_credentials = False  # Stays false for an object that signs each request anew.
         self._jars: dict[Hashable, httpx2.Cookies] = {}  # The least recently used first.
         self._name = endpoint.config.name
         self._has_warned = False
@@ -79,13 +86,14 @@ class Authenticator:
         try:
             return await self._run_flow(self._auth, shown_request, used)
         except AuthNeeded:
-            used = used or [object()]  # It has nothing for this caller.
+            used = used or [object()]  # The object has no credential for this caller.
             raise
         finally:
             if used:
                 self._note_user(used[-1], shown_request)
 
     def _note_user(self, credential: Hashable, request: _ShownRequest) -> None:
+        """Learn from a request's credential whether the object serves several users."""
         if credential == self._first_credential:
             self._reuses_credentials = True
         elif self._is_first_user(request):
@@ -102,10 +110,11 @@ class Authenticator:
             self.has_many_users = True
 
     def _is_first_user(self, request: _ShownRequest) -> bool:
-        """Whether the auth object had no way to know this request for another user's.
+        """Whether the auth object had no way to tell this caller from the first one.
 
-        It would know by a context variable, or by the body. But one that signs the body has to
-        read it, and `BearerAuth` reads it only to be able to send it twice.
+        It could tell by a context variable, or by the request's body. But reading the body proves
+        nothing for an object that signs each request, or for `BearerAuth`, which reads it only in
+        order to send it again.
         """
         if self._is_one_account:
             return True
@@ -117,6 +126,11 @@ class Authenticator:
     async def _run_flow(
         self, auth: httpx2.Auth, request: _ShownRequest, used: list[Hashable]
     ) -> httpx2.Response:
+        """Send each request that the auth flow yields, and return the server's last response.
+
+        The flow may also call a token service. Each credential that is sent to the server itself is
+        appended to `used`.
+        """
         request.extensions[_SERVER_URL] = self._server_url
         on_send = request.extensions.get(ON_SEND)
         url, plain = request.url, frozenset(request.headers.raw)
@@ -126,7 +140,7 @@ class Authenticator:
             async with contextlib.aclosing(auth.async_auth_flow(request)) as flow:
                 while outgoing := await _advance(flow, shown, answer):
                     if answer and not 300 <= answer.status_code < 500:
-                        break  # It may have run, so it is not sent again.
+                        break  # The request may have run, so it must not be sent again.
                     self._learn_secrets(outgoing)
                     is_ours = outgoing.url.copy_with(query=None) == url.copy_with(query=None)
                     credential: Hashable = None
@@ -138,20 +152,25 @@ class Authenticator:
                     response = await self._send_as(credential, outgoing)
                     on_failure.push_async_callback(response.aclose)
                     if is_ours and response.status_code < 300:
-                        # A flow may read what it is shown, and this body may never end.
+                        # The flow gets an empty body: it may read it all, and a stream may never
+                        # end.
                         answer, shown = response, _copy_response(response, b"")
                     else:
                         shown = _copy_response(response, await read_start(response))
                         answer = shown if is_ours else answer
                         if is_ours and is_about_the_session(shown, shown.content):
-                            break  # The flow would give up a token that is good.
+                            break  # The flow would discard a good token.
             on_failure.pop_all()
         if answer is None:
             raise Fault("its auth object did not send the request", kind="auth", may_have_run=False)
         return answer
 
     async def _send_as(self, credential: Hashable, request: httpx2.Request) -> httpx2.Response:
-        """Load balancers keep sessions with cookies. With no `credential`, none is sent or kept."""
+        """Send a request with the cookies of `credential`, and keep those of the response.
+
+        Load balancers use cookies to keep a session on one server. If `credential` is `None`, no
+        cookie is sent or kept.
+        """
         sent = request
         if jar := self._jars.pop(credential, None):
             self._jars[credential] = jar
@@ -175,6 +194,7 @@ class Authenticator:
                 jar.jar.clear(cookie.domain, cookie.path, cookie.name)
 
     def _learn_secrets(self, request: httpx2.Request) -> None:
+        """Have the credentials in this request masked in errors and logs from now on."""
         for name, value in (*request.headers.items(), *request.url.params.items()):
             if looks_secret(name):
                 self._redact.add(value.rpartition(" ")[2])
@@ -199,6 +219,7 @@ async def _advance(
     response: httpx2.Response | None,
     answer: httpx2.Response | None,
 ) -> httpx2.Request | None:
+    """Give the flow `response`, and return its next request, or `None` if it has finished."""
     try:
         return await flow.asend(cast("httpx2.Response", response))
     except StopAsyncIteration:
@@ -210,6 +231,7 @@ async def _advance(
 
 
 def _auth_fault(error: Exception, refusal: httpx2.Response | None) -> Fault:
+    """Return `AuthNeeded` if the flow needs a sign-in, or a transient fault for other errors."""
     if is_instance_of(error, _OAUTH, "OAuthError") and not is_instance_of(
         error, _OAUTH, "OAuthUnavailableError"
     ):

@@ -1,7 +1,12 @@
-"""What both HTTP transports do alike: each message is a POST, in a task of its own.
+"""This is the base of both HTTP transports, which send each message as a POST in its own task.
 
-Each POST has a TCP connection to itself, so calls past `max_connections` wait in a queue. And what
-befalls one POST says little about the others: see `_is_fatal`.
+Requests are HTTP/1.1, so each POST has a TCP connection to itself while it runs. Calls past
+`max_connections` wait in a `FairQueue`, and calls to all servers share the process's budget of
+descriptors. Handshakes, tool lists, subscriptions and notices do not wait behind calls. A *notice*
+is any message whose reply nobody waits for.
+
+One failed POST says little about the others, so it usually fails only its own call. See `_is_fatal`
+for when it ends the whole connection.
 """
 
 import abc
@@ -32,27 +37,31 @@ from .client import HttpClient
 from .queue import FairQueue
 
 INITIALIZED = "notifications/initialized"
-GREETING_PATIENCE = 2.0  # Some servers never answer the POST of a notification.
+GREETING_TIMEOUT = 2.0  # For the POST of `INITIALIZED`, which some servers never answer.
 MAX_OPEN_NOTICES = 24
-# These come in floods. With room of their own they delay no answer to a server's question, and a
-# host that is stopping does not open dozens of connections that it has no time to use.
+# Cancellations come in floods, so they have their own limit. They then delay no answer to a
+# server's question, and a stopping host does not open dozens of connections for them.
 MAX_OPEN_CANCELLATIONS = 8
-CONNECT_RETRIES = 4  # Over 3 s, to a server that takes no new connection but is still at work.
-# These set up the session, which is no one caller's, though a caller may find that it has expired.
+CONNECT_RETRIES = 4  # Over 3 s, if a server refuses new connections while it is running calls.
+# These set up the session, which all callers share. So they are sent in the connection's context,
+# even if a caller found that the session had expired.
 _SET_UP = frozenset({*HANDSHAKES, INITIALIZED, "logging/setLevel"})
-# Calls depend on these, or would wait for ever behind them.
+# Calls depend on these, so they must not wait behind calls.
 _NEVER_QUEUED = _SET_UP | {LISTEN, "tools/list"}
 
 
 @attrs.define(eq=False)
 class Exchange:
-    """One POST, and whatever it takes to get its reply."""
+    """One message's POST, including any GET that resumes its response.
+
+    `request` is the message's id if a caller waits for the reply, and `None` for a notice.
+    """
 
     method: str | None
     request: int | None
     body: bytes
     headers: Mapping[str, str]
-    # The sender's, since an `auth` object may pick a token by a context variable.
+    # The sender's context, since an `auth` object may pick a token by a context variable.
     context: contextvars.Context = attrs.field(factory=contextvars.copy_context)
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
     sent: bool = False
@@ -61,11 +70,13 @@ class Exchange:
         self.sent = True
 
     def wind_up(self) -> None:
-        """Nothing more is needed of the response, and some servers never end it."""
+        """Close the response soon. We have what we need, and some servers never end it."""
         self.scope.deadline = min(self.scope.deadline, trio.current_time() + DRAIN_TIMEOUT)
 
 
 class PostingTransport(Transport):
+    """Queues, sends and cancels POSTs. A subclass reads the replies."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._http = HttpClient(endpoint)
@@ -74,18 +85,18 @@ class PostingTransport(Transport):
         self._queue = FairQueue(endpoint.settings.max_connections)
         self._queued: dict[int, Exchange] = {}
         self._requests: dict[int, Exchange] = {}  # Those that are out of the queue.
-        self._notices: dict[Exchange, trio.Event] = {}  # Each is set when its notice is done with.
-        self._share = Share()
+        self._notices: dict[Exchange, trio.Event] = {}  # Each event is set when its POST has ended.
+        self._share = Share()  # This server's part of the process's budget of descriptors.
         self._notice_bytes = 0
-        self._notice_room = trio.CapacityLimiter(MAX_OPEN_NOTICES)
-        self._cancellation_room = trio.CapacityLimiter(MAX_OPEN_CANCELLATIONS)
-        # POSTs can overtake each other, so requests wait here until the handshake's last is in.
+        self._notice_limiter = trio.CapacityLimiter(MAX_OPEN_NOTICES)
+        self._cancellation_limiter = trio.CapacityLimiter(MAX_OPEN_CANCELLATIONS)
+        # POSTs can overtake each other, so requests wait for this until `INITIALIZED` has arrived.
         self._greeted = trio.Event()
         self._greeted.set()
 
     @abc.abstractmethod
     async def _deliver(self, exchange: Exchange) -> None:
-        """Send one message, after `_wait_for_greeting`. A `Fault` is that message's outcome."""
+        """Send one message, after `_wait_for_greeting`. Raise `Fault` to fail that message."""
 
     @property
     @abc.abstractmethod
@@ -93,11 +104,11 @@ class PostingTransport(Transport):
         """Whether a stream is open whose end would tell us that the server has gone."""
 
     async def _listen(self) -> None:
-        """What goes on for as long as the connection does. A `Fault` ends that."""
+        """Run for the life of the connection. Raise `Fault` to end the connection."""
         await trio.sleep_forever()
 
     async def _after_greeting(self) -> None:
-        """What goes on from the end of each handshake."""
+        """Run after each legacy handshake, in a task of its own."""
 
     async def run(self) -> None:
         async with self._http.pool, trio.open_nursery() as self._nursery:
@@ -136,6 +147,7 @@ class PostingTransport(Transport):
             self._start(exchange)
 
     def _admit(self) -> None:
+        """Start the queued requests whose turn has come."""
         for request in self._queue.admit():
             exchange = self._requests[request] = self._queued.pop(request)
             self._start(exchange)
@@ -161,7 +173,7 @@ class PostingTransport(Transport):
     def _start(self, exchange: Exchange) -> None:
         if nursery := self._nursery:
             start = exchange.context.copy().run
-            start(nursery.start_soon, self._carry, exchange)
+            start(nursery.start_soon, self._run_exchange, exchange)
             if exchange.method == INITIALIZED:
                 start(nursery.start_soon, self._finish_greeting, self._notices[exchange])
 
@@ -170,7 +182,7 @@ class PostingTransport(Transport):
             self._greeted = trio.Event()
 
     async def _finish_greeting(self, done: trio.Event) -> None:
-        with trio.move_on_after(GREETING_PATIENCE):
+        with trio.move_on_after(GREETING_TIMEOUT):
             await done.wait()
         self._greeted.set()
         await self._after_greeting()
@@ -179,18 +191,21 @@ class PostingTransport(Transport):
         while exchange.request and exchange.method not in HANDSHAKES and not self._greeted.is_set():
             await self._greeted.wait()
 
-    async def _carry(self, exchange: Exchange) -> None:
+    async def _run_exchange(self, exchange: Exchange) -> None:
+        """Deliver one message, report any fault to the peer, and free the message's place."""
         try:
             with exchange.scope:
                 if exchange.request is None:
                     is_cancellation = exchange.method == "notifications/cancelled"
-                    async with self._cancellation_room if is_cancellation else self._notice_room:
+                    async with (
+                        self._cancellation_limiter if is_cancellation else self._notice_limiter
+                    ):
                         await self._deliver(exchange)
                 elif exchange.method in _NEVER_QUEUED:
-                    await self._deliver_patiently(exchange)
+                    await self._deliver_with_retries(exchange)
                 else:
                     async with self._share:
-                        await self._deliver_patiently(exchange)
+                        await self._deliver_with_retries(exchange)
         except Fault as fault:
             is_fatal = self._is_fatal(fault, exchange)
             if exchange.request is not None:
@@ -207,8 +222,11 @@ class PostingTransport(Transport):
                     self._queue.remove(exchange.request)
                     self._admit()
 
-    async def _deliver_patiently(self, exchange: Exchange) -> None:
-        """A server that is draining may be replaced in a moment, or free a connection for us."""
+    async def _deliver_with_retries(self, exchange: Exchange) -> None:
+        """Deliver a request, trying again if a busy server refuses the TCP connection.
+
+        A server that is draining may be replaced in a moment, or may free a connection.
+        """
         pacer = Pacer()
         for _ in range(CONNECT_RETRIES):
             try:
@@ -223,12 +241,13 @@ class PostingTransport(Transport):
     def _is_fatal(self, fault: Fault, exchange: Exchange) -> bool:
         """Whether one message's fault ends the connection, and with it every call in flight.
 
-        A proxy can cut one request of a healthy server, and a server can refuse new connections
-        while it finishes its work. So the network's faults are fatal only when nothing else is
-        open that could show the server to be alive.
+        A proxy can cut one request to a healthy server, and a server can refuse new connections
+        while it finishes its work. So a network fault is fatal only if no other request or stream
+        is open, since any of those may still show that the server is alive.
         """
         if isinstance(fault, AuthNeeded):
-            if exchange.method in (DISCOVER, LISTEN):  # Some gateways refuse what is new to them.
+            # Some gateways answer 401 to unknown methods.
+            if exchange.method in (DISCOVER, LISTEN):
                 return False
             is_one_users = self._http.auth.has_many_users and exchange.method != "initialize"
             return fault.status != 403 and not is_one_users  # A 403 asks for a wider scope.
@@ -241,5 +260,5 @@ class PostingTransport(Transport):
         return isinstance(fault, ConnectionLost)
 
     def _is_at_work(self, but_for: int | None = None) -> bool:
-        """Whether the server has a request of ours that it has yet to answer."""
+        """Whether the server has an unanswered request of ours, other than `but_for`."""
         return any(r != but_for and not self.holds(r) for r in self._peer.awaited())

@@ -1,9 +1,12 @@
-"""Which call gets a server's next free connection, so that one user's flood delays no other.
+"""This queue decides which call gets a server's next free connection.
 
-Taking turns is not enough: a flood of calls that hang would hold every connection until they timed
-out. So a user may start a call only while running fewer than `SHARE` times as many as there are
-connections free. One user alone gets 114 of 128, two about 60 each, and some are left for a
-newcomer. Network switches share their buffers so (Choudhury and Hahne, "dynamic thresholds").
+Its purpose is that one user's flood of calls delays no other user. Taking turns is not enough,
+because a flood of calls that hang would hold every connection until they timed out.
+
+So a user may start a call only while their running calls are fewer than `SHARE` times the free
+connections. One user alone then gets 114 of 128, two users get about 60 each, and some connections
+are left for a newcomer. With 8 connections or fewer, one user can take them all. Network switches
+share their buffers in this way (Choudhury and Hahne, "dynamic thresholds").
 """
 
 import collections
@@ -13,7 +16,7 @@ SHARE = 8
 
 
 class FairQueue:
-    """Requests, by id. Each is added, perhaps admitted, and then removed."""
+    """Holds requests by id. Each is added, may be admitted, and must then be removed."""
 
     def __init__(self, connections: int) -> None:
         self._free = connections
@@ -39,7 +42,7 @@ class FairQueue:
                 del self._running[user]
 
     def admit(self) -> Iterator[int]:
-        """The requests that may start now."""
+        """Yield the requests that may start now, and count them as running."""
         while self._free:
             for user in self._waiting:
                 if self._running[user] < SHARE * self._free:

@@ -1,4 +1,9 @@
-"""The 2024 HTTP transport: replies come down one event stream, which names where to POST."""
+"""This is the legacy HTTP+SSE transport of revision 2024-11-05.
+
+One GET stays open and carries every reply. Its `endpoint` event gives the URL to which messages are
+posted. The connection is lost when that stream ends, or when a POST gets a 404 or a 401 "Session
+not found". The refused call is then sent on the next connection.
+"""
 
 import httpx2
 import trio
@@ -17,13 +22,14 @@ class SseTransport(PostingTransport):
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._announced = trio.Event()
-        self._post_urls: list[httpx2.URL] = []  # The first, and others to try if that is not found.
+        # The first is in use. The others are tried if it gives a 404.
+        self._post_urls: list[httpx2.URL] = []
         self._named_origin = ""
         self._replies_to_posts = False
 
     @property
     def _has_open_stream(self) -> bool:
-        return True  # The connection ends with it.
+        return True  # The connection lasts only as long as its stream.
 
     async def _listen(self) -> None:
         async with self._http.open("GET", {"accept": "text/event-stream"}) as response:
@@ -41,8 +47,10 @@ class SseTransport(PostingTransport):
         raise Fault("it closed its event stream", kind="disconnected", transient=True)
 
     def _note_endpoint(self, stream: httpx2.URL, data: bytes) -> None:
-        # A server behind a proxy knows neither its public origin nor the prefix of its paths.
-        # Keeping to the stream's origin mends the one, and keeps our credentials at home.
+        """Work out where to POST, from the data of an `endpoint` event."""
+        # A server behind a proxy knows neither its public origin nor the proxy's path prefix. So we
+        # always use the stream's origin, which also keeps our credentials from going elsewhere, and
+        # keep the stream's path prefixes as fallbacks.
         named = resolve(stream, data.decode(errors="replace").strip().strip('"'))
         folders = stream.raw_path.partition(b"?")[0].rstrip(b"/").split(b"/")[:-1]
         prefixes = [b"/".join(folders[:depth]) for depth in range(len(folders), 1, -1)]
@@ -51,6 +59,7 @@ class SseTransport(PostingTransport):
         self._announced.set()
 
     def _take(self, event: Event | Overflow) -> None:
+        """Pass an event to the peer, and close the POSTs whose requests are now answered."""
         self._peer.receive(event.data if isinstance(event, Event) else event)
         for request, exchange in self._requests.items():
             if not self._peer.awaits(request):
@@ -92,13 +101,14 @@ class SseTransport(PostingTransport):
             if accepted and not self._replies_to_posts:
                 return
             raise
-        # Some servers reply here, and others put an acknowledgement here that looks like a reply.
-        # Only the handshake tells them apart.
+        # Some servers send the reply in the POST's body. Others send an acknowledgement there that
+        # looks like a reply. The handshake shows which kind this server is.
         self._replies_to_posts |= exchange.method == "initialize" and b'"protocolVersion"' in body
         if self._replies_to_posts and exchange.request and body.startswith(b"{"):
             self._peer.receive(body, exchange.request, last=True)
 
     def _not_found(self, fault: Fault) -> Fault:
+        """Explain a 404 from every URL that the handshake was posted to."""
         if self._named_origin == origin_of(self._post_urls[0]):
             return Fault(f"at the endpoint that it named, {fault}", kind="http-error")
         return Fault(

@@ -1,4 +1,17 @@
-"""Streamable HTTP, in both eras: with sessions and a standing stream, and (2026) without."""
+"""This is the streamable HTTP transport. The reply to each POST is JSON or an event stream.
+
+Up to revision 2025-11-25, the server may issue a session id, which a DELETE ends. A response that
+breaks off is resumed with `Last-Event-ID`, from its last whole event. If that gets 429 or 5xx, it
+is tried seven times over about 15 s, or more slowly if `Retry-After` asks. Revision 2026-07-28 has
+no sessions and no resumption, and a call is cancelled by closing its request.
+
+Before 2026-07-28 the host also keeps a GET open for notifications, called the standing stream. It
+is reopened at once when it ends. If it is refused, or keeps ending within a second, the pause grows
+from 1 s to 30 s, and is never shorter than the server's `retry` or `Retry-After`. Unless the stream
+is resumed, the tool list is then read again. Trouble with this stream counts as a lost connection
+only if no call is running, and the server cannot be reached, has lost the session or refuses our
+credentials.
+"""
 
 import contextlib
 import itertools
@@ -32,12 +45,15 @@ _POST = {"accept": "application/json, text/event-stream", "content-type": "appli
 FIRST_STATELESS_REVISION = "2026-07-28"
 MAX_FRUITLESS_TRIES = 3  # To open the standing stream for the first time, or to resume a response.
 MAX_REFUSED_RESUMES = 7  # Over 15 s, unless the server asks for more.
-TIME_PER_NOTICE = 0.002  # Each needs a new connection, as its call's has just been closed.
+TIME_PER_NOTICE = 0.002  # Seconds to send one cancellation, which needs a new TCP connection.
 
-_UNGUESSABLE = 16  # Characters. To mask a shorter session id would garble ordinary words.
+_MIN_MASKED_ID_LENGTH = (
+    16  # A shorter session id is not masked, as that would garble ordinary words.
+)
 _BUSY = (429, 502, 503, 504)
 _NO_SESSION = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
-# To say any of these, it may have found the session. For -32603, `Link` finds out if it has.
+# With these codes, a 404 or 400 may be about the request and not the session. For -32603, `Link`
+# sends a second request to find out.
 _ABOUT_THE_REQUEST = (RESOURCE_NOT_FOUND, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR)
 
 
@@ -46,9 +62,11 @@ class HttpTransport(PostingTransport):
         super().__init__(endpoint, peer)
         self._version: str | None = None
         self._session: str | None = None
-        self._standing: trio.CancelScope | None = None  # Cancelled once there is no hope of one.
+        # Around the standing stream. It is cancelled once the server clearly offers none.
+        self._standing: trio.CancelScope | None = None
         self._standing_open = False
-        self._deferred: set[int] = set()  # Requests that are to be answered on that stream.
+        # Requests that got a 202, and await a reply on that stream.
+        self._deferred: set[int] = set()
 
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
         method = message.get("method")
@@ -57,7 +75,7 @@ class HttpTransport(PostingTransport):
             self._forget_session()
         elif method != DISCOVER:
             self._version = headers.get(_VERSION, self._version)
-            if not self._has_sessions:  # It may have had them until it was upgraded.
+            if not self._has_sessions:  # The server may have had a session before it was upgraded.
                 self._forget_session()
                 self._greeted.set()
         # From 2026-07-28 a client sends only requests, and cancels one by closing it.
@@ -70,7 +88,7 @@ class HttpTransport(PostingTransport):
 
     async def stop(self, grace: Grace) -> None:
         with trio.move_on_after(grace.total):
-            # With too many calls to cancel one by one, the end of the session says it for them all.
+            # If there is no time to cancel each call, ending the session cancels them all.
             if len(self._notices) * TIME_PER_NOTICE > grace.close and await self._end_session():
                 return
             with trio.move_on_after(grace.close):
@@ -117,8 +135,8 @@ class HttpTransport(PostingTransport):
             async with post as response:
                 if exchange.method == "initialize":
                     self._session = response.headers.get(_SESSION)
-                    if self._session and len(self._session) >= _UNGUESSABLE:
-                        # Whoever has it can act in our session.
+                    if self._session and len(self._session) >= _MIN_MASKED_ID_LENGTH:
+                        # The id is a secret: whoever has it can use our session.
                         self._endpoint.redact.add(self._session)
                 if exchange.request is None:
                     await read_start(response)
@@ -129,12 +147,13 @@ class HttpTransport(PostingTransport):
                 raise
             if session == self._session or exchange.request is None:
                 raise _expired(fault) from None
-            exchange.sent = False  # Another request found out first, and a new session is coming.
+            exchange.sent = False  # Another request has begun a new session, so wait and use that.
             await self._post(exchange, events)
 
     async def _read(
         self, response: httpx2.Response, exchange: Exchange, request: int, events: EventParser
     ) -> None:
+        """Pass a response's messages to the peer. Raises `Fault` for a body that has no reply."""
         body = await read_body(response, events, partial(self._take, exchange))
         if body and not body.startswith(b"<"):
             self._peer.receive(body, request, last=True)
@@ -149,7 +168,8 @@ class HttpTransport(PostingTransport):
     def _take(self, exchange: Exchange | None, event: Event | Overflow) -> None:
         request = exchange.request if exchange else None
         if isinstance(event, Event) and event.name == b"endpoint":
-            if exchange and exchange.method in HANDSHAKES:  # It takes any request for a GET.
+            # A legacy SSE server took our POST for its GET.
+            if exchange and exchange.method in HANDSHAKES:
                 raise Fault("it speaks legacy SSE", fix='set its type to "sse"', status=405)
             return
         self._peer.receive(event.data if isinstance(event, Event) else event, request)
@@ -175,14 +195,15 @@ class HttpTransport(PostingTransport):
             except Broken:
                 pass
             except Fault as fault:
-                # A closed port means that the process has gone, and the response with it.
+                # A refused connection means that the process has gone, and the response with it.
                 refused += 1
                 hopeless = fault.kind == "connection-refused" or refused == MAX_REFUSED_RESUMES
                 if hopeless or not fault.transient:
                     raise fault.for_request(may_have_run=True) from None
                 await refusals.wait(fault.retry_after)
                 continue
-            # A server that names a delay means to be polled, and a proxy cuts quiet streams.
+            # An empty try is not fruitless if the server sent `retry`, which asks us to poll, or if
+            # the stream lasted a while, since proxies cut quiet streams.
             hopeful = events.last_id != before or events.retry or polls.has_lasted
             fruitless = 0 if hopeful else fruitless + 1
 
@@ -197,7 +218,7 @@ class HttpTransport(PostingTransport):
     def _forget_session(self) -> None:
         if self._standing:
             self._standing.cancel()
-        if self._session:  # Requests may be on their way, and have to wait for the next one.
+        if self._session:  # New requests must wait for the next session.
             self._hold_requests()
         self._session = None
 
@@ -210,6 +231,7 @@ class HttpTransport(PostingTransport):
         self._fail_deferred()
 
     async def _keep_standing_stream(self) -> None:
+        """Open the standing stream again and again. Return if the server offers none or is gone."""
         events = EventParser(self._endpoint.max_message_size)
         pacer = Pacer()
         offered = False
@@ -230,7 +252,7 @@ class HttpTransport(PostingTransport):
                 if refusal.status == 405 or not (offered or may_pass):
                     return  # The stream is optional.
                 if not refusal.transient:
-                    events.last_id = None  # It may no longer have the events since then.
+                    events.last_id = None  # The server may no longer have the events since that id.
                 delay = refusal.retry_after or 0.0
             if not events.last_id:
                 self._fail_deferred()
@@ -257,25 +279,30 @@ class HttpTransport(PostingTransport):
             raise Fault("its answer to GET is not an event stream")
 
     def _shows_a_drop(self, refusal: Fault, offered: bool) -> bool:
-        """Until a stream has once been offered, a refusal may mean only that there is none."""
+        """Whether a refusal of the standing stream means that the connection is lost.
+
+        If the server has never `offered` a stream, most refusals mean only that it has none.
+        """
         if isinstance(refusal, AuthNeeded):
             return offered and not self._http.auth.has_many_users
         is_gone = isinstance(refusal, Broken | SessionExpired)
         return isinstance(refusal, Unreachable) or (offered and is_gone)
 
     def _fail_deferred(self) -> None:
+        """Fail the requests whose replies were due on a standing stream that is now lost."""
         while self._deferred:
             cause = "it answered HTTP 202, and its reply did not follow on its event stream"
             self._peer.settle(self._deferred.pop(), Fault(cause, kind="disconnected"))
 
 
 def _says_expired(fault: Fault) -> bool:
+    """Whether `fault` means that the server no longer knows our session."""
     if is_unknown_session(fault):
         return True
     if fault.may_have_run or (isinstance(fault, ErrorReply) and fault.code in _ABOUT_THE_REQUEST):
         return False
-    # The protocol says 404. Servers modelled on the TypeScript SDK's examples say 400, which others
-    # say of a session that "already" has a stream.
+    # The specification says 404, but servers modelled on the TypeScript SDK's examples say 400.
+    # Other servers say 400 for a live session that "already" has a stream.
     names_the_session = _NO_SESSION.search(fault.said) and "already" not in fault.said.lower()
     return fault.status == 404 or (fault.status == 400 and bool(names_the_session))
 
