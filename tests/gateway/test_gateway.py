@@ -491,7 +491,7 @@ async def test_a_request_state_works_once_for_its_own_request_and_for_a_while(au
         assert "error" in await again(second)
 
         abandoned = await client.call("s__t")
-        await trio.sleep(questions.ANSWER_PATIENCE + 1)
+        await trio.sleep(questions.ANSWER_TIMEOUT + 1)
         assert "expired" in (await again(abandoned))["error"]["message"]
     assert server.runs == 2
 

@@ -286,9 +286,9 @@ async def test_at_the_cap_only_an_idle_instance_gives_way(autojump_clock):
             await one.call("db__use", name="scratch")
             assert "no room" in await other.text("db__use", name="b")
             assert await one.text("db__wipe") == "scratch"
-            await trio.sleep(capacity.GIVES_WAY_AFTER)
+            await trio.sleep(capacity.EVICTABLE_AFTER)
             assert await other.text("db__use", name="b") == "b"
-            await trio.sleep(capacity.GIVES_WAY_AFTER)
+            await trio.sleep(capacity.EVICTABLE_AFTER)
             assert LOST in await one.text("db__wipe")
     assert db.wiped == ["scratch"]
 
@@ -543,7 +543,7 @@ async def test_one_user_cannot_take_all_instances_or_another_users(autojump_cloc
         assert refused == [False, False, True, True]
         await said(http, bob, "db__use", arguments={"name": "scratch"})
         for ann in anns:
-            await trio.sleep(capacity.GIVES_WAY_AFTER)
+            await trio.sleep(capacity.EVICTABLE_AFTER)
             await said(http, ann, "db__wipe")
         assert await said(http, bob, "db__wipe") == "scratch"
 

@@ -1,4 +1,4 @@
-"""A user of the gateway, and what that user is served."""
+"""This module defines the `Account`, which holds all that one user is served at one address."""
 
 import attrs
 import trio
@@ -13,25 +13,26 @@ from .unread import Unread
 
 @attrs.frozen(eq=False, kw_only=True)
 class Account:
-    """One user at one address. Every client belongs to one, and so does all that is kept for it.
+    """One user at one address. Every client belongs to an account.
 
-    Each account has a `Dispatcher` of its own, and with it its own held calls and saved results.
+    Each account has its own `Dispatcher`, and with it its own sessions, held calls and saved
+    results. A lookup by id therefore cannot find anything of another user's.
     """
 
     name: str
-    key: str  # What is stored goes by this. It differs for a later user of the same name.
-    is_operator: bool  # Whoever has the gateway's own token, or its stdin.
-    group: str | None  # The group of tools at this address, if it is not the main one.
+    key: str  # Names the user's stored files. See `Identity.key`.
+    is_operator: bool  # The operator has the gateway's own token, or is on its stdin.
+    group: str | None  # The group that the address names, or None for `/mcp` itself.
     offer: Offer
-    activity: Activity  # The whole gateway's.
+    activity: Activity  # Shared by all accounts.
     masking: Masking
     changes: Changes
-    unread: Unread  # The same at each of the user's addresses.
+    unread: Unread  # Shared by all the accounts of this user.
     nursery: trio.Nursery  # Cancelled when the user is removed.
 
     @property
     def fleet(self) -> Fleet:
-        """The gateway's host, or a child of it if the user has servers of their own."""
+        """The servers of the gateway's host for the operator, or of a child host for a user."""
         return self.offer.toolset.fleet
 
     @property

@@ -1,7 +1,7 @@
-"""A resource's URI as a client sees it, which leads back to its server.
+"""This module puts a server's name into a resource's URI, so that a read finds its way back.
 
-It is `mcp://SERVER/URI`. A view of MCP Apps must keep its scheme, so `ui://REST` is served as
-`ui://SERVER/REST`.
+A client sees `mcp://SERVER/URI`. The URI of an MCP Apps view must keep its scheme, so `ui://REST`
+is served as `ui://SERVER/REST`.
 """
 
 from urllib.parse import quote, unquote
@@ -17,7 +17,7 @@ def served_uri(server: str, uri: str) -> str:
 
 
 def read_uri(served: str) -> tuple[str, str] | None:
-    """The server's name, and its own URI."""
+    """Undo `served_uri`: return the server's name and its own URI, or None for any other URI."""
     scheme, divider, rest = served.partition("://")
     server, _, own = rest.partition("/")
     if not own or scheme + divider not in (SCHEME, VIEW_SCHEME):

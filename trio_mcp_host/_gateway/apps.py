@@ -1,8 +1,13 @@
-"""MCP Apps: tools that have a view, which a client shows and which calls its server's tools.
+"""This module passes on MCP Apps: tools that come with a view, a web page that the client shows.
 
-The client takes the gateway for one server, so it does not say which view a request comes from. And
-a view knows its server's tools and resources only by that server's own names. Such a name is
-followed only if it can mean just one of the servers that have views.
+A view calls tools and reads resources through the client, by the names that its own server uses.
+The client takes the gateway for a single server, and nothing in a request says which view it comes
+from. So the gateway follows such a name only if exactly one server with views has it.
+
+The extension lets a view call only tools "from the same server connection", and leaves it to the
+client to enforce that. The gateway can shield servers that have no views, by marking their tools as
+visible to the model alone. It cannot separate two servers that both have views, unless they are
+served at different addresses.
 """
 
 from collections.abc import Mapping
@@ -23,7 +28,7 @@ from .addresses import VIEW_SCHEME, served_uri
 EXTENSION = APPS_EXTENSION
 SETTINGS = {"mimeTypes": ["text/html;profile=mcp-app"]}
 
-# Beside `ui.resourceUri`: its older spelling, and that of OpenAI's Apps SDK.
+# Other keys that name a view: the extension's older spelling, and that of OpenAI's Apps SDK.
 _FLAT_KEYS = ("ui/resourceUri", "openai/outputTemplate")
 
 
@@ -32,17 +37,22 @@ def is_declared(capabilities: JsonObject) -> bool:
 
 
 def to_declare(capabilities: JsonObject) -> Mapping[str, JsonObject | None]:
-    """For a client's servers. One that is told of views may leave its work to a view."""
+    """Return the extensions to declare to a server on behalf of a client.
+
+    A server that is told of MCP Apps may leave its work to a view, so it is told only if this
+    client can show one. A value of None withdraws the host's own declaration.
+    """
     return {EXTENSION: SETTINGS if is_declared(capabilities) else None}
 
 
 def policy_for_apps(policy: Policy) -> Policy:
-    """`policy`, less its hiding of the tools that are only for views."""
-    wishes = ServerMarks(hides_app_only=False)
-    return Policy(tuple(wishes if isinstance(c, ServerMarks) else c for c in policy.clauses))
+    """Return `policy` with the one change that app-only tools are no longer hidden."""
+    marks = ServerMarks(hides_app_only=False)
+    return Policy(tuple(marks if isinstance(c, ServerMarks) else c for c in policy.clauses))
 
 
 def views_of(tool: ToolInfo) -> list[str]:
+    """Return the URIs of the views that a tool names, as its server spells them."""
     named = dig(dict(tool.meta), "ui", "resourceUri"), *map(tool.meta.get, _FLAT_KEYS)
     return [uri for uri in named if isinstance(uri, str) and uri.startswith(VIEW_SCHEME)]
 
@@ -52,12 +62,13 @@ def _views_in(tools: ToolList) -> frozenset[str]:
 
 
 def _is_for_apps(tool: ToolInfo) -> bool:
+    """Whether the tool's `visibility` lets a view call it, as it does by default."""
     visibility = dig(dict(tool.meta), "ui", "visibility")
     return visibility in (None, "app") or (isinstance(visibility, list) and "app" in visibility)
 
 
 def without_views(entry: JsonObject) -> JsonObject:
-    """A tool's entry for a client that does not declare the extension."""
+    """Return a tool's entry as a client without MCP Apps should see it."""
     if "_meta" not in entry:
         return entry
     meta = {k: v for k, v in entry["_meta"].items() if k != "ui" and k not in _FLAT_KEYS}
@@ -72,10 +83,10 @@ def _with_ui(entry: JsonObject, **fields: Any) -> JsonObject:
 
 @attrs.frozen
 class Apps:
-    """The views that one client may see."""
+    """The servers with views among those that one client can see."""
 
     _toolset: Toolset
-    views: Mapping[str, frozenset[str]]  # Their own URIs, for each server that has any.
+    views: Mapping[str, frozenset[str]]  # For each such server, its views' original URIs.
 
     @classmethod
     async def of(cls, toolset: Toolset) -> "Apps":
@@ -83,13 +94,16 @@ class Apps:
         return cls(toolset, {s: views for s, its in lists if (views := its.derived(_views_in))})
 
     def serves(self, tool: ToolInfo) -> bool:
-        """False for an app-only tool of a server with no view. Any caller would be foreign."""
+        """False for an app-only tool of a server with no view. Only foreign views could call it."""
         return tool.server in self.views or not tool.app_only
 
     def entry(self, tool: ToolInfo | None, entry: JsonObject) -> JsonObject:
-        """The entry of a server's tool, or of one of the gateway's own, for such a client."""
+        """Adapt a `tools/list` entry for a client with MCP Apps.
+
+        `tool` is None for a tool of the gateway's own, such as `search_tools`.
+        """
         if not (tool and tool.server in self.views):
-            # The client lets a view call whatever is not marked so, taking it for its own server's.
+            # Without this mark, the client would let any server's view call the tool.
             return _with_ui(entry, visibility=["model"]) if self.views else entry
         if not (own := views_of(tool)):
             return entry
@@ -101,13 +115,17 @@ class Apps:
         return _with_ui(entry, resourceUri=served[nested]) if nested in own else entry
 
     def alias(self, tool: ToolInfo, entry: JsonObject) -> JsonObject | None:
-        """The tool under its own name, for views alone. Some clients pass on only listed names."""
+        """Return a second entry under the tool's original name, visible only to views.
+
+        Some clients forward a view's call only if the name is in the list. There is no such entry
+        if the name is ambiguous, or if views may not call the tool.
+        """
         if tool.server in self.views and _is_for_apps(tool) and len(self._owners(tool.tool)) == 1:
             return _with_ui(without_views(entry), visibility=["app"]) | {"name": tool.tool}
         return None
 
     def find_tool(self, own_name: str) -> ToolInfo | None:
-        """Raises `UnknownNameError` if the name could mean several."""
+        """Return the tool that a view means by this name. Raises if the name is ambiguous."""
         if len(owners := self._owners(own_name)) > 1:
             raise _ambiguous(f"tool {own_name[:200]!r}", owners)
         lists = self._toolset.fleet.catalogue.view.by_server
@@ -115,7 +133,10 @@ class Apps:
         return tool if tool and _is_for_apps(tool) else None
 
     def _owners(self, own_name: str) -> list[str]:
-        """A tool that is denied counts too, or its view would reach another server's instead."""
+        """Return the servers with views that have a tool of this name.
+
+        A denied tool counts too. Otherwise its view's call would reach another server's tool.
+        """
         fleet = self._toolset.fleet
         lists = fleet.catalogue.view.by_server
         return [
@@ -126,7 +147,10 @@ class Apps:
         ]
 
     def find_resource(self, own_uri: str, listed: Mapping[str, list[str]]) -> str | None:
-        """The server that a view means. `listed` has each server's URIs and templates."""
+        """Return the server that a view means by this URI. Raises `UnknownNameError` if ambiguous.
+
+        `listed` has each server's resource URIs and templates.
+        """
         owners = list(self.views)
         if len(owners) > 1:
             owners = [
@@ -140,6 +164,7 @@ class Apps:
 
 
 def _fits(uri: str, template: str) -> bool:
+    """Whether `uri` could come from `template`, judged by the text before its first variable."""
     start, brace, _ = template.partition("{")
     return uri.startswith(start) if brace else uri == template
 

@@ -1,17 +1,21 @@
-"""How many servers may be run for single clients, and whose gives way."""
+"""This module caps the number of server instances that run for single clients."""
 
 from .._errors import CallError, ConfigError
 from .._failure import Failure
 from .._host.instances import Instance
 
 MAX_INSTANCES = 256
-GIVES_WAY_AFTER = 60.0  # Without a call. Few clients end their sessions.
+# Seconds without a call after which an instance may be stopped to make room. This is needed because
+# few clients end their sessions.
+EVICTABLE_AFTER = 60.0
 
 
 class Capacity:
-    """With several users, each may have only as many instances as are still free.
+    """The instances of a whole gateway. `users` maps each instance to its user's name.
 
-    So the first can take half of them, the next a quarter, and a newcomer finds room.
+    On a gateway with users, a user may start another instance only while they have fewer than are
+    still free. The first user can thus take half of them and the next a quarter, and a newcomer
+    still finds room.
     """
 
     def __init__(self, limit: int, *, has_users: bool) -> None:
@@ -22,12 +26,16 @@ class Capacity:
         self.users: dict[Instance, str] = {}
 
     def make_room(self, user: str, server: str) -> None:
-        """Only the user's own instance gives way. Its client hears of that at its next call."""
+        """Make sure that `user` may start an instance of `server`, or raise `CallError`.
+
+        At the cap, this stops the same user's longest idle instance, and never another user's. That
+        instance's client is told of the lost state at its next call.
+        """
         own = [instance for instance, holder in self.users.items() if holder == user]
         if self._limit - len(self.users) > (len(own) if self._has_users else 0):
             return
         idlest = max(own, key=lambda instance: instance.idle_for, default=None)
-        if idlest and idlest.idle_for >= GIVES_WAY_AFTER:
+        if idlest and idlest.idle_for >= EVICTABLE_AFTER:
             idlest.retire("it gave way to another client's")
             return
         cause = (

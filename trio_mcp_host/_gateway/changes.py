@@ -1,4 +1,4 @@
-"""Telling each client of the changes that it has asked to hear of."""
+"""This module sends clients the notifications of changed lists and updated resources."""
 
 import logging
 from collections.abc import Collection
@@ -27,16 +27,21 @@ MAX_URI_LENGTH = 8192
 
 
 class Subscription:
-    """What one client has asked to hear of, and has yet to be told."""
+    """The changes that one client has asked to hear of, and its unsent notifications.
+
+    A legacy client has one for its whole session. A modern client has one for each open
+    `subscriptions/listen` request.
+    """
 
     def __init__(self) -> None:
-        self.lists: Collection[str] = ()
+        self.lists: Collection[str] = ()  # Those of `LISTS` that it follows.
         self.has_apps = False  # Whether its client has declared MCP Apps.
-        self.resources: dict[str, trio.CancelScope] = {}
+        self.resources: dict[str, trio.CancelScope] = {}  # By URI, the task that follows it.
         self.unsent = ChangeQueue()
-        self.send: Send | None = None  # While its client has a stream open.
+        self.send: Send | None = None  # Set while its client has a stream open.
 
     async def deliver(self, send: Send, meta: JsonObject | None = None) -> None:
+        """Send the notifications as they come, until cancelled."""
         self.send = send
         try:
             async for method, uri in self.unsent:
@@ -48,14 +53,17 @@ class Subscription:
 
 
 class Changes:
+    """Watches the servers of one account, and queues notifications for its subscriptions."""
+
     def __init__(self, offer: Offer, nursery: trio.Nursery) -> None:
         self._offer = offer
         self._toolset = offer.toolset
         self._fleet = offer.toolset.fleet
         self._nursery = nursery
         self._subscriptions: set[Subscription] = set()
+        # The servers whose prompt and resource lists are followed.
         self._followed: set[str] = set()
-        self._resources = 0
+        self._resources = 0  # The number of resource subscriptions of all clients.
 
     def open(self, subscription: Subscription, lists: Collection[str]) -> None:
         subscription.lists = lists
@@ -67,6 +75,7 @@ class Changes:
             scope.cancel()
 
     def announce(self, name: str, *, only_apps: bool = False) -> None:
+        """Queue a `list_changed` notification for the list `name`, such as "tools"."""
         for subscription in self._subscriptions:
             if name in subscription.lists and (subscription.has_apps or not only_apps):
                 subscription.unsent.put(f"notifications/{name}/list_changed")
@@ -74,16 +83,20 @@ class Changes:
     # Lists
 
     async def follow_tools(self, only_apps: bool, *, task_status: trio.TaskStatus[None]) -> None:
-        """Behind a search, only a client with MCP Apps has a list that can change."""
+        """Announce changes to the tools, until cancelled.
+
+        `only_apps` is set in search mode, where only a client with MCP Apps lists servers' tools.
+        """
         with self._fleet.shared.tool_changes.watch() as servers:
             task_status.started()
             async for server in servers:
                 if not self._toolset.policy.hides_all_of(server):
                     self.announce("tools", only_apps=only_apps)
                     if self._offer.is_ready.is_set():
-                        self._offer.warn_of_doubts()
+                        self._offer.warn_of_config_mistakes()
 
     async def follow_servers(self, *, task_status: trio.TaskStatus[None]) -> None:
+        """Announce changes to the prompts and resources as servers come and go, until cancelled."""
         with self._fleet.shared.status_changes.watch() as statuses:
             for server in self._fleet.servers.values():
                 self._on_status(server.status)
@@ -107,13 +120,14 @@ class Changes:
                 self._nursery.start_soon(self._follow_lists, server.name)
 
     async def _start_if_unknown(self, name: str) -> None:
-        """Unless a lazy server's tools are in the cache, no client could ever learn of them."""
+        """Start a lazy server whose tools are not cached, as no client could call it otherwise."""
         if server := self._fleet.servers.get(name):
             await server.prepared.wait()
             if not server.status.cached:
                 server.want()
 
     async def _follow_lists(self, server: str) -> None:
+        """Pass on a server's own `list_changed` notifications."""
         try:
             async with self._toolset.subscribe(server, ()) as changes:
                 async for method, _ in changes:
@@ -126,6 +140,7 @@ class Changes:
     # Resources
 
     def check_room(self, subscription: Subscription, more: int) -> None:
+        """Raise `ProtocolError` if `more` resource subscriptions would exceed a limit."""
         if (
             len(subscription.resources) + more > MAX_FOR_ONE_CLIENT
             or self._resources + more > MAX_RESOURCE_SUBSCRIPTIONS
@@ -134,7 +149,7 @@ class Changes:
             raise ProtocolError(INTERNAL_ERROR, f"Too many subscriptions: the limit is {limits}")
 
     async def subscribe(self, subscription: Subscription, uri: str, instances: Instances) -> None:
-        """Return once the resource's server has agreed."""
+        """Subscribe to a resource, and return once its server has agreed."""
         server, own_uri = self._offer.find_resource(uri, has_apps=subscription.has_apps)
         if uri in subscription.resources:
             return

@@ -1,4 +1,4 @@
-"""The gateway's clients, and their requests."""
+"""This module defines the gateway's view of a client, and of one request of that client."""
 
 import contextlib
 import hashlib
@@ -22,28 +22,35 @@ from .changes import Subscription
 from .messages import RequestId, Send, id_of, notification
 from .records import SessionRecord
 
-WITHDRAWAL_PATIENCE = 0.05
+WITHDRAWAL_TIMEOUT = 0.05
 
 
 def revision_in(message: JsonObject) -> object:
-    """The revision that a modern message names. A legacy one names none."""
+    """Return the protocol revision that a modern message names, or None for a legacy message."""
     return dig(message, "params", "_meta", f"{PREFIX}protocolVersion")
 
 
 class RemoteEndpoint(NamedTuple):
+    """The client's end of a TCP connection, which tells that connection from others."""
+
     address: object
     port: object
 
 
 class Client:
-    """The process on stdio, a legacy HTTP session, or the sender of one modern HTTP request."""
+    """The program on stdio, a legacy HTTP session, or the sender of one modern HTTP request.
+
+    Modern HTTP has no sessions, so each such request gets a new `Client` that has `passing_on` set.
+    What must last from one of those requests to the next is in `ClientState`.
+    """
 
     def __init__(self, account: Account, *, passing_on: RemoteEndpoint | None = None) -> None:
         self.account = account
-        self.passing_on = passing_on  # For a client that stands for one request.
-        self.addressed = ""  # That request's `Host` header.
-        self.is_elsewhere = False  # On another machine, whose folders are not this one's.
-        self.revision: str | None = None  # As `initialize` agreed.
+        self.passing_on = passing_on  # The connection, if this client lasts for only one request.
+        self.addressed = ""  # The `Host` header of that one request.
+        # Whether it is on another machine, where its roots do not apply here.
+        self.is_elsewhere = False
+        self.revision: str | None = None  # As agreed by `initialize`. None for a modern client.
         self.capabilities: JsonObject = {}
         self.name = ""  # From the `clientInfo` of its `initialize`, masked.
         self.requests: dict[RequestId, Request] = {}
@@ -51,19 +58,23 @@ class Client:
         self.subscription = Subscription()
         self.restarts = Restarts()
         self.log_level: str | None = None  # From `logging/setLevel`.
-        self.record: SessionRecord | None = None  # Of an HTTP session.
-        self.called: set[str] = set()  # The servers whose state a new process would have lost.
+        self.record: SessionRecord | None = None  # Only HTTP clients are kept on disk.
+        # The servers whose state a restart of the gateway would lose.
+        self.called: set[str] = set()
         self.is_closed = False
         self.on_close: Callable[[], None] | None = None
-        self.stream: trio.CancelScope | None = None  # Of its GET, while that is open.
+        self.stream: trio.CancelScope | None = None  # Cancels its open GET stream.
         self._question_ids = itertools.count(1)
+        # By id, what takes the reply to each request that we have sent to the client.
         self._questions: dict[RequestId | None, Callable[[JsonObject], None]] = {}
 
     @property
     def is_resting(self) -> bool:
+        """Whether it has no request under way and no stream open."""
         return not self.requests and not self.stream
 
     def close(self) -> None:
+        """Cancel all that is under way for this client. Its record on disk stays."""
         self.account.changes.close(self.subscription)
         for request in self.requests.values():
             request.scope.cancel()
@@ -91,7 +102,10 @@ class Client:
         }
 
     async def note_call(self, call: Call) -> None:
-        """Before a server can have any state of this session's, the record says that it may."""
+        """Add the called server to the record on disk, before the call is sent.
+
+        After a crash, the next gateway process then knows that this client has lost state there.
+        """
         if not (self.record and (server := call.server)) or call.is_local:
             return
         if call.tool.server not in as_list(self.record.saved.get("called")):
@@ -100,7 +114,7 @@ class Client:
                 await self.save()
 
     async def ask(self, send: Send, method: str, params: JsonObject) -> object:
-        """Put a question in a request of our own, as the legacy era does."""
+        """Send a legacy client a JSON-RPC request, and return its result."""
         id = next(self._question_ids)
         reply: JsonObject = {}
         replied = trio.Event()
@@ -115,9 +129,10 @@ class Client:
             await replied.wait()
         finally:
             del self._questions[id]
-            if not replied.is_set():  # Or a person would go on filling in a form that nobody reads.
+            # Withdraw the question, so that no person goes on filling in a form in vain.
+            if not replied.is_set():
                 with (
-                    trio.move_on_after(WITHDRAWAL_PATIENCE, shield=True),
+                    trio.move_on_after(WITHDRAWAL_TIMEOUT, shield=True),
                     contextlib.suppress(trio.ClosedResourceError, trio.BrokenResourceError),
                 ):
                     await send(notification("notifications/cancelled", {"requestId": id}))
@@ -126,12 +141,15 @@ class Client:
         return reply["result"]
 
     def take_reply(self, message: JsonObject) -> None:
+        """Hand a client's response to the `ask` that waits for it. Other responses are ignored."""
         if take := self._questions.get(id_of(message)):
             take(message)
 
 
 @attrs.define(eq=False, kw_only=True)
 class Request:
+    """A client's request, from when it is accepted until it is answered or cancelled."""
+
     client: Client
     id: RequestId
     method: str
@@ -140,10 +158,11 @@ class Request:
     revision: str
     capabilities: JsonObject
     is_modern: bool = attrs.field(init=False)
-    # Which of the account's clients this is. A passing one has only its `clientInfo`.
+    # Identifies the client within its account: the `Client` itself or, for a modern HTTP request, a
+    # hash of its `clientInfo`.
     owner: Hashable = attrs.field(init=False)
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
-    send: Send = attrs.field(init=False)  # For what belongs to this request, its reply included.
+    send: Send = attrs.field(init=False)  # Sends the reply, and any progress or logs before it.
 
     def __attrs_post_init__(self) -> None:
         self.is_modern, self.owner = self.revision == MODERN, self.client
@@ -158,7 +177,7 @@ class Request:
 
     @property
     def has_apps(self) -> bool:
-        return "extensions" in self.capabilities  # It is the only one that is kept.
+        return "extensions" in self.capabilities  # `answerable` drops all extensions but MCP Apps.
 
     @property
     def log_level(self) -> str | None:
@@ -168,7 +187,7 @@ class Request:
 
     @property
     def sender(self) -> JsonObject:
-        """Who sent it, for the call log."""
+        """The fields of the call log that say who sent this request."""
         account, name = self.account, self.client.name
         if self.is_modern:
             name = account.masking.client_name(self.meta.get(f"{PREFIX}clientInfo"))
@@ -181,7 +200,7 @@ class Request:
 
     @property
     def meta_for_server(self) -> JsonObject:
-        """Trace context and the like. The protocol's own keys describe one connection only."""
+        """The `_meta` to pass on, such as trace context, without the keys that concern this hop."""
         own = (PREFIX, "progressToken")
         return {key: value for key, value in self.meta.items() if not key.startswith(own)}
 

@@ -1,4 +1,4 @@
-"""What the operator can see and do over HTTP: `/metrics`, `/status` and `/restart`."""
+"""This module answers the operator's HTTP pages: `/metrics`, `/status` and `/restart`."""
 
 import collections
 import itertools
@@ -23,27 +23,34 @@ METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "trio_mcp_host_gateway_"
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
-_Sample = tuple[str, Mapping[str, object], float]  # The end of its name, its labels, its value.
+# A metric's name suffix, its labels and its value.
+_Sample = tuple[str, Mapping[str, object], float]
 
 
 def control_page(path: str) -> str | None:
-    """Only the end of a path counts, as the gateway may be mounted anywhere."""
+    """Return the name of the control page at `path`, or None.
+
+    Only the last segment counts, because an application may mount the gateway at any path.
+    """
     page = path.rstrip("/").rpartition("/")[2]
     return page if page in ("healthz", "metrics", "status", "restart") else None
 
 
 @attrs.frozen
 class Control:
+    """The operator's view of all accounts. The HTTP layer has checked who is asking."""
+
     service: Service
 
     def _servers(self) -> Iterator[tuple[Supervisor, JsonObject]]:
-        """Each instance of each server once, with the user and the client that it is for."""
+        """Yield every copy of every server, with the user and client that it is for."""
         fleets = self.service.activity.fleets
         for fleet, owner in fleets.items():
             for server in (fleet.own if fleet.parent in fleets else fleet.servers).values():
                 yield server, owner
 
     def _sessions(self) -> collections.Counter[tuple[str, str]]:
+        """Count the open HTTP sessions by user and client name."""
         return collections.Counter(
             (dispatcher.account.name, client.name)
             for dispatcher in self.service.dispatchers
@@ -51,6 +58,11 @@ class Control:
         )
 
     def status(self) -> JsonObject:
+        """Return the document of `GET /status`, which `status --gateway --json` prints.
+
+        It has `version`, `uptime` in seconds, `draining`, `log`, `servers`, `clients` (at most
+        1,024, by user and name) and `latest` (the last 50 lines of the log, never with arguments).
+        """
         activity, sessions = self.service.activity, self._sessions()
         calls, faults = collections.Counter[str](), collections.Counter[str]()
         for series, count in activity.counts.items():
@@ -93,7 +105,7 @@ class Control:
         }
 
     async def restart(self, name: str) -> JsonObject:
-        """Restart each instance of a server, and say how they have settled."""
+        """Restart every copy of a server, wait for them, and report the worst outcome."""
         servers = [server for server, _ in self._servers() if server.config.name == name]
         if not servers:
             raise ProtocolError(INVALID_PARAMS, "There is no server of that name", status=404)
@@ -108,10 +120,12 @@ class Control:
         return {"name": name, "status": worst.status, "instances": len(servers), "error": error}
 
     def metrics(self) -> bytes:
-        """In Prometheus's text format.
+        """Return the metrics in Prometheus's text format. Each describes itself in its `HELP` line.
 
-        OpenTelemetry's exporter would need its SDK to record each call, which costs several times
-        what these plain counters do. No label holds a user's name or a client's text.
+        These are plain counters because OpenTelemetry's exporter would need its SDK to record each
+        call, which costs several times as much. No label holds a user's name or a client's text, so
+        clients cannot create new series. The label `tool` is empty for a call that reached no
+        listed tool, and is `(other)` once there are 2,000 series.
         """
         activity = self.service.activity
         statuses = collections.Counter((s.config.name, s.status.status) for s, _ in self._servers())
@@ -168,6 +182,7 @@ class Control:
 
 
 def _family(name: str, meaning: str, samples: Iterable[_Sample], kind: str = "") -> str:
+    """Format one metric: its `HELP` and `TYPE` lines, and a line for each sample."""
     kind = kind or ("counter" if name.endswith("_total") else "gauge")
     lines = [f"# HELP {_PREFIX}{name} {meaning}\n", f"# TYPE {_PREFIX}{name} {kind}\n"]
     for ending, labels, value in samples:

@@ -1,4 +1,4 @@
-"""`open_gateway` and the `Gateway`: every server of a host, behind one."""
+"""This module has `open_gateway`, which puts the gateway's parts together, and the `Gateway`."""
 
 import contextlib
 import logging
@@ -63,29 +63,77 @@ async def open_gateway(
     log: str | os.PathLike[str] | None = None,
     log_arguments: bool = False,
 ) -> AsyncIterator["Gateway"]:
-    """Offer `host` as one MCP server. When the block ends, every client's calls are cancelled.
+    """Offer all the servers of `host` as one MCP server, for the length of an `async with` block.
 
-    Without `allowed_tools`, all are served. With `search`, clients see two tools, one to find the
-    others and one to call them. `code_mode` adds `RunCode`, which runs a program that calls tools.
+    Nothing is served until you call `Gateway.serve_http` or `Gateway.serve_stdio`, or mount the
+    gateway as an ASGI app. When the block ends, every client's calls are cancelled.
 
-    A server that keeps sessions is run again for each client that calls it, up to `max_instances`
-    in all. With `share`, all clients use the host's own, unless its entry has `"share": false`.
+    Calls, searches and reads of resources and prompts take the host's call path, so its hooks and
+    spans apply, in the context of the client's request. No hook sees lists or completions. If the
+    host was opened with `AgentOptions`, its `disallowed_tools` hold here too. When a hook rewrites
+    the result of a tool with an `outputSchema`, the hook's text becomes the `structuredContent` if
+    it fits the schema. Otherwise the result is marked as an error, and says that the call
+    succeeded.
 
-    Over HTTP, a request must be addressed to loopback or to one of `allowed_hosts`, and have the
-    bearer token. If `token` is not given, one is made and kept in a private file: see
-    `Gateway.get_token`. `token=False` lets in every account on the machine. A web page can be a
-    client only if its origin is among `allowed_origins`.
+    A shared server of a revision before 2026-07-28 asks questions only if the host has
+    `on_elicitation` or `on_sampling`. Those callbacks get the questions that cannot be traced to
+    one client, and can raise `HostError` to refuse them.
 
-    `users` lets in others besides the holder of that token, who is the operator. It is a file, or
-    an async function that takes a request's headers and returns a `GatewayUser`, or None to refuse.
-    With a function, `user_variables` names all that any user's `env` may set, and `issuer` is where
-    clients are sent to sign in. With `users`, `token=False` means that there is no operator.
+    Args:
+        host: The open host whose servers are offered. For MCP Apps, open it with
+            `extensions={"io.modelcontextprotocol/ui": {"mimeTypes":
+            ["text/html;profile=mcp-app"]}}`.
+        allowed_tools: Rules such as "db__query" or "db__*" for the tools to serve, or None for all.
+            A rule may spell a tool as it is served, or in full with its server's name. A rule that
+            matches nothing gets a warning.
+        disallowed_tools: Rules for the tools that are never served. A denial wins.
+        search: List only `search_tools` and `call_tool`, in place of all the tools. A result over
+            the output limit is then saved for its client to read in parts. The latest 100 are kept.
+        ranker: Ranks the results of a search, in place of the ranking by keywords.
+        code_mode: Add the tool `RunCode`, which runs a model's program that calls tools.
+        code_limits: The limits for those programs. This needs `code_mode`.
+        token: The operator's bearer token for HTTP. By default a token is made and kept in a
+            private file: see `Gateway.get_token`. False lets in every account on the machine or,
+            together with `users`, means that there is no operator.
+        allowed_hosts: The names, besides loopback, that a request's `Host` and `Origin` may have.
+        allowed_origins: The origins of the web pages that may be clients, such as
+            "https://app.example.com". There are no wildcards, and a page on loopback must be named
+            too. The page still needs a token.
+        users: Lets in other users besides the operator. This is a `UsersFile`, or a function that
+            takes a request's headers, with their names in lower case, and returns a `GatewayUser`,
+            or None for a 401. The function may be async, and on Trio it must not block. It is
+            called for every request but the operator's, and for a browser at a sign-in link. If it
+            raises or takes 30 s, the request gets a 503.
+        user_variables: Every name that the `env` of a `GatewayUser` may set.
+        issuer: The authorization server at which clients should sign in, if the `users` function
+            checks JWTs.
+        groups: Maps each name to the rules for the tools that are served at `/mcp/NAME`.
+        public_url: The URL of `/mcp` as clients see it. Sign-in links and `issuer` need it, unless
+            you use `serve_http` on loopback. Its host is allowed too.
+        share: Let all clients use the host's own servers, except where an entry has `"share":
+            false`. By default, each client gets its own instance of a server that keeps sessions.
+        max_instances: How many such instances may run at once.
+        log: A file that gets a line of JSON for each call, denial, read, server failure and
+            withheld tool. It gets mode 600, and must not belong to another account. A named pipe
+            with a reader works too. A thread writes each line within 0.125 s. Lines are dropped and
+            counted if the disk is full or about 8 MiB are waiting. At the end, the disk gets 1 s to
+            catch up, or 0.05 s after a cancellation.
+        log_arguments: Add each call's arguments to the log, as the client sent them. `***` replaces
+            the secrets in the user's entries and sign-ins, the gateway's and the user's tokens, the
+            value of a key, flag or label that names a secret, a URL's password, a bearer token and
+            a JWT. A string over 4,096 characters, nesting past 16 levels and whatever follows the
+            first 16,384 characters become "(left out)".
 
-    `groups` maps each name to the rules for what is served at `/mcp/NAME`. `public_url` is the
-    address of `/mcp` as clients see it.
+    Yields:
+        The gateway.
 
-    `log` is a file that gets a line of JSON for each call, denial, read, server failure and
-    withheld tool. With `log_arguments`, a call's line has its arguments, with secrets masked.
+    Raises:
+        ConfigError: An option is not valid, or the users file or the log cannot be used.
+        ClosedError: The host has closed.
+
+    Example:
+        async with open_host() as host, open_gateway(host, search=True) as gateway:
+            await gateway.serve_http(8000)
     """
     require_trio()
     bearer = Token(token)
@@ -139,7 +187,32 @@ async def open_gateway(
 
 
 class Gateway:
-    """An ASGI app for any server that runs on Trio, with the MCP endpoint at `/mcp`."""
+    """An open gateway, as `open_gateway` yields it.
+
+    It is also an ASGI app for any server that runs on Trio, as in `hypercorn.trio.serve(gateway,
+    config)`. It answers MCP at any path that ends in `/mcp`.
+
+    For authors of clients, these details of the protocol hold:
+
+    - The first greeting waits for the servers' tools, for at most `MCP_CONNECT_TIMEOUT_MS` from the
+      start. A slower server is listed with the tools that it had in an earlier run.
+    - A greeting retries the servers that have failed or need a sign-in, at most every 30 s.
+    - Listing prompts or resources starts no server, so those of a lazy server appear once it has
+      run. A server that takes over 5 s to list them is shown with its last list.
+    - Resource links and embedded resources in results are renamed, but a URI within text is not.
+      Results have no size limit but the host's `max_message_size`.
+    - A 2026 client never gets an error code that its revision reserves or has withdrawn. Where a
+      server answers -32042, the client is asked to open the page. It gets -32021 if it cannot do
+      that, or cannot be asked for a consent.
+    - At most 1,024 calls are held for a 2026 client's answer, or 32 for a user, and then the oldest
+      is cancelled. The request with the answer must reach the same process.
+    - A client may subscribe to 256 resources, and an account to 4,096, with URIs of up to 8,192
+      characters. A subscription ends when its server's entry is edited or its instance ends.
+    - Event streams cannot be resumed. Before 2026, a lost connection does not cancel its call, as
+      the specification asks, but ending the session does.
+    - When the gateway stops, each `subscriptions/listen` gets its result, and on stdio then
+      `notifications/cancelled`.
+    """
 
     def __init__(self, host: Host, dispatcher: Dispatcher, app: App) -> None:
         self._host = host
@@ -152,14 +225,23 @@ class Gateway:
         receive: Annotated[Receive, Holds.CALLBACK],
         send: Annotated[SendEvent, Holds.CALLBACK],
     ) -> None:
+        """Handle one ASGI connection.
+
+        Args:
+            scope: The ASGI scope, of type "http" or "lifespan".
+            receive: Gives the next ASGI event from the client.
+            send: Sends an ASGI event to the client.
+        """
         require_trio()
         await asgi.serve(self._app.handle, scope, receive, send)
 
     async def get_token(self) -> str | None:
-        """The bearer token that HTTP clients must send, or None with `token=False`.
+        """Return the operator's bearer token, or None with `token=False`.
 
-        If none was given, this is the user's stored token, which is made if there is none yet.
-        Raises `ConfigError` if its file is damaged, open to other accounts or cannot be written.
+        If no token was given, this is the stored token, which is created if there is none yet.
+
+        Raises:
+            ConfigError: The token's file is damaged, open to other accounts or cannot be written.
         """
         await trio.lowlevel.checkpoint()
         return await self._app.admission.token.get()
@@ -167,35 +249,59 @@ class Gateway:
     async def remove_user(self, name: str) -> None:
         """End a user's sessions, calls and servers, and delete their sign-ins.
 
-        First make the `users` function refuse them, or their next request lets them in again.
+        First make the `users` function refuse the user, or their next request lets them in again.
+
+        Args:
+            name: The name of the `GatewayUser`.
+
+        Raises:
+            ConfigError: The users come from a file. Use `UsersFile.remove` for those.
         """
         await trio.lowlevel.checkpoint()
         if directory := self._app.admission.directory:
             await directory.remove(name)
 
     async def reload_users(self) -> None:
-        """Read the file of users now. After a `ConfigError`, everything is as it was."""
+        """Read the users file now, and wait until removed users' sign-ins are deleted.
+
+        The gateway follows the file by itself. On a network drive, though, it notices an edit only
+        at a user's next request. Without a users file, this does nothing.
+
+        Raises:
+            ConfigError: The file cannot be used. The users then stay as they were.
+        """
         await trio.lowlevel.checkpoint()
         if directory := self._app.admission.directory:
             await directory.load()
 
     def reopen_log(self) -> None:
-        """Open the call log again by its name, as after it was rotated. It does not wait."""
+        """Open the call log again by its name, after the file was rotated.
+
+        This does not wait. If the new file cannot be opened, a warning is logged, and lines go on
+        to the old file.
+        """
         if log := self._dispatcher.account.activity.log:
             log.reopen()
 
     async def drain(self) -> None:
         """Refuse new requests from now on, and return once those under way have been answered.
 
-        Put a deadline around it. `/healthz` answers 503 from now on.
+        This has no deadline, so put one around it. Clients can still answer the questions of their
+        running calls. `/healthz` answers 503 from now on.
         """
         await self._dispatcher.account.activity.drain()
 
     async def serve_stdio(self, stream: trio.abc.Stream | None = None) -> None:
-        """Serve one client on stdin and stdout, or on `stream`, until it leaves.
+        """Serve one client on stdin and stdout, until that client leaves.
 
-        With `share=True`, the client on stdin and stdout is taken for the only one: the host's own
-        servers get its roots, and it gets their logs.
+        With `share=True`, the client on stdin and stdout counts as the gateway's only client. The
+        host's own servers then get its roots, and it gets their logs.
+
+        Args:
+            stream: A stream to use in place of stdin and stdout.
+
+        Raises:
+            ClosedError: The gateway has closed.
         """
         self._dispatcher.check_open()
         is_alone = stream is None and self._dispatcher.states.share
@@ -208,7 +314,22 @@ class Gateway:
         *,
         task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Serve until cancelled. `nursery.start` returns the URL, which tells what port 0 chose."""
+        """Serve Streamable HTTP at `/mcp`, until cancelled or until the host closes.
+
+        The listener has no TLS. It keeps at most 2,048 connections, or half of `ulimit -n` if that
+        is less, and then closes the longest idle one. A client has 75 s to send a request's head,
+        10 s for its body, and 30 s to read each response or event. A server entry that points at
+        this very port is disabled, with a warning.
+
+        Args:
+            port: The TCP port, or 0 for any free port.
+            address: The address to listen on. Beyond loopback, the gateway needs a token or users.
+            task_status: With `nursery.start`, this gets the URL once the gateway is listening.
+
+        Raises:
+            ConfigError: The token cannot be read, or this address needs a token or a `public_url`.
+            HostError: The port cannot be opened, or the gateway has closed.
+        """
         self._dispatcher.check_open()
         admission = self._app.admission
         if not (await self.get_token() or admission.directory or is_loopback(address)):
@@ -226,6 +347,7 @@ class Gateway:
         port = listeners[0].socket.getsockname()[1]
 
         async def refuse_if_own(server: ServerStatus) -> None:
+            """Disable a server whose URL is this gateway, as its calls would loop."""
             with contextlib.suppress(ValueError, HostError):
                 url = urlsplit(server.config.get("url", ""))
                 if url.port == port and (

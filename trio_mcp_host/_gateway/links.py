@@ -1,4 +1,8 @@
-"""Links at which users sign in to a server. A link names a user, and proves nothing."""
+"""This module keeps the links at which users sign in to servers.
+
+A link names a user and a server, but holding it proves nothing, since it may have been forwarded.
+`wire/sign_in.py` checks who is at the browser.
+"""
 
 import secrets
 
@@ -9,13 +13,15 @@ from .._host.fleet import Fleet
 from .user import Identity
 
 LIFETIME = 600.0
-PAGES = "sign-in"  # Below the MCP endpoint.
+PAGES = "sign-in"  # The sign-in pages are at `/mcp/sign-in/`.
 
 
 @attrs.define(eq=False)
 class SignInLink:
+    """One user's invitation to sign in to one server. `done` is set when they have."""
+
     identity: Identity
-    fleet: Fleet  # The user's own.
+    fleet: Fleet  # The user's own servers.
     server: str
     id: str = attrs.field(factory=lambda: secrets.token_urlsafe(24))
     deadline: float = attrs.field(factory=lambda: trio.current_time() + LIFETIME)
@@ -28,14 +34,16 @@ class SignInLink:
 
 
 class SignInLinks:
-    """A user has at most one for each server."""
+    """The links of all users. A user has at most one link for each server."""
 
     def __init__(self) -> None:
-        self.public_url: str | None = None  # Of the MCP endpoint. It never comes from a request.
+        # The URL of `/mcp`. It is never taken from a request, whose `Host` header could be forged.
+        self.public_url: str | None = None
         self._by_id: dict[str, SignInLink] = {}
         self._by_server: dict[tuple[Fleet, str], SignInLink] = {}
 
     def make(self, identity: Identity, fleet: Fleet, server: str) -> SignInLink:
+        """Return a new link, or extend and return the user's open link for this server."""
         link = self._by_server.get((fleet, server))
         if link and link.is_open:
             link.deadline = trio.current_time() + LIFETIME
@@ -53,5 +61,6 @@ class SignInLinks:
         return f"{self.public_url}/{PAGES}/{page}"
 
     def forget(self, fleet: Fleet) -> None:
+        """Drop the links of the user who owns `fleet`."""
         for key in [key for key in self._by_server if key[0] is fleet]:
             del self._by_id[self._by_server.pop(key).id]

@@ -1,7 +1,7 @@
-"""What clients send and are sent.
+"""This module reads and writes the JSON-RPC messages that the gateway exchanges with clients.
 
-The host is generous with servers, because its user cannot mend them. A client is held to JSON-RPC:
-what it sends amiss gets an error that says so.
+The host tolerates many mistakes of servers, because its user cannot fix those. The gateway is
+strict with clients: a message that breaks JSON-RPC gets an error that says what is wrong.
 """
 
 import json
@@ -23,8 +23,9 @@ Send: TypeAlias = Callable[[JsonObject], Awaitable[None]]
 RequestId: TypeAlias = int | str
 
 MAX_REQUEST_SIZE = 4 * 1024 * 1024
-LAST_WORDS = 0.05  # How long a gateway that is stopping waits to end a subscription.
-# From a server, these are about its connection to us. A client would take them to be about its own.
+LAST_WORDS = 0.05  # How long a stopping gateway waits to tell a client that its subscription ends.
+# When a server sends one of these codes, it is about the server's connection to the gateway. They
+# are not passed on, since a client would take them to be about its own connection.
 CONNECTION_ERRORS = (
     PARSE_ERROR,
     INVALID_REQUEST,
@@ -38,7 +39,7 @@ _JSON_TYPES: dict[type, str] = {str: "a string", dict: "an object", list: "an ar
 
 
 class ProtocolError(Exception):
-    """A JSON-RPC error for a client, and the status that it has if it is refused over HTTP."""
+    """A JSON-RPC error for a client. `status` is the HTTP status if the request is refused."""
 
     def __init__(self, code: int, message: str, data: Any = None, *, status: int = 400) -> None:
         super().__init__(message)
@@ -58,6 +59,7 @@ def too_large() -> ProtocolError:
 
 
 def _not_json(constant: str) -> NoReturn:
+    """Refuse `NaN` and `Infinity`, which Python's decoder accepts by default."""
     raise ValueError(constant)
 
 
@@ -80,6 +82,7 @@ def encode(message: JsonObject) -> bytes:
 
 
 def id_of(message: JsonObject, key: str = "id") -> RequestId | None:
+    """Return the id under `key`, or None unless it is an integer or a string."""
     given = message.get(key)
     return given if type(given) in (int, str) else None
 
@@ -89,7 +92,7 @@ def notification(method: str, params: JsonObject) -> JsonObject:
 
 
 def field(params: JsonObject, key: str, kind: type, default: object = None) -> Any:
-    """One parameter. It is required unless it has a default."""
+    """Return a parameter of type `kind`, or raise `ProtocolError`. Null counts as missing."""
     value = params.get(key)
     value = default if value is None else value
     if not isinstance(value, kind):

@@ -1,6 +1,12 @@
-"""What the gateway offers: which tools, prompts and resources, and under which names.
+"""This module decides which tools, prompts and resources an account sees, and under which names.
 
-A name or a URI carries its server's name, so it leads back there whatever has been listed before.
+The host *issues* a tool's name as `mcp__server__tool`, and the gateway *serves* it as
+`server__tool`. Every served name and URI contains its server's name or prefix. A request can thus
+be routed without any memory of what was listed to that client before.
+
+A served name has at most 50 characters. That leaves 10 for the client's own name for the gateway
+under Cursor's limit of 60, and 7 under Claude Code's limit of 64. A longer name keeps its first 26
+and last 16 characters, with a hash between them.
 """
 
 import collections
@@ -46,7 +52,8 @@ from .instructions import Instructions
 
 logger = logging.getLogger("trio_mcp_host")
 
-LIST_PATIENCE = 5.0  # For one server's prompts or resources. After it, its last list is used.
+# A server that takes longer to list its prompts or resources is shown with its last list.
+LIST_TIMEOUT = 5.0
 
 ISSUED = "mcp__"
 _NO_RESOURCE = f"Resource not found; a URI here is {SCHEME}SERVER/URI"
@@ -59,17 +66,24 @@ _LISTS = {
 _HINTS = {"title": str} | {
     f"{hint}Hint": bool for hint in ("readOnly", "destructive", "idempotent", "openWorld")
 }
-_mended = weakref.WeakKeyDictionary[ToolInfo, tuple[JsonObject, JsonObject]]()  # Input and output.
+# Caches each tool's mended input and output schemas.
+_mended = weakref.WeakKeyDictionary[ToolInfo, tuple[JsonObject, JsonObject]]()
 
 
 def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence[str]) -> Policy:
+    """Build the policy for the rules of the gateway, of a user or of a group.
+
+    The host's own denials are included. Raises `ConfigError` for a rule that cannot be used.
+    """
     for option, rules in (("allowed_tools", allowed), ("disallowed_tools", disallowed)):
         if isinstance(rules, str) or not all(isinstance(rule, str) for rule in rules or ()):
             raise ConfigError(f"{option} must be a list of rules, such as ['db__*']")
     policy = Policy((ServerMarks(),))
-    # A rule that takes a built-in tool away from the host's agents says nothing about clients.
+    # A host's denial of a built-in tool is meant for its agents, and does not apply to clients.
     inherited = frozenset(r for r in fleet.denied_tools() if r not in LOCAL_TOOLS)
-    if denied := inherited.union(_as_issued(one) for rule in disallowed for one in _apart(rule)):
+    if denied := inherited.union(
+        _as_issued(one) for rule in disallowed for one in _split_denial(rule)
+    ):
         policy &= Policy((Denials(denied, as_served=True),))
     if allowed is not None:
         allowances = Allowances(frozenset(map(_as_issued, allowed)), Verdict.HIDE, as_served=True)
@@ -79,7 +93,11 @@ def policy_for(fleet: Fleet, allowed: Sequence[str] | None, disallowed: Sequence
 
 
 async def find_tool(toolset: Toolset, name: str, arguments: JsonObject) -> Call:
-    """A tool that is not served is unknown, and the error hints at no other."""
+    """Return the call for a served name, waiting for its server's list if need be.
+
+    Raises `UnknownNameError` alike for a hidden tool and for one that does not exist. The error
+    suggests no similar name, so that a client cannot learn which tools are hidden from it.
+    """
     fleet, waited, began = toolset.fleet, 0.0, trio.current_time()
     try:
         if not (tool := listed_tool(fleet, name)) and len(name) == MAX_SERVED_LENGTH:
@@ -101,26 +119,31 @@ async def find_tool(toolset: Toolset, name: str, arguments: JsonObject) -> Call:
 
 
 def listed_tool(fleet: Fleet, name: str) -> ToolInfo | None:
-    """By its served name, or by its issued one less `mcp__`."""
+    """Look a tool up by its served name, or by its issued name without `mcp__`. Do not wait."""
     catalogue = fleet.catalogue
     return catalogue.tools.get(ISSUED + name) or find_served(name, catalogue.view, fleet.prefixes)
 
 
 class Offer:
+    """The tools, prompts and resources of `fleet` that `policy` lets an account see."""
+
     def __init__(self, fleet: Fleet, policy: Policy) -> None:
-        # Lists are the same for every client, so they are made for a caller of the gateway's own.
+        # All clients share the lists, so the lists are made by a caller that stands for no client.
         hooks = Hooks(fleet.shared.hooks, fleet.shared.settings.cwd)
         self.toolset = Toolset(fleet, Caller(hooks=hooks, policy=policy))
-        # For a client that declares MCP Apps. It keeps the tools for views from its model itself.
+        # A client with MCP Apps also sees app-only tools, and hides those from its model itself.
         for_apps = attrs.evolve(self.toolset.caller, policy=policy_for_apps(policy))
         self.for_apps = Toolset(fleet, for_apps)
-        self.is_ready = trio.Event()  # The servers have had their time to list their tools.
+        self.is_ready = trio.Event()  # Set by `learn_tools`.
         self._context = contextvars.copy_context()
         self._warned: set[str] = set()
         self._last_lists: MutableMapping[tuple[str, str], list[JsonObject]] = {}
 
     def over(self, fleet: Fleet) -> "Offer":
-        """The same for a client that has instances in `fleet`. Their lists are kept for nobody."""
+        """Return a copy for a client that has instances of its own in `fleet`.
+
+        What those instances list is private to the client, so it does not enter the shared cache.
+        """
         offer = copy.copy(self)
         offer.toolset = Toolset(fleet, self.toolset.caller)
         offer.for_apps = Toolset(fleet, self.for_apps.caller)
@@ -128,35 +151,41 @@ class Offer:
         return offer
 
     async def learn_tools(self) -> None:
-        """Start the servers whose tools are not known. Greetings and lists wait for this."""
+        """Start the servers whose tools are not known yet, wait for them, and set `is_ready`.
+
+        Some clients read the list of tools only once. So a server that is still starting when the
+        wait ends is listed with the tools that it had in an earlier run.
+        """
         fleet, servers = self.toolset.fleet, self.toolset.servers()
         unknown = [name for name, s in servers.items() if not (s.has_settled or s.status.cached)]
         async with trio.open_nursery() as saving:
             for server in servers.values():
                 saving.start_soon(server.keep_tools)
             await fleet.wait_settled(unknown, fleet.shared.settings.connect_timeout)
-            async with trio.open_nursery() as loading:  # Some clients read only their first list.
+            async with trio.open_nursery() as loading:  # For servers that are still starting.
                 for server in servers.values():
                     loading.start_soon(server.offer_kept_tools)
             self.is_ready.set()
-        self.warn_of_doubts()
+        self.warn_of_config_mistakes()
 
     async def retry_logins(self) -> None:
-        """Before a list or a search: `login` may have run since a server refused us."""
+        """Reconnect the servers that need a sign-in, if `login` has stored a token since."""
         refused = [s for s in self.toolset.servers().values() if s.status.status == "needs-auth"]
         for server in refused:
             await server.retry_if_signed_in()
-        with trio.move_on_after(LIST_PATIENCE):
+        with trio.move_on_after(LIST_TIMEOUT):
             for server in refused:
                 await server.wait_settled()
 
-    def warn_of_doubts(self) -> None:
-        """Say once what is amiss in the rules and the prefixes."""
+    def warn_of_config_mistakes(self) -> None:
+        """Warn once of each rule that matches nothing, and of each prefix that cannot be used."""
         self.toolset.warn_of_doubtful_rules()
         for name, server in self.toolset.fleet.servers.items():
             if (prefix := server.config.prefix) and name not in self.toolset.fleet.prefixes:
-                doubt = f"server {name!r} keeps its name, as the prefix {prefix!r} is another's too"
-                self._warn_once(doubt)
+                warning = (
+                    f"server {name!r} keeps its name, as the prefix {prefix!r} is another's too"
+                )
+                self._warn_once(warning)
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self._warned:
@@ -169,7 +198,7 @@ class Offer:
         return served_name(tool, self.toolset.fleet.prefixes)
 
     async def tools(self, revision_is_modern: bool) -> list[JsonObject]:
-        """The list for a client that does not declare MCP Apps."""
+        """Return the entries of `tools/list` for a client without MCP Apps."""
 
         def entry(tool: ToolInfo) -> JsonObject:
             return without_views(tool_entry(tool, self.name_of(tool), revision_is_modern))
@@ -180,7 +209,11 @@ class Offer:
     async def tools_with_views(
         self, own: list[JsonObject], revision_is_modern: bool, *, only_apps: bool
     ) -> list[JsonObject]:
-        """The list for a client that does. `own` has the gateway's own tools."""
+        """Return the entries of `tools/list` for a client with MCP Apps.
+
+        `own` has the entries of the gateway's own tools. `only_apps` is set in search mode, where
+        the only other tools listed are those that have a view or that a view may call.
+        """
         apps, fleet = await Apps.of(self.for_apps), self.toolset.fleet
         if len(apps.views) > 1:
             self._warn_once(
@@ -204,6 +237,7 @@ class Offer:
         return [*(apps.entry(None, each) for each in own), *itertools.chain(*listed)]
 
     def mirrors(self, name: object) -> Mirrors:
+        """Return the arguments of a tool that a modern HTTP request must repeat in its headers."""
         tool = listed_tool(self.toolset.fleet, name) if isinstance(name, str) else None
         if tool and not self.toolset.policy.hides(tool):
             with contextlib.suppress(ValueError, RecursionError):
@@ -211,6 +245,7 @@ class Offer:
         return {}
 
     async def instructions(self) -> list[Instructions]:
+        """Return the instructions of each server that has a visible tool."""
         lists, prefixes = (await self.toolset.visible()).by_server, self.toolset.fleet.prefixes
         return [
             Instructions(name, legal(prefixes.get(name, name)), server.status.instructions)
@@ -221,6 +256,7 @@ class Offer:
     # Prompts and resources
 
     def find_prompt(self, served: str) -> tuple[str, str]:
+        """Return the server and the original name of a prompt, or raise `UnknownNameError`."""
         name = with_servers_name(served, self.toolset.fleet.prefixes)
         owners = [server for server in self.toolset.fleet.servers if name.startswith(f"{server}__")]
         server = max(owners, key=len, default="")
@@ -229,6 +265,7 @@ class Offer:
         return server, name.removeprefix(f"{server}__")
 
     def find_resource(self, uri: str, *, has_apps: bool = False) -> tuple[str, str]:
+        """Return the server and the original URI of a resource, or raise `UnknownNameError`."""
         found = read_uri(uri)
         if not (found and self.toolset.sees_whole(found[0])):
             raise UnknownNameError(_NO_RESOURCE)
@@ -237,7 +274,7 @@ class Offer:
         return found
 
     async def find_for_view(self, uri: str) -> str:
-        """The server of a resource that a view asks for by that server's own URI."""
+        """Return the server of a resource that a view asks for by its original URI."""
         apps = await Apps.of(self.for_apps)
         listed: dict[str, list[str]] = {}
         for key in ("resources", "resourceTemplates") if len(apps.views) > 1 else ():
@@ -250,7 +287,7 @@ class Offer:
         return server
 
     async def list_of(self, key: str) -> list[JsonObject]:
-        """One list from every server that has it. None is started for this."""
+        """Join one of the `_LISTS` from all the servers that have it. No server is started."""
         capability, method, renamed = _LISTS[key]
         servers = {
             name: server
@@ -266,7 +303,7 @@ class Offer:
                 return fields | {renamed: served}
 
             try:
-                with trio.fail_after(LIST_PATIENCE):
+                with trio.fail_after(LIST_TIMEOUT):
                     listed = await self.toolset.request(server, "Listing", method, is_call=False)
                 self._last_lists[name, key] = await map_with_checkpoints(entry, listed)
             except (HostError, trio.TooSlowError) as error:
@@ -275,29 +312,31 @@ class Offer:
         async with trio.open_nursery() as nursery:
             for name, server in servers.items():
                 if server.status.status == "connected":
-                    # The list is kept for everybody, so no client's credentials may go into it.
+                    # The list is shared, so it is fetched in the gateway's context. The current
+                    # client's context variables could hold that client's credentials.
                     self._context.copy().run(nursery.start_soon, refresh, name, server)
         up = (name for name, s in servers.items() if s.status.status in ("connected", "pending"))
         return [entry for name in up for entry in self._last_lists.get((name, key), ())]
 
     def forget(self, server: str) -> None:
+        """Drop the cached prompts and resources of a server."""
         for key in _LISTS:
             self._last_lists.pop((server, key), None)
 
 
-def _apart(denial: str) -> list[str]:
-    """Several tools' names may have been written as one rule, with spaces between them."""
+def _split_denial(denial: str) -> list[str]:
+    """Split a denial such as "a__x b__y", which would otherwise match nothing and deny nothing."""
     words = denial.split()
     return words if words and all("__" in word for word in words) else [denial]
 
 
 def _as_issued(rule: str) -> str:
-    """A rule may spell a tool as clients see it, or as the host does."""
+    """Spell a rule with `mcp__`. It may be written with or without."""
     return rule if rule.startswith(ISSUED) else ISSUED + rule
 
 
 def tool_entry(tool: ToolInfo, name: str, revision_is_modern: bool) -> JsonObject:
-    """The server's own entry, less anything for which a client would refuse the whole list."""
+    """Return a tool's `tools/list` entry, without anything that could make a client refuse it."""
     if not (mended := _mended.get(tool)):
         output = tool.output_schema and schemas.output_schema(tool.output_schema)
         mended = _mended[tool] = schemas.input_schema(tool.input_schema), dict(output or {})
@@ -313,15 +352,16 @@ def tool_entry(tool: ToolInfo, name: str, revision_is_modern: bool) -> JsonObjec
         "icons": [dict(icon) for icon in tool.icons if isinstance(repair.dig(icon, "src"), str)],
         "_meta": dict(tool.meta),
     }
-    # There is no `execution`: the host follows a server's task itself, and a client sees one call.
+    # `execution` is left out: the host follows a server's task, and the client sees a plain call.
     entry = {**tool.extra, "name": name, "inputSchema": arguments}
     return entry | {key: value for key, value in optional.items() if value}
 
 
 async def served_result(result: JsonObject, key: str, server: str, revision: str) -> JsonObject:
-    """A server's result, with URIs that lead back to it, in a form that `revision` has.
+    """Rewrite a server's result for a client of `revision`.
 
-    `key` names its list of parts. Fields that we do not know are passed on as they are.
+    URIs get the server's name, and content that the revision lacks becomes text. `key` names the
+    result's list of parts: "content", "contents" or "messages". Unknown fields are passed on.
     """
 
     def contents(given: JsonObject) -> JsonObject:

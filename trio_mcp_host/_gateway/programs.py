@@ -1,4 +1,4 @@
-"""`RunCode` for the gateway's clients."""
+"""This module gives the gateway's clients the tool `RunCode`, whose programs call other tools."""
 
 import attrs
 
@@ -19,6 +19,8 @@ _HOW_TO_READ = "Here, read it in another program, with read_result(path)."
 
 
 class _ClientDoor(Door):
+    """Lets a program call tools by their served names, and reports each call as progress."""
+
     search_name = FIND
     example_name = "server__tool"
 
@@ -46,19 +48,23 @@ class _ClientDoor(Door):
 
 
 class Programs:
+    """Runs the `RunCode` calls of one account. `entry` is the tool's entry in `tools/list`."""
+
     def __init__(self, search: Search, limits: CodeLimits | None) -> None:
         self._search = search
         self._limits = limits
         self.entry = entry_for(definition_for(_ClientDoor.example_name))
 
     async def call(self, toolset: Toolset, request: Request, arguments: JsonObject) -> JsonObject:
-        # A client takes one rising count as progress, so it gets that of the calls alone.
+        # Progress must only rise, so the client gets the count of the program's calls, and not the
+        # progress that each of those calls reports.
         tool = code_tool(_ClientDoor(toolset.caller.on_progress), self._limits)
         caller = attrs.evolve(toolset.caller, on_progress=None)
         toolset = Toolset(toolset.fleet, caller, [*self._search.local_tools(request), tool])
         call = await toolset.find(RUN_CODE, arguments)
         result = await toolset.run(call)
-        call = call._replace(tool=attrs.evolve(call.tool, annotations={}))  # It may have written.
+        # The notice of a saved result must not call the program read-only, as it may have written.
+        call = call._replace(tool=attrs.evolve(call.tool, annotations={}))
         blocks = result["content"]
         if notice := await self._search.save_if_large(request.owner, call, result):
             blocks = [notice, text_block(_HOW_TO_READ)]

@@ -1,9 +1,13 @@
-"""Putting a server's questions to the client whose call drew them.
+"""This module passes a server's questions (elicitation and sampling) to the client that called it.
 
-A legacy client is asked in a request of ours, while its own stays open. A modern client is never
-sent a request: its own ends in an `input_required` result, and it comes again with the answer. The
-server may be of either era and the tool must run once, so the call to the server is held open in
-between, and `requestState` is an unguessable name for it.
+A legacy client is sent a JSON-RPC request while its own request stays open. A modern client is
+never sent a request. Its own request ends in an `input_required` result, and the client repeats it
+with the answers. The server may be of either kind, and the tool must run only once. So the call to
+the server is *held* open between the two requests, and `requestState` is an unguessable name for
+the held call.
+
+A shared legacy server on stdio does not say which call a question is for. The host passes such a
+question on only if all the calls in flight, and those that have just ended, are one client's.
 """
 
 import json
@@ -30,10 +34,10 @@ from .messages import ProtocolError, field
 
 # Puts a question to a client, given its method and its params, and returns the answer.
 Ask: TypeAlias = Callable[[str, JsonObject], Awaitable[Any]]
-# Answers a request, given the ways to reach its client meanwhile.
+# Produces a request's result, given the ways to ask its client and to report progress.
 Work: TypeAlias = Callable[[Ask, OnProgress], Awaitable[JsonObject]]
 
-ANSWER_PATIENCE = 600.0
+ANSWER_TIMEOUT = 600.0
 MAX_HELD_CALLS = 1024
 MAX_HELD_FOR_USER = 32
 
@@ -41,7 +45,7 @@ _METHODS = {"elicitation": "elicitation/create", "sampling": "sampling/createMes
 
 
 def answerable(capabilities: JsonObject) -> JsonObject:
-    """All that is kept of what a client declares: the questions it can answer, and MCP Apps."""
+    """Reduce a client's capabilities to those that the gateway uses: questions and MCP Apps."""
     kept: JsonObject = {"sampling": {}} if isinstance(capabilities.get("sampling"), dict) else {}
     if isinstance(declared := capabilities.get("elicitation"), dict):
         modes = [mode for mode in ("form", "url") if mode in declared] or ["form"]
@@ -55,9 +59,9 @@ def answerable(capabilities: JsonObject) -> JsonObject:
 
 @attrs.frozen
 class Relay:
-    """Answers one kind of question by passing it on to a client."""
+    """Answers one kind of question, elicitation or sampling, by passing it on to a client."""
 
-    capability: JsonObject | None  # What the client can answer of that kind.
+    capability: JsonObject | None  # What the client declared for that kind, if anything.
     _method: str
     _is_modern: bool
     _ask: Ask
@@ -70,7 +74,7 @@ class Relay:
         }
 
     def require(self, mode: str, why: str) -> None:
-        """A modern client that lacks a mode of elicitation must be told so by this error."""
+        """Raise the missing-capability error if a modern client lacks this mode of elicitation."""
         if self._is_modern and mode not in (self.capability or ()):
             data: JsonObject = {"requiredCapabilities": {"elicitation": {mode: {}}}}
             raise ProtocolError(MISSING_CAPABILITY, why, data)
@@ -82,19 +86,24 @@ class Relay:
             raise HostError(f"The client that made this call cannot answer {self._method}")
         if params.get("mode") == "url" and not self._is_modern:
             params.setdefault("elicitationId", secrets.token_urlsafe(12))
-        with trio.move_on_after(ANSWER_PATIENCE):
+        with trio.move_on_after(ANSWER_TIMEOUT):
             answer: JsonObject = await self._ask(self._method, params)
             if not is_answer(self._method, answer):
                 raise HostError(_not_an_answer(self._method))
             return answer
-        raise HostError(f"The client did not answer within {ANSWER_PATIENCE:g} s")
+        raise HostError(f"The client did not answer within {ANSWER_TIMEOUT:g} s")
 
 
 async def ask_for_consent(elicit: Relay, call: Call) -> Allow | Deny:
-    """Few clients would know to ask a person by themselves, and none does behind a search."""
+    """Ask the client's user, by an elicitation, whether a call may run.
+
+    The gateway cannot leave this to the client. Few clients know that a tool needs a person's
+    consent, and in search mode a client does not even see which tool is called.
+    """
     tool = call.tool
     what = f"Tool {tool.tool or call.name!r}{f' on server {tool.server!r}' if tool.server else ''}"
-    if not call.within:  # A program may have made other calls, and must be able to report them.
+    # A call within a program is only denied, so the program can report its earlier calls.
+    if not call.within:
         elicit.require("form", f"{what} did not run, as it needs a person's consent")
     question = {
         "mode": "form",
@@ -115,13 +124,19 @@ def _not_an_answer(method: str) -> str:
 
 
 class HeldCalls:
+    """The calls of one account that wait for a modern client to return with answers."""
+
     def __init__(self, account: Account) -> None:
         self._nursery = account.nursery
         self._limit = MAX_HELD_CALLS if account.is_operator else MAX_HELD_FOR_USER
-        self._held: dict[str, _HeldCall] = {}  # Those that wait for their client to come again.
+        self._held: dict[str, _HeldCall] = {}  # By `requestState`, the oldest first.
 
     async def call(self, request: Request, work: Work) -> JsonObject:
-        """The result of `work`, or for a modern client the questions that it has come to."""
+        """Return the result of `work`, or for a modern client perhaps an `input_required` result.
+
+        If a modern client can be asked anything, `work` runs in a task of its own, which can
+        outlast this request.
+        """
         if request.is_modern and request.params.get("requestState") is not None:
             held = self._resume(request)
         elif request.is_modern and request.capabilities.keys() - {"extensions"}:
@@ -135,7 +150,7 @@ class HeldCalls:
             if len(self._held) >= self._limit:
                 self._held.pop(next(iter(self._held))).scope.cancel()
             held.state = secrets.token_urlsafe(24)
-            held.scope.relative_deadline = ANSWER_PATIENCE
+            held.scope.relative_deadline = ANSWER_TIMEOUT
             self._held[held.state] = held
             asked = {key: question.request for key, question in held.questions.items()}
             return {
@@ -148,6 +163,7 @@ class HeldCalls:
                 held.scope.cancel()
 
     def _resume(self, request: Request) -> "_HeldCall":
+        """Find the held call that `request` repeats, and give it the request's answers."""
         held = self._held.get(field(request.params, "requestState", str))
         if held is None or not held.is_repeated_by(request):
             problem = "The requestState is not this request's, has been used, or has expired"
@@ -176,17 +192,20 @@ class _Question:
 
 
 class _HeldCall:
+    """A call that may span several requests of a modern client. `state` is its `requestState`."""
+
     def __init__(self, first: Request) -> None:
         self.state = ""
         self.scope = trio.CancelScope()
         self.questions: dict[str, _Question] = {}
         self._first = first
-        self._waiting: Request | None = first
+        self._waiting: Request | None = first  # The request that is open now, if any.
         self._used_keys: set[str] = set()
         self._outcome: JsonObject | Exception | None = None
         self._changed = trio.lowlevel.ParkingLot()
 
     def is_repeated_by(self, request: Request) -> bool:
+        """Whether `request` is from the same client, and asks for the same thing as the first."""
         first, again = self._first.params, request.params
         same = (first.get(key) == again.get(key) for key in ("name", "uri", "arguments"))
         return (request.owner, request.method) == (self._first.owner, self._first.method) and all(
@@ -201,9 +220,9 @@ class _HeldCall:
         self._changed.unpark_all()
 
     async def next_outcome(self, request: Request) -> JsonObject | None:
-        """The call's result, or `None` once it has questions."""
+        """Wait for the call's result, or return None as soon as the call has open questions."""
         self._waiting = request
-        self._first.send = request.send  # For logs.
+        self._first.send = request.send  # The server's logs are sent through the first request.
         try:
             while self._outcome is None and not self.questions:
                 await self._changed.park()
@@ -214,7 +233,7 @@ class _HeldCall:
         return self._outcome
 
     def take(self, answers: JsonObject) -> None:
-        """A question that has no answer here stays open, and is asked again."""
+        """Deliver the client's answers. A question without an answer stays open, to ask again."""
         answered = answers.keys() & self.questions.keys()
         for key in answered:
             if not is_answer(method := self.questions[key].request["method"], answers[key]):
@@ -225,7 +244,7 @@ class _HeldCall:
             question.answered.set()
 
     async def _ask(self, method: str, params: JsonObject) -> object:
-        # The server's own key, unless an answer to an earlier question could be taken for this one.
+        # Use the server's own key unless it was used before, when an old answer could match it.
         key, number = question_key.get(), len(self._used_keys)
         while not key or key in self._used_keys:
             key = f"question-{(number := number + 1)}"

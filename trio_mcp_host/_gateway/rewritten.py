@@ -1,8 +1,8 @@
-"""A result that a hook has rewritten, for a tool that has an `outputSchema`.
+"""This module repairs the result of a tool with an `outputSchema` after a hook has rewritten it.
 
 Clients refuse a successful result of such a tool unless its `structuredContent` fits the schema.
-The server's own is gone, since it may hold what the hook removed. So a new one is made from nothing
-but the hook's text.
+The server's own `structuredContent` has been dropped, because it may hold what the hook removed. So
+a new one is made from the hook's text alone.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ _DOES_NOT_FIT = (
 
 
 async def fitting_its_schema(result: JsonObject, call: Call, hooks: Hooks) -> JsonObject:
+    """Return `result` with a valid `structuredContent`, or else marked as an error."""
     given = call.tool.output_schema
     if given is None or result["isError"] or "structuredContent" in result:
         return result
@@ -36,7 +37,7 @@ async def fitting_its_schema(result: JsonObject, call: Call, hooks: Hooks) -> Js
 
     schema = output_schema(given)
     for value in _readings(result["content"], schema):
-        # A schema that cannot be applied, in whatever way, is one that the value may not fit.
+        # If the schema itself cannot be applied, the value counts as not fitting.
         with contextlib.suppress(Exception):
             if not await Checker(schema).errors(value, 1):
                 return result | {"structuredContent": value}
@@ -44,9 +45,9 @@ async def fitting_its_schema(result: JsonObject, call: Call, hooks: Hooks) -> Js
 
 
 def _readings(blocks: list[JsonObject], schema: Mapping[str, Any]) -> Iterator[object]:
-    """The values that the text may stand for, the likeliest first."""
+    """Yield the values that the hook's text may stand for, the likeliest first."""
     values = []
-    # A hook is shown the structured content as the last block, unless another already has it.
+    # A hook sees the structured content as the last block, unless an earlier block repeats it.
     for block in reversed(blocks[-MAX_BLOCKS_TRIED:]):
         with contextlib.suppress(KeyError, ValueError, RecursionError):
             values.append(read_exactly(block["text"]))

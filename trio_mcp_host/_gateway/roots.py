@@ -1,7 +1,7 @@
-"""Which of a client's roots a server is given.
+"""This module asks a client for its roots, and decides which of them a server may be given.
 
-Many servers take their roots for permission: server-filesystem serves them in place of the folders
-in its entry. So a client must not be able to name a folder that its user may not reach.
+Many servers treat roots as permissions: server-filesystem serves them in place of the folders in
+its entry. A client must therefore not be able to name a folder that its user may not reach.
 """
 
 import os
@@ -20,17 +20,17 @@ from .._protocol.roots import folders_of
 from .clients import Client
 
 LIST_ROOTS = "roots/list"
-ROOTS_PATIENCE = 10.0
+ROOTS_TIMEOUT = 10.0
 MAX_ROOTS = 256
 
 
 @attrs.frozen
 class Roots:
-    """Answers `roots/list` by asking a client."""
+    """Answers a server's `roots/list` by asking a client."""
 
     _client: Client
-    _ask: Callable[[str], Awaitable[object]]  # Given the name of the server that wants them.
-    _named: dict[str, JsonObject] | None = None  # Keeps each server's answer, to give it again.
+    _ask: Callable[[str], Awaitable[object]]  # Asks the client on behalf of the named server.
+    _named: dict[str, JsonObject] | None = None  # If given, this caches the answer for each server.
 
     @property
     def capability(self) -> JsonObject:
@@ -44,16 +44,21 @@ class Roots:
         return self._named[server]
 
     async def _ask_for(self, server: str) -> JsonObject:
-        with trio.move_on_after(ROOTS_PATIENCE):
+        with trio.move_on_after(ROOTS_TIMEOUT):
             answer = await self._ask(server)
             if not (isinstance(answer, dict) and is_answer(LIST_ROOTS, answer)):
                 raise HostError(f"The client's answer is not a valid result of {LIST_ROOTS}")
             if len(answer["roots"]) > MAX_ROOTS:
                 raise HostError(f"The client has more roots than the limit of {MAX_ROOTS}")
             return {"roots": await self._permitted(server, answer["roots"])}
-        raise HostError(f"The client did not name its roots within {ROOTS_PATIENCE:g} s")
+        raise HostError(f"The client did not name its roots within {ROOTS_TIMEOUT:g} s")
 
     async def _permitted(self, name: str, roots: list[JsonObject]) -> list[JsonObject]:
+        """Filter a client's roots for the server `name`.
+
+        If the host has `roots`, only those within them pass. Otherwise all pass if the client is
+        the operator's and on this machine, or if the server is remote or sandboxed. Else none pass.
+        """
         fleet = self._client.account.fleet
         if (bounds := fleet.shared.options.roots) is not None:
             await preload("urllib.request")
@@ -68,11 +73,12 @@ class Roots:
 
 
 def _is_within(uri: str, folders: list[Path]) -> bool:
+    """Whether `uri` is a `file:` URL inside one of `folders`, with links resolved. This blocks."""
     from urllib.request import url2pathname  # Imported late: it is slow to load.
 
     try:
         parts = urlsplit(uri)
-        # Servers differ in what they make of the other parts of a URL, and of a backslash.
+        # Servers disagree on the meaning of a host, query, fragment or backslash, so refuse those.
         if not uri.startswith("file:///") or any(mark in uri for mark in "?#\\"):
             return False
         path = url2pathname(parts.path)

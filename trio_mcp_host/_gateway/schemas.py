@@ -1,9 +1,10 @@
-"""A tool's schemas, mended so that no client or model API refuses them.
+"""This module mends tools' schemas, so that no client or model API refuses them.
 
 Clients send every tool's input schema with each request to their model, and the API refuses the
-request if one is not valid JSON Schema 2020-12. Some clients also compile every output schema as
-they list the tools. So a keyword with one clear meaning is respelt, and any other that is invalid
-is left out. The server still checks the arguments that it gets.
+whole request if one schema is not valid JSON Schema 2020-12. Some clients also compile every output
+schema when they list the tools. So a mistake with one clear meaning is corrected, such as `"type":
+"int"` or an older draft's tuple. Any other invalid keyword is left out, as is a `pattern` in
+Python's own syntax. That loses no safety, since the server still checks its arguments.
 """
 
 import re
@@ -23,7 +24,7 @@ _LIST_OF_SCHEMAS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})
 _NAMED_SCHEMAS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 )
-# What Python's expressions have and JavaScript's do not: `(?P<name>`, `(?i)` and `\Z`, for example.
+# Regular-expression syntax that Python has and JavaScript lacks, such as `(?P<name>`, `(?i)`, `\Z`.
 _NOT_JAVASCRIPT = re.compile(r"\(\?[P#>aiLmsux]|(?<!\\)\\[AZz]")
 
 
@@ -47,6 +48,7 @@ def _matches(pattern: str) -> Callable[[object], bool]:
     return lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value))
 
 
+# For each keyword that holds no schema, a test of whether its value is valid.
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     keyword: check
     for keywords, check in (
@@ -73,12 +75,13 @@ def input_schema(given: Mapping[str, Any]) -> JsonObject:
 
 
 def output_schema(given: Mapping[str, Any]) -> JsonObject:
+    """As `input_schema`, but any type is allowed, and a `$ref` that leads nowhere is dropped."""
     schema = _Mender(given).mend(given, 0)
     return _of_an_object(schema) if schema.get("type") == "object" else schema
 
 
 def _of_an_object(schema: JsonObject) -> JsonObject:
-    """The protocol itself wants the type `object` at the top, and an object for each property."""
+    """Meet MCP's own demands: the type `object` at the top, and an object for each property."""
     if "properties" in schema:
         schema["properties"] = {
             name: inner if isinstance(inner, dict) else {} if inner else {"not": {}}
@@ -88,8 +91,10 @@ def _of_an_object(schema: JsonObject) -> JsonObject:
 
 
 class _Mender:
+    """Copies a schema recursively, and keeps only what is valid."""
+
     def __init__(self, root: Mapping[str, Any] | None) -> None:
-        self._root = root  # If it is given, a reference to nothing in it is left out.
+        self._root = root  # If given, a `$ref` that does not resolve in this is left out.
 
     def mend(self, given: Mapping[str, Any], depth: int) -> JsonObject:
         node: JsonObject = {}
@@ -115,12 +120,13 @@ class _Mender:
             elif key not in _CHECKS or _CHECKS[key](value):
                 node[key] = value
         if "not" in node and node["not"] != given["not"]:
-            del node["not"]  # With a part left out, it would rule out more than it did.
+            del node["not"]  # A `not` that has lost a keyword would reject more values than before.
         if self._root and node.get("$ref", "").startswith("#/"):
             if resolve(node["$ref"], self._root) is None:
                 del node["$ref"]
         if "type" in node and "array" in named_types(node["type"]):
-            node.setdefault("items", {})  # OpenAI's API and VS Code insist.
+            # OpenAI's API and VS Code refuse an array without `items`.
+            node.setdefault("items", {})
         return node
 
     def _inner(self, given: object, depth: int) -> JsonObject | bool:
@@ -132,7 +138,7 @@ class _Mender:
 
 
 def _in_current_terms(given: Mapping[str, Any]) -> JsonObject:
-    """One level of a schema, with what older drafts say differently."""
+    """Translate the forms of older drafts into 2020-12, at the top level of `given` only."""
     node = dict(given)
     if isinstance(node.get("items"), list):  # A tuple.
         node["prefixItems"], node["items"] = node["items"], {}

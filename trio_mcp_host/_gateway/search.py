@@ -1,4 +1,8 @@
-"""Two fixed tools in place of all the others: one to find a tool, and one to call it."""
+"""This module implements search mode, where a client sees just `search_tools` and `call_tool`.
+
+A result of `call_tool` that is over the output limit is saved to a file, and the model reads it in
+parts through `call_tool` again. `RunCode` uses the same search and the same saved results.
+"""
 
 import contextlib
 import json
@@ -42,7 +46,7 @@ _CALL = local.define(
 
 
 def entry_for(tool: Mapping[str, Any]) -> JsonObject:
-    """A local tool's definition, as `tools/list` has it."""
+    """Convert the definition of a tool of the gateway's own to an entry of `tools/list`."""
     return {
         "name": tool["name"],
         "description": tool["description"],
@@ -57,12 +61,15 @@ _HOW_TO_READ = f"Use {CALL} with the name {READ}, and arguments of this schema: 
 
 
 class Search:
+    """The two search tools of one account, and its saved results."""
+
     def __init__(self, offer: Offer, ranker: Ranker | None, *, shows_output: bool) -> None:
         self._shown = (*_SHOWN, "outputSchema") if shows_output else _SHOWN
         self._offer = offer
         self._ranker = ranker
         self._finder = local.local_tool(_FIND, self._find)
-        self._saved: dict[str, tuple[object, Outputs]] = {}  # With its owner, the oldest first.
+        # By path, each saved result with the client that owns it. The oldest is first.
+        self._saved: dict[str, tuple[object, Outputs]] = {}
 
     async def instructions(self) -> str:
         lists = (await self._offer.toolset.visible()).by_server
@@ -75,7 +82,11 @@ class Search:
     async def call(
         self, toolset: Toolset, request: Request, name: str, given: JsonObject
     ) -> JsonObject:
-        """A model wrote `given`, so what is wrong with it is a result for the model to read."""
+        """Run `search_tools` or `call_tool`.
+
+        A model wrote the arguments, so a mistake in them gives an error result that the model can
+        read, and not a JSON-RPC error.
+        """
         if name == FIND:
             return await toolset.call(FIND, given)
         if name != CALL:
@@ -113,7 +124,7 @@ class Search:
         shown = ({key: entry[key] for key in self._shown if key in entry} for entry in entries)
         lines = [json.dumps(entry, ensure_ascii=False) for entry in shown]
         result = text_result("\n".join(lines) or "No tool matches. Try other words.")
-        if further:  # In a block of its own, so that each line of the first is JSON.
+        if further:  # A separate block, so that each line of the first block stays valid JSON.
             lines = [local.in_brief(name_of(tool), tool) for tool in further]
             result["content"].append(text_block("\n".join([_FURTHER, *lines])))
         return result
@@ -125,11 +136,12 @@ class Search:
     async def save_if_large(
         self, owner: object, call: Call, result: JsonObject
     ) -> JsonObject | None:
-        # Clients with no session may look alike. They are kept apart by a path that none can guess.
+        """If a result's text is over the limit, save it and return the notice to send instead."""
+        # Two clients without a session may have the same `owner`, so the path is made unguessable.
         shared = self._offer.toolset.fleet.shared
         outputs = Outputs(shared.outputs, shared.settings.max_output_tokens)
         tool = attrs.evolve(call.tool, name=secrets.token_hex(16))
-        # Images and PDFs go to the client, which has its own limits for them.
+        # Only text counts. Images and PDFs go to the client, which has its own limits for them.
         texts = [block for block in content.of_result(result) if block["type"] == "text"]
         notice = await outputs.limit(tool, texts, is_error=result["isError"])
         self._saved |= dict.fromkeys(outputs.paths, (owner, outputs))
@@ -138,7 +150,7 @@ class Search:
         return notice[0] if notice else None
 
     async def release_saved(self) -> None:
-        """In one step, since each has a shield of its own."""
+        """Give up all the saved results in one call, as each call may be shielded for a while."""
         saved, self._saved = self._saved.values(), {}
         files = {path: size for _, outputs in saved for path, size in outputs._files.items()}
         await self._offer.toolset.fleet.shared.outputs.release(files)
@@ -152,8 +164,9 @@ class Search:
 
 
 def _read_call(given: JsonObject) -> tuple[str, JsonObject]:
+    """Return the tool's name and arguments from the arguments of `call_tool`."""
     name, arguments = given.get("name"), given.get("arguments") or {}
-    if isinstance(arguments, str):  # Models often send an object as its text.
+    if isinstance(arguments, str):  # Models often send the object as a string of JSON.
         with contextlib.suppress(ValueError):
             arguments = read_exactly(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
@@ -162,7 +175,7 @@ def _read_call(given: JsonObject) -> tuple[str, JsonObject]:
 
 
 def _is_media(block: JsonObject) -> bool:
-    """Whether a block holds what the saved text of its result does not."""
+    """Whether a block holds an image, audio or a document, which the saved text lacks."""
     if block["type"] == "resource":
         return any(shown["type"] != "text" for shown in content.of_result({"content": [block]}))
     return block["type"] in ("image", "audio")

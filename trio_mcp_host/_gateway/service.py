@@ -1,4 +1,4 @@
-"""Opening an account: what the gateway builds and runs for each user."""
+"""This module builds and runs an account: all the parts that serve one user at one address."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -26,7 +26,7 @@ from .unread import Unread
 
 @attrs.frozen(kw_only=True)
 class Service:
-    """What is the same for every account."""
+    """The gateway's settings, and the parts that all its accounts share."""
 
     activity: Activity
     search: bool
@@ -50,7 +50,7 @@ class Service:
         group: str | None = None,
         key: str | None = None,
     ) -> AsyncIterator[Dispatcher]:
-        """When the block ends, so do the account's sessions, streams and calls."""
+        """Yield a new account's dispatcher. Its sessions, streams and calls end with the block."""
         offer = Offer(fleet, policy)
         async with hidden_nursery() as nursery:
             account = Account(
@@ -89,6 +89,7 @@ class Service:
             finally:
                 self.dispatchers.remove(dispatcher)
                 dispatcher.close()
-                if not is_operator:  # The operator's go with the host, a moment later.
+                # The operator's saved results are deleted when the host closes.
+                if not is_operator:
                     await finder.release_saved()
             nursery.cancel_scope.cancel()

@@ -1,4 +1,10 @@
-"""An HTTP session's life on disk: it is recorded, restored after a restart, and ended for good."""
+"""This module lets an HTTP client carry on after a restart of the gateway.
+
+A legacy session is restored from its record (`records.py`) at its first request to the new process.
+The servers that it had called have lost their state by then. Each is therefore noted as called
+under a handshake that no longer exists, and the usual check for lost state (`_calls/restarts.py`)
+tells the client.
+"""
 
 import contextlib
 
@@ -19,17 +25,19 @@ from .records import RecordStore, SessionRecord
 from .state import ClientState, States
 
 MAX_ENDED = 256
-_EARLIER_HANDSHAKE = "earlier"  # It is the id of none that this process makes.
+_EARLIER_HANDSHAKE = "earlier"  # No real handshake has this id.
 
 
 class KeptSessions:
-    """Those of one account."""
+    """The stored sessions of one account."""
 
     def __init__(self, account: Account, states: States, records: RecordStore) -> None:
         self._account = account
         self._states = states
         self._records = records
-        self._ended: dict[str, None] = {}  # The latest, whose files may be being read just now.
+        # The ids that ended most recently. A request that is reading such a file at this moment
+        # must not revive the session.
+        self._ended: dict[str, None] = {}
 
     def record_of(self, id: str) -> SessionRecord:
         return self._record(id)
@@ -41,7 +49,7 @@ class KeptSessions:
         )
 
     def end(self, id: str, client: Client) -> trio.Event:
-        """The event is set once the session's record is gone too."""
+        """End a session for good. The returned event is set once its record is deleted too."""
         client.close()
         self._ended[id] = None
         if len(self._ended) > MAX_ENDED:
@@ -58,25 +66,30 @@ class KeptSessions:
         return deleted
 
     async def find(self, id: str) -> SessionRecord | None:
-        """The record of a session that an earlier process began, and that has not ended."""
+        """Return the record of a session that an earlier process began and that has not ended."""
         record = self.record_of(id)
         saved = await _load(record)
         is_whole = saved and saved.get("revision") in LEGACY and "capabilities" in saved
         return record if is_whole and id not in self._ended else None
 
     async def recall(self, request: Request, state: ClientState) -> None:
-        """A 2026 client has no session, but it too must hear of what an earlier process lost."""
+        """Load which servers a modern HTTP client had called before the gateway restarted.
+
+        Such a client has no session, so its record is found by its `clientInfo`.
+        """
         recorded = Client(self._account)
         if f"{PREFIX}clientInfo" in request.meta:
-            # Other gateways keep their records in this folder, and may have the same client.
+            # The `Host` header is in the key, as other gateways that use this folder may have the
+            # same client.
             recorded.record = self._record(request.client.addressed, repr(request.owner))
             saved = await _load(recorded.record) or {}
             recorded.called.update(map(str, as_list(saved.get("called"))))
-        if not state.recorded:  # Another request may have been quicker.
+        if not state.recorded:  # A concurrent request may have loaded the record meanwhile.
             state.recorded = recorded
             state.note_lost(dict.fromkeys(recorded.called, _EARLIER_HANDSHAKE))
 
     def restore(self, client: Client, record: SessionRecord) -> None:
+        """Make `client` continue the recorded session, and tell it to list everything again."""
         saved, account = record.saved, self._account
         client.record, client.revision = record, saved["revision"]
         if isinstance(saved["capabilities"], dict):

@@ -1,4 +1,7 @@
-"""The tools with which a user signs in to a server for themselves, and out again."""
+"""This module has the tools `sign_in` and `sign_out`, with which a user manages their own OAuth.
+
+`sign_in` only hands out a link. The pages behind the link are in `wire/sign_in.py`.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -31,19 +34,26 @@ _DESCRIPTIONS = {
 
 
 class SignInTools:
+    """The two tools, for one account of a user who is not the operator."""
+
     def __init__(self, account: Account, identity: Identity, links: SignInLinks) -> None:
         self._account = account
         self._identity = identity
         self._links = links
 
     def _servers(self, is_wanted: Callable[[Supervisor], object]) -> list[str]:
+        """Return the visible servers that this user can sign in to, and for which `is_wanted`."""
         own = self._account.fleet.own
         names = [name for name, s in own.items() if s.status.can_sign_in and is_wanted(s)]
         visible = self._account.offer.toolset.servers() if names else ()
         return [name for name in names if name in visible]
 
     def entries(self) -> list[JsonObject]:
-        """A server may also refuse a single call, or a token that it once took."""
+        """Return the `tools/list` entries of those of the two tools that have a use now.
+
+        `sign_in` stays listed after a sign-in, because a server may later refuse the token, or ask
+        for more scopes for a single call.
+        """
         servers = {
             SIGN_IN: self._servers(
                 lambda s: s.status.status == "needs-auth" or s.challenge or s.has_token
@@ -53,6 +63,7 @@ class SignInTools:
         return [entry_for(_definition(tool, names)) for tool, names in servers.items() if names]
 
     async def announce_changes(self, *, task_status: trio.TaskStatus[None]) -> None:
+        """Tell the clients whenever `entries` changes, until cancelled."""
         with self._account.fleet.shared.status_changes.watch() as statuses:
             before = self.entries()
             task_status.started()
@@ -85,7 +96,8 @@ class SignInTools:
         link = self._links.make(self._identity, self._account.fleet, server)
         url = self._links.url(link.id)
         question = {"mode": "url", "url": url, "message": f"Sign in to {server}."}
-        with contextlib.suppress(HostError):  # Most clients cannot open a link. A model shows it.
+        # Most clients cannot open a link. For those, the link goes into the result as text.
+        with contextlib.suppress(HostError):
             answer = await toolset.caller.answerers["elicitation"](server, question)
             if answer["action"] != "accept":
                 return f"The user chose not to sign in to {server}."

@@ -1,8 +1,18 @@
-"""A client's state: the servers that are run for it alone, and the way back from them to it.
+"""This module runs servers for single clients, and routes what those servers send back.
 
-A server that keeps sessions remembers things between calls, such as a chosen database. So the
-host's own process or session only supplies the lists, and each client's first request to that
-server starts an instance. All that an instance asks or logs is for that one client.
+A server that keeps sessions remembers things between calls, such as a chosen database. If two
+clients shared it, one client's call could act on the other's state. So the host's own process or
+session of such a server, the *original*, only supplies the lists. Each client's first request to
+the server starts an *instance* for that client. Whatever an instance lists, asks or logs goes to
+its client and to no other. A shared server's logs could quote anybody, and go to no client.
+
+An instance has its original's rules, lock file, sandbox, stored sign-in and hooks. It ends with its
+client's session, when its entry is edited, disabled or removed, or after idling. A subscription to
+one of its resources keeps it running while the client has a stream open.
+
+An instance may ask or log at any time, but a client cannot always be reached. A legacy client is
+reached through its stream or through any open request, and a modern client only through an open
+request. `ClientState` therefore tracks the requests that are under way.
 """
 
 import collections
@@ -37,84 +47,98 @@ from .roots import LIST_ROOTS, Roots
 
 MAX_UNSENT_LOGS = 128
 MAX_LOG_SIZE = 16 * 1024
-LOG_PATIENCE = 1.0  # How long a result waits for the logs that came before it.
+LOG_WAIT = 1.0  # How long a result waits for earlier logs to be sent.
 MAX_CLIENTS_WITHOUT_SESSION = 4096  # For each account.
-MAX_CONNECTIONS_REMEMBERED = 64  # For each of those clients.
+MAX_CONNECTIONS_REMEMBERED = 64  # For each client without a session.
 
 _CANNOT_ASK = "The client cannot be asked now"
 _KINDS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
 
 
 class _NoWayToAsk(Exception):
-    """The client has no stream open, and no request that a question could go with."""
+    """The client has no open stream, and no open request that could carry a question."""
 
 
 @attrs.frozen(eq=False)
-class _Visit:
-    """A request that is under way to a server, and so is a way to reach its client."""
+class _OpenRequest:
+    """A request that is under way to a server, through which its client can be reached."""
 
     request: Request
     ask: Ask
-    questions: set[trio.CancelScope] = attrs.field(factory=set)
-    servers: set[str] = attrs.field(factory=set)  # Those that may take its roots.
+    questions: set[trio.CancelScope] = attrs.field(factory=set)  # Cancelled when the request ends.
+    # The servers that may be working in this request's roots.
+    servers: set[str] = attrs.field(factory=set)
 
 
 class ClientState:
+    """One client's instances, roots and logs, and what it has been told of lost state.
+
+    For a modern HTTP client, this outlasts the `Client` objects of its single requests.
+    """
+
     def __init__(self, states: "States", sender: Client) -> None:
-        # A 2026 HTTP client comes anew with each request, and `sender` is then its first.
+        # A modern HTTP client has no lasting `Client`, and `sender` is that of its first request.
         client = None if sender.passing_on else sender
         self.log_level: str | None = client.log_level if client else None
         self.listeners: set[Subscription] = {client.subscription} if client else set()
-        # Stands for a 2026 HTTP client on disk. It is set once the earlier record has been read.
+        # Holds a modern HTTP client's record on disk. `KeptSessions.recall` sets it.
         self.recorded: Client | None = None
         self._states = states
         self._account = states.account
         self._client, self._sender = client, sender
         self._capabilities: JsonObject = client.capabilities if client else {}
         self._restarts = client.restarts if client else Restarts()
-        # A model does not see what its views are told, so each must be told by itself.
+        # The model never sees the results of a view's calls, so views are told separately.
         self._restarts_of_views = Restarts(dict(self._restarts.used))
         # A read may have been made for a person, so its notice does not count as the model's.
         self._restarts_of_reads = Restarts(self._restarts.used)
         self._used_on_connections: dict[Hashable, dict[str, str]] = {}
         self._fleet: InstanceFleet | None = None
-        self._toolset = states.account.offer.toolset  # Over `_fleet`, once there is one.
+        self._toolset = states.account.offer.toolset  # Replaced when `_fleet` is made.
         self._is_closed = False
-        self._visits: list[_Visit] = []
+        self._open_requests: list[_OpenRequest] = []
         self._logs: collections.deque[JsonObject] = collections.deque(maxlen=MAX_UNSENT_LOGS)
-        self._logs_sent: trio.Event | None = None  # While a task is sending them.
+        self._logs_sent: trio.Event | None = None  # Not None while a task is sending logs.
         self._last_roots: object = None
-        self._named_roots: dict[str, JsonObject] = {}  # By a 2026 client, for each server.
-        self._owes_roots = False  # A server could not be told of the latest ones.
+        # The roots that a modern client last gave to each server.
+        self._named_roots: dict[str, JsonObject] = {}
+        # Whether a server missed the current roots, as the client was away.
+        self._owes_roots = False
         self._is_initialized = trio.Event()
-        self._called: set[str] = set()  # Only if it has the host's own servers.
+        self._called: set[str] = set()  # The servers that `_offer_roots_once` has seen.
 
-    # Its servers
+    # The client's servers
 
     @property
     def fleet(self) -> Fleet:
+        """The servers as this client sees them: its instances in place of their originals."""
         return self._fleet if self._fleet and self._fleet.own else self._account.fleet
 
     @property
     def offer(self) -> Offer:
-        """What it is shown. An instance may list other things than its original."""
+        """The lists for this client. An instance may list other things than its original."""
         offer = self._account.offer
         return offer if self.fleet is self._account.fleet else offer.over(self.fleet)
 
     @property
     def toolset(self) -> Toolset:
-        """One that lasts, and so remembers what the rules mean among `fleet`'s tools."""
+        """A long-lived toolset over `fleet`, whose evaluated rules each request can reuse."""
         return self._toolset if self._toolset.fleet is self.fleet else self._account.offer.toolset
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._visits or self.is_listening or (self._fleet and self._fleet.own))
+        return bool(self._open_requests or self.is_listening or (self._fleet and self._fleet.own))
 
     @property
     def _has_the_hosts_servers(self) -> bool:
+        """Whether this is the gateway's only client, which uses the originals as its instances."""
         return self._account.fleet.shared.sole_client is self
 
     def own(self, server: Supervisor) -> Supervisor:
+        """Return the copy of `server` that gets this client's request, starting it if need be.
+
+        The call path calls this just before it sends, so a list or a denied call starts nothing.
+        """
         original, name, account = server.original, server.config.name, self._account
         if self._has_the_hosts_servers:
             self._offer_roots_once(original)
@@ -127,7 +151,7 @@ class ClientState:
         if self._states.is_shared(original) or original.is_retired:
             return original
         if original.status.status not in ("pending", "connected"):
-            return original  # It says why it cannot be called.
+            return original  # Its status gives the error that the call should report.
         if self._is_closed or original is not account.fleet.servers.get(name):
             raise HostError(f"The request did not run, as server {name!r} has gone")
         account.fleet.check_open()
@@ -135,7 +159,11 @@ class ClientState:
         if not self._fleet:
             self._fleet = InstanceFleet(account.fleet, account.nursery, self)
             self._toolset = Toolset(self._fleet, account.offer.toolset.caller)
-            owner = self._visits[-1].request.sender if self._visits else {"user": account.name}
+            owner = (
+                self._open_requests[-1].request.sender
+                if self._open_requests
+                else {"user": account.name}
+            )
             account.nursery.start_soon(account.activity.follow, self._fleet, owner)
         instance = self._fleet.start_instance(original)
         self._states.capacity.users[instance] = account.name
@@ -143,7 +171,10 @@ class ClientState:
         return instance
 
     def _offer_roots_once(self, server: Supervisor) -> None:
-        """A server that was greeted before the client had spoken was offered no roots."""
+        """Restart a legacy server before its first call if its handshake offered no roots.
+
+        The host's own servers may have connected before the only client declared its capabilities.
+        """
         if server.config.name not in self._called:
             self._called.add(server.config.name)
             link = server.session.link if server.session else None
@@ -169,19 +200,26 @@ class ClientState:
         if self._fleet:
             self._fleet.end("its client has left")
 
-    # Its requests
+    # The client's requests
 
     def user_for(self, request: Request) -> User:
-        # Clients that give no `clientInfo` look alike, so a shared server's question to one of them
-        # is traced only within a connection.
+        """Return the `User` of a request, by which shared servers' questions are traced to it.
+
+        `share` names the queue in which the request waits for a shared HTTP server's connections.
+        """
+        # Clients without `clientInfo` cannot be told apart, so a shared server's question to
+        # such a client is traced only within one TCP connection.
         is_known = self._client or f"{PREFIX}clientInfo" in request.meta
         identity = self if is_known else request.client.passing_on
-        if not self._account.is_operator:  # More clients must not give a user more turns.
+        # One queue for each user, however many clients they have.
+        if not self._account.is_operator:
             return User((self, identity), share=self._account.name)
-        # Without a session, each tool has a share, so one window's flood leaves room for another.
+        # Several windows may share this state if there is no session. A queue for each tool keeps
+        # one window's flood from blocking the others.
         return User((self, identity), share=self._client or (self, str(request.params.get("name"))))
 
     def restarts_for(self, request: Request) -> Restarts:
+        """Return the lost-state check for one request of this client's model."""
         used: dict[str, str] = {}
         if connection := request.client.passing_on:
             known = self._used_on_connections
@@ -191,6 +229,7 @@ class ClientState:
         return self._restarts.for_request(used)
 
     def restarts_for_view(self) -> Restarts:
+        """Return the lost-state check for one request of an MCP Apps view."""
         return self._restarts_of_views.for_request({})
 
     def notice_for_read(self, server: str) -> str:
@@ -203,17 +242,19 @@ class ClientState:
         return restarts.mention()
 
     def note_lost(self, handshakes: Mapping[str, str]) -> None:
+        """Note that the client had called these servers, under handshakes that have ended."""
         self._restarts.used.update(handshakes)
         self._restarts_of_views.used.update(handshakes)
 
     def learn(self, capabilities: JsonObject) -> None:
-        """A 2026 client declares them with each request, and may leave out those it won't need."""
+        """Add to the known capabilities. A modern request may declare only those that it needs."""
         if capabilities:
             self._capabilities = self._capabilities | capabilities
 
     @property
     def extensions(self) -> Mapping[str, JsonObject | None]:
-        # The host's own servers may be greeted before their client has spoken.
+        """The extensions that this client's instances declare in their handshakes."""
+        # The host's own servers may connect before the client has declared anything.
         return {} if self._has_the_hosts_servers else apps.to_declare(self._capabilities)
 
     def note_initialized(self) -> None:
@@ -221,20 +262,22 @@ class ClientState:
 
     @contextlib.contextmanager
     def visited_by(self, request: Request, ask: Ask) -> Iterator[None]:
-        self._visits.append(visit := _Visit(request, ask))
+        """Within the block, questions and logs can reach the client through `request`."""
+        self._open_requests.append(entry := _OpenRequest(request, ask))
         self._is_initialized.set()
         if self._owes_roots:
             self.announce_roots()
         try:
             yield
         finally:
-            self._visits.remove(visit)
-            for question in visit.questions:
+            self._open_requests.remove(entry)
+            for question in entry.questions:
                 question.cancel()
 
     # Questions that belong to no call
 
     def answerer(self, kind: str) -> Answerer | None:
+        """Return what answers an instance's questions of this kind, or None to not offer it."""
         if kind not in self._capabilities and (kind == "roots" or self._has_the_hosts_servers):
             return None
         if kind == "roots":
@@ -245,14 +288,16 @@ class ClientState:
 
     @property
     def _session(self) -> Client | None:
-        """The client, if it is a legacy one."""
+        """The client if it is a legacy one, and otherwise None."""
         return self._client if self._client and self._client.revision else None
 
     async def _ask(self, method: str, params: JsonObject, server: str = "") -> object:
+        """Put a question to the client by whatever way is open, or raise `_NoWayToAsk`."""
         if client := self._session:
             await self._is_initialized.wait()
-            # An open request is known to reach it, but a person's answer may outlast that.
-            ways = [visit.request.send for visit in self._visits[-1:]]
+            # For roots, prefer an open request, which is sure to reach the client. For a person's
+            # answer, prefer the stream, because the answer may come after the request has ended.
+            ways = [entry.request.send for entry in self._open_requests[-1:]]
             if stream := client.subscription.send:
                 ways.insert(len(ways) if method == LIST_ROOTS else 0, stream)
             if ways:
@@ -260,8 +305,9 @@ class ClientState:
                     return await client.ask(ways[0], method, params)
         else:
             kind = _KINDS.get(method, "roots")
-            while able := [v for v in self._visits if kind in v.request.capabilities]:
-                able.sort(key=lambda visit: server in visit.servers)
+            while able := [v for v in self._open_requests if kind in v.request.capabilities]:
+                # Prefer a request to the asking server. If that request ends first, try another.
+                able.sort(key=lambda entry: server in entry.servers)
                 with trio.CancelScope() as until_it_ends:
                     able[-1].questions.add(until_it_ends)
                     try:
@@ -277,6 +323,7 @@ class ClientState:
             raise HostError(_CANNOT_ASK) from None
 
     async def _ask_for_roots(self, server: str) -> object:
+        """Ask the client for its roots. If it cannot be reached, fall back on its last answer."""
         try:
             self._last_roots = await self._ask(LIST_ROOTS, {}, server)
         except _NoWayToAsk:
@@ -287,21 +334,25 @@ class ClientState:
         return self._last_roots
 
     async def follow_roots(self, request: Request, roots: Roots, call: Call) -> None:
-        """A 2026 client never says that its roots have changed, and may be another window now.
+        """Before a modern client's call, make sure that the instance has that call's roots.
 
-        So it is asked before each call to an older server that has taken its roots.
+        A modern client never announces that its roots have changed, and two windows with different
+        roots may look like one client. So the client is asked again before each call to a legacy
+        server that has asked for roots before. If the roots differ while that server is busy, the
+        call is refused. Such a server never says when it has taken up new roots, so calls wait for
+        0.2 s after it was given them.
         """
         if call.is_local:
             return
-        name, visit = call.tool.server, next(v for v in self._visits if v.request is request)
-        if any(name in other.servers for other in self._visits if other is not visit):
+        name, entry = call.tool.server, next(v for v in self._open_requests if v.request is request)
+        if any(name in other.servers for other in self._open_requests if other is not entry):
             await self._wait_roots_taken(call)
         if name in self._named_roots:
             await self._change_roots(roots, call)
-        visit.servers.add(name)
+        entry.servers.add(name)
 
     async def _wait_roots_taken(self, call: Call) -> None:
-        """A server that is starting takes the roots of the call that it is started for."""
+        """Wait until a starting instance has taken the roots of the call that started it."""
         if not (server := self._own_server(call.tool.server)):
             return
         with trio.move_on_after(server.call_timeout):
@@ -312,6 +363,7 @@ class ClientState:
         raise call.denied(f"{call.name} did not run: its server was still starting.")
 
     async def _change_roots(self, roots: Roots, call: Call) -> None:
+        """Ask for the call's roots, and give them to the instance unless it is busy in others."""
         name = call.tool.server
         try:
             now = await roots(name, {})
@@ -328,9 +380,9 @@ class ClientState:
                 server.session.link.announce_roots()
 
     def announce_roots(self) -> None:
-        """Have its servers ask for its roots again, now or once it can be asked."""
+        """Tell the instances that the roots have changed, as soon as the client can be asked."""
         self._named_roots.clear()
-        self._owes_roots = not (self._visits or (self._session and self.is_listening))
+        self._owes_roots = not (self._open_requests or (self._session and self.is_listening))
         for server in () if self._owes_roots else self._own_servers():
             if server.session:
                 server.session.link.announce_roots()
@@ -357,11 +409,12 @@ class ClientState:
                     nursery.start_soon(server.session.link.ask_for_logs)
 
     async def lower_log_level(self, level: str) -> None:
-        """A 2026 client names a level in each request, and its servers must serve them all."""
+        """Make the instances log at `level` too. Each modern request may name its own level."""
         if self.log_level not in LOG_LEVELS[: LOG_LEVELS.index(level) + 1]:
             await self.set_log_level(level)
 
     def on_notification(self, server: str, method: str, params: JsonObject) -> None:
+        """Pass on an instance's log or list change to the client."""
         if self._is_closed or self._account.offer.toolset.policy.hides_all_of(server):
             return
         if method != "notifications/message":
@@ -378,12 +431,15 @@ class ClientState:
                 self._account.nursery.start_soon(self._send_logs, self._logs_sent)
 
     def _way_for_log(self, level: str) -> Send | None:
-        """A 2026 client gets logs only within a request that asks for them."""
+        """Return how to send a log of this level, or None if it is unwanted or cannot be sent.
+
+        A modern client gets logs only during a request that asks for them.
+        """
 
         def wants(least: str | None) -> bool:
             return least is not None and LOG_LEVELS.index(level) >= LOG_LEVELS.index(least)
 
-        requests = [visit.request for visit in reversed(self._visits)]
+        requests = [entry.request for entry in reversed(self._open_requests)]
         if not (client := self._session):
             return next((request.send for request in requests if wants(request.log_level)), None)
         if not (self._is_initialized.is_set() and wants(self.log_level or LOG_LEVELS[0])):
@@ -402,13 +458,14 @@ class ClientState:
             sent.set()
 
     async def wait_logs_sent(self) -> None:
+        """Wait briefly for queued logs, which could not be sent once the request has ended."""
         if self._logs_sent is not None:
-            with trio.move_on_after(LOG_PATIENCE):
+            with trio.move_on_after(LOG_WAIT):
                 await self._logs_sent.wait()
 
 
 class States:
-    """The state of each of one account's clients."""
+    """The `ClientState` of each client of one account."""
 
     def __init__(
         self, account: Account, capacity: Capacity, *, share: bool, has_fixed_tools: bool
@@ -417,18 +474,20 @@ class States:
         self.capacity = capacity
         self.share = share
         self.has_fixed_tools = has_fixed_tools
-        self.running = weakref.WeakSet[Instance]()  # With those that are still stopping.
+        self.running = weakref.WeakSet[Instance]()  # Including those that are stopping.
         self._of_clients: dict[Client, ClientState] = {}
-        self._of_names: dict[Hashable, ClientState] = {}  # The least recently used first.
+        # Those of modern HTTP clients, by `Request.owner`. The least recently used is first.
+        self._of_names: dict[Hashable, ClientState] = {}
 
     def is_shared(self, server: Supervisor) -> bool:
-        """A server whose revision is not known yet may keep sessions."""
+        """Whether all clients use the original. A server of unknown revision is not shared."""
         if server.config.share is not None:
             return server.config.share
-        # An in-process server is one object, whatever sessions it is given.
+        # An in-process server is a single object, so more sessions would not separate its state.
         return self.share or server.revision == MODERN or server.config.type == "sdk"
 
     def of(self, request: Request) -> ClientState:
+        """Return the state of a request's client. Past the cap, the oldest unused is dropped."""
         if not request.client.passing_on:
             state = self.of_client(request.client)
         else:
@@ -456,7 +515,7 @@ class States:
         return state
 
     def give_all_to(self, client: Client) -> None:
-        """The gateway has this one client, so the host's own servers are its instances."""
+        """Make `client` the gateway's only client, which uses the host's own servers."""
         self.account.fleet.shared.sole_client = self.of_client(client)
 
     def _forget(self, client: Client) -> None:
@@ -469,7 +528,7 @@ class States:
                 states.popitem()[1].close()
 
     async def wait_stopped(self) -> None:
-        """Give the instances the time to stop that a host gives its servers."""
+        """Wait for the instances to stop, for as long as a host waits for its own servers."""
         with trio.move_on_after(self.account.fleet.shared.grace.total):
             for instance in list(self.running):
                 await instance.gone.wait()

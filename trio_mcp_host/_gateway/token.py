@@ -1,4 +1,7 @@
-"""The bearer token that the gateway's HTTP clients must send."""
+"""This module provides the operator's bearer token, which is either given or kept in a file.
+
+The file is `gateway-token` in the user's data folder, and all that user's gateways share it.
+"""
 
 import contextlib
 import os
@@ -23,7 +26,7 @@ _WAY_OUT = "Give the gateway a token of your own (TRIO_MCP_HOST_TOKEN, or token=
 
 
 class Token:
-    """The token that was given, or else the user's stored one, which is made at its first use."""
+    """The token that was given, or else the stored token, which is created at its first use."""
 
     def __init__(self, given: str | Literal[False] | None) -> None:
         is_word = isinstance(given, str) and re.fullmatch("[!-~]+", given)
@@ -33,10 +36,14 @@ class Token:
         self._value = given or None
 
     def known(self) -> list[str]:
+        """Return the token if it has been loaded, so that the call log can mask it."""
         return [self._value] if self._value else []
 
     async def get(self) -> str | None:
-        """None only if the application chose to go without. Never None because of a failure."""
+        """Return the token, or None with `token=False`.
+
+        A failure raises `ConfigError` and never returns None, since None lets everybody in.
+        """
         if self.is_required and self._value is None:
             path = platformdirs.user_data_path("trio-mcp-host") / "gateway-token"
             with trio.move_on_after(FILE_TIMEOUT):
@@ -56,7 +63,7 @@ def _read_or_make(path: Path) -> str:
         raise ConfigError(
             f"the gateway cannot keep its token in {path}: {error.strerror}. {_WAY_OUT}"
         ) from None
-    # Such a file is not replaced unasked: a gateway that is running would still accept its token.
+    # A bad file is not replaced silently, as running gateways would still accept its old token.
     if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
         problem = "is open to other accounts, which may know the token"
     elif not _STORED.fullmatch(token):
@@ -69,7 +76,7 @@ def _read_or_make(path: Path) -> str:
 
 
 def _make(path: Path) -> None:
-    """A link appears whole and replaces nothing, so gateways that start at once agree."""
+    """Create the file by a hard link, which never overwrites, so racing gateways get one token."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     token = f"{_PREFIX}{secrets.token_urlsafe(32)}\n"
     with draft_of(path, token.encode()) as draft, contextlib.suppress(FileExistsError):

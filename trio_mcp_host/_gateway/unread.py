@@ -1,4 +1,8 @@
-"""A cap on the replies that a client, or all of a user's clients, have left unread."""
+"""This module caps the memory held by replies that clients have not read yet.
+
+A client that sends requests and does not read would otherwise make the gateway buffer without
+limit. At the cap, new requests are refused, and large replies to running requests are dropped.
+"""
 
 from collections.abc import Hashable
 
@@ -8,11 +12,14 @@ from .messages import ProtocolError, encode, id_of
 
 MAX_FOR_ONE_CLIENT = 64 * 1024 * 1024
 MAX_FOR_ONE_USER = 128 * 1024 * 1024
-SMALL = 4096  # Such a reply is never dropped. The cap on requests bounds them.
+SMALL = 4096  # A smaller reply is not counted. The cap on requests bounds their total.
 
 
 class Unread:
-    """One user's. The operator's clients may be several people's, so they have no common cap."""
+    """The unread bytes of one user's clients.
+
+    The operator's token may be shared by several people, so the operator has no overall cap.
+    """
 
     def __init__(self, *, is_operator: bool) -> None:
         self._is_operator = is_operator
@@ -25,12 +32,13 @@ class Unread:
         )
 
     def check_room(self, client: Hashable) -> None:
+        """Raise `ProtocolError` if this client or its user is at the cap."""
         if self._total and self._is_full(client):
             problem = "The request did not run, as too many earlier replies are unread"
             raise ProtocolError(INTERNAL_ERROR, problem, status=429)
 
     def hold(self, client: Hashable, reply: JsonObject) -> tuple[JsonObject, int]:
-        """What to send, and the size to `release` once it has been."""
+        """Return the reply, or an error in its place, and the size to `release` once it is sent."""
         if (size := _size(reply)) < SMALL:
             return reply, 0
         if self._is_full(client):
@@ -50,7 +58,7 @@ class Unread:
 
 
 def _size(message: JsonObject) -> int:
-    """About its length as JSON. With many parts, the encoder is quicker than a count."""
+    """Estimate a message's length as JSON. For very many values, encoding it is quicker."""
     size = 0
     values: list[object] = [message]
     for value in values:

@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""This module defines a gateway's user, as the application names them and as the gateway does."""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ def _rules(rules: Sequence[str]) -> tuple[str, ...]:
 
 
 def variable_name(name: str) -> str:
-    """The name of a variable that users may set."""
+    """Check and normalise the name of a variable that users may set."""
     if not is_env_name(name):
         raise ConfigError("a variable's name is text that is not empty and has no '=' or NUL")
     if env_name(name) in ALWAYS_INHERITED:
@@ -38,10 +38,26 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 
 @attrs.frozen
 class GatewayUser:
-    """A user of the gateway. The rules can only narrow what the gateway serves.
+    """A user of the gateway, as the `users` function of `open_gateway` returns them.
 
-    `env` fills `${VAR}` in the entries of config files, and a server that uses one of its names
-    runs for this user alone. The user's sign-ins are stored under `name`.
+    If the function returns a known name with other rules or variables, the user has changed. Their
+    calls are then cut off, and their servers are started again.
+
+    Attributes:
+        name: Printable text of 1 to 300 characters, other than "operator". It appears in the call
+            log, and the user's sign-ins are stored under it.
+        allowed_tools: Rules such as "db__*" for the tools that this user gets, or None for all.
+            They can only narrow what the gateway serves.
+        disallowed_tools: Rules for the tools that this user never gets. A denial wins.
+        env: The user's values for `${VAR}` in the entries of config files. Each name must be in the
+            gateway's `user_variables`, and a server that uses one runs apart for each user. A value
+            may stand in an entry's `env`, `headers`, `args` and `cwd`, in `oauth.clientId` and
+            `oauth.clientSecret`, and percent-encoded in a URL's path, query or password. Anywhere
+            else it fails the entry, as it does in a script such as that of `sh -c`, `node -e` or
+            `ssh`. For a script, put the value in `env` and write `$${VAR}`.
+
+    Raises:
+        ConfigError: The name, a rule or a variable is not valid.
     """
 
     name: str = attrs.field()
@@ -68,8 +84,11 @@ Identify: TypeAlias = Annotated[
 
 
 class Identity(NamedTuple):
+    """A user whose credential has been checked."""
+
     user: GatewayUser
-    # What the user's sign-ins are stored under. It differs for a later user of the same name.
+    # What the user's sign-ins and sessions are stored under. For a user from a file it covers their
+    # token and subject, so a later user of the same name inherits nothing.
     key: str
-    subject: str | None = None  # At the identity provider.
-    expires: float = math.inf  # When the credential does, in seconds since the epoch.
+    subject: str | None = None  # Who they are at the identity provider.
+    expires: float = math.inf  # When the credential expires, in seconds since the epoch.

@@ -1,1 +1,1 @@
-"""The users of a gateway: who they are, and what each has of their own."""
+"""This package knows who a gateway's users are, and runs what each user has of their own."""

@@ -1,4 +1,9 @@
-"""The file of users: reading it, and adding and removing a user."""
+"""This module reads the users file, and edits it for `users add` and `users remove`.
+
+The file is `{"version": 1, "users": {...}, "variables": [...], "identityProvider": {...}}`, or just
+the map of names to users. It decides who gets in, so it is read strictly: an unknown field is an
+error, and `${VAR}` is refused.
+"""
 
 import contextlib
 import hashlib
@@ -32,11 +37,14 @@ _TOP = ("version", "users", "variables", _PROVIDER)
 _COMMENTS = ("//", "_comment", "$schema")
 _RIGHTS = ("allow", "deny", "env")
 _PROVIDER_TEXTS = ("issuer", "audience", "jwksUri", "claim", "clientId", "clientSecret")
-_NAME = re.compile(r"\w[\w.@+ -]{0,127}(?<! )")  # With no colon, which the others' names have.
+# A name has no colon, so it cannot clash with those of the provider's `others` (`sub:SUBJECT`).
+_NAME = re.compile(r"\w[\w.@+ -]{0,127}(?<! )")
 
 
 @attrs.frozen(kw_only=True)
 class ProviderSettings:
+    """The file's `identityProvider`, without `others`."""
+
     issuer: str
     audience: str | None
     jwks_uri: str | None
@@ -48,20 +56,22 @@ class ProviderSettings:
 
 @attrs.frozen(kw_only=True, repr=False)
 class UserList:
-    """What a file says."""
+    """The content of one version of the file, indexed for lookups."""
 
-    by_name: Mapping[str, Identity] = attrs.field(factory=dict)  # Without those who are disabled.
+    by_name: Mapping[str, Identity] = attrs.field(factory=dict)  # Disabled users are left out.
     by_hash: Mapping[str, str] = attrs.field(factory=dict)  # The name for each token's hash.
     by_subject: Mapping[str, str] = attrs.field(factory=dict)
-    keys: Mapping[str, str] = attrs.field(factory=dict)  # By name, also of the disabled.
+    # Each name's `Identity.key`, disabled users included.
+    keys: Mapping[str, str] = attrs.field(factory=dict)
     variables: frozenset[str] = frozenset()
     provider: ProviderSettings | None = None
-    others: GatewayUser | None = None  # The rights of the provider's users who are not listed.
+    others: GatewayUser | None = None  # The rules and variables for the provider's unlisted users.
 
     def with_token(self, token: str) -> Identity | None:
         return self.by_name.get(self.by_hash.get(hash_of(token), ""))
 
     def with_subject(self, subject: str) -> Identity | None:
+        """Return the user whom the provider knows as `subject`: listed, or one of the `others`."""
         if subject in self.by_subject:
             return self.by_name.get(self.by_subject[subject])
         if not (self.provider and self.others):
@@ -87,7 +97,7 @@ def hash_of(token: str) -> str:
 
 
 def is_safe_url(url: str) -> bool:
-    """Whether nobody on the network can read or change what is sent there."""
+    """Whether `url` is well formed, and is HTTPS or plain HTTP on loopback."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")
@@ -102,15 +112,28 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
 
 @attrs.frozen
 class UsersFile:
-    """A file that lists a gateway's users. A gateway that is given one follows its edits.
+    """A JSON file that lists a gateway's users, for `open_gateway(users=...)`.
 
-    The methods block, and raise `ConfigError` if the file cannot be used.
+    A gateway follows the file: a request that arrives after an edit is judged by the edited file.
+    An edit that cannot be read changes nothing, and is logged. The team gateway guide describes the
+    fields. The methods of this class block.
+
+    Attributes:
+        path: The file, as a string or a path. It is made absolute, and need not exist before `add`.
+
+    Example:
+        users = UsersFile("users.json")
+        token = users.add("support", allowed_tools=["wiki__*"])
     """
 
     path: Path = attrs.field(converter=_absolute)
 
     def names(self) -> list[str]:
-        """The users who can use the gateway."""
+        """Return the names of the listed users who are not disabled.
+
+        Raises:
+            ConfigError: The file is missing or not valid.
+        """
         return list(self._read().by_name)
 
     def add(
@@ -120,7 +143,20 @@ class UsersFile:
         allowed_tools: Sequence[str] | None = None,
         disallowed_tools: Sequence[str] = (),
     ) -> str:
-        """Add a user, and return their new token. The file, which may be new, gets its hash."""
+        """Add a user with a new token. A file that does not exist is created with mode 600.
+
+        Args:
+            name: Up to 128 letters, digits, inner spaces and `. _ @ + -`.
+            allowed_tools: Rules for the tools that the user gets, or None for all that are served.
+            disallowed_tools: Rules for the tools that the user never gets.
+
+        Returns:
+            The token. The file gets only its hash, so the token cannot be shown again.
+
+        Raises:
+            ConfigError: The name is taken or not valid. Or the file is not valid, cannot be
+                written, is being edited, or has comments that a rewrite would lose.
+        """
         token = f"tmhu_{secrets.token_urlsafe(32)}"
         entry: dict[str, object] = {"token": hash_of(token)}
         if allowed_tools is not None:
@@ -136,9 +172,18 @@ class UsersFile:
         return token
 
     def remove(self, name: str) -> None:
-        """Remove a user, and their sign-ins in the default token store, even if no gateway runs.
+        """Remove a user, and delete their sign-ins in the default token store.
 
-        The variables that they set stay each user's own.
+        A running gateway refuses the user's next request, and ends their sessions, calls and
+        servers. The names of the user's variables move to the file's `variables`, so that they stay
+        personal. A user who could come back as one of the identity provider's `others` stays in the
+        file as disabled. Tokens are not revoked at the servers that issued them.
+
+        Args:
+            name: The user's name in the file.
+
+        Raises:
+            ConfigError: There is no such user, or the file cannot be edited, as for `add`.
         """
         with self._edit(required=True) as document:
             keys = _parse(document, self.path).keys
@@ -146,28 +191,31 @@ class UsersFile:
                 meant = closest(name, document["users"])
                 hint = f"; did you mean {meant!r}?" if meant else ""
                 raise ConfigError(f"{self.path} has no user named {name!r}{hint}")
-            # Or the last user's leaving would let all the others use the operator's value.
+            # If no user set a variable any more, everybody would get the operator's value for it.
             if variables := {*(document.get("variables") or ()), *(entry.get("env") or ())}:
                 document["variables"] = sorted(variables)
-            if "subject" in entry and "others" in document[_PROVIDER]:  # Or they would be one.
+            # Without this entry, the user would get in again as one of the `others`.
+            if "subject" in entry and "others" in document[_PROVIDER]:
                 document["users"][name] = {"subject": entry["subject"], "disabled": True}
         if name in keys:
             shutil.rmtree(token_folder(default_token_dir(), keys[name]), ignore_errors=True)
 
     def _read(self) -> UserList:
         text = read_text(self.path, required=True)
-        if not text.strip():  # As half way through a save.
+        if not text.strip():  # An editor may be half way through saving it.
             raise ConfigError(f"{self.path} is empty. For no users, write {{}}.")
         return _parse(_wrapped(parse_document(text, str(self.path))), self.path)
 
     @contextlib.contextmanager
     def _edit(self, *, required: bool) -> Iterator[dict[str, Any]]:
+        """Yield the document to change, then check it and write it back."""
         path = Path(os.path.realpath(self.path))
         try:
             with _only_editor(path):
                 text = read_text(path, required=required)
                 document = _wrapped(parse_document(text, str(self.path)))
                 _parse(document, self.path)
+                # Look for comments outside strings.
                 if re.search(r"//|/\*", re.sub(r'"(?:\\.|[^"\\])*+"', "", text)):
                     raise ConfigError(
                         f"{self.path} has comments, which would be lost. Edit it by hand, or "
@@ -183,7 +231,7 @@ class UsersFile:
 
 
 def _wrapped(document: FileObject) -> dict[str, Any]:
-    """A file may also be just the map of names."""
+    """Return the document in its full form, if the file has only the map of names."""
 
     def is_user(value: object) -> bool:
         return isinstance(value, dict) and isinstance(value.get("token"), str)
@@ -193,12 +241,15 @@ def _wrapped(document: FileObject) -> dict[str, Any]:
 
 
 def _as_written(value: Any) -> Any:
+    """Turn each float back into its original text, so that 1.10 is not rewritten as 1.1."""
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in value.items()}
-    return str(value) if isinstance(value, float) else value  # Or 1.10 would become 1.1.
+    # The parser's floats print as they were written.
+    return str(value) if isinstance(value, float) else value
 
 
 def _parse(document: Mapping[str, Any], path: Path) -> UserList:
+    """Check a document in full, and index its users. Raises `ConfigError`."""
     fields = Fields(str(path), None)
     with _located(str(path)):
         if (version := document.get("version", FORMAT_VERSION)) not in (1, "1"):
@@ -243,6 +294,7 @@ def _parse(document: Mapping[str, Any], path: Path) -> UserList:
 
 @contextlib.contextmanager
 def _located(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of an error in the block."""
     try:
         yield
     except (BadEntry, ConfigError) as error:
@@ -252,7 +304,10 @@ def _located(where: str) -> Iterator[None]:
 def _table(
     fields: Fields, what: str, value: object, known: Collection[str] | None
 ) -> dict[str, Any]:
-    """A key that is not known is refused, since it may have been meant to take rights away."""
+    """Return an object without its comments. `known` lists the allowed keys, or is None for any.
+
+    An unknown key is refused, since it may be a misspelt attempt to take rights away.
+    """
     table = fields.table(what, value)
     if known and isinstance(value, dict) and value.get("allow", ()) is None:
         raise BadEntry("allow is null. For every tool leave it out, and for none write [].")
@@ -267,7 +322,7 @@ def _table(
 
 def _user(fields: Fields, name: str, entry: Mapping[str, Any]) -> GatewayUser:
     env = {
-        env_name(key): _plain(f"env[{key!r}]", fields.literal(f"env[{key!r}]", value))
+        env_name(key): _without_variables(f"env[{key!r}]", fields.literal(f"env[{key!r}]", value))
         for key, value in fields.table("env", entry.get("env")).items()
     }
     return GatewayUser(
@@ -278,19 +333,21 @@ def _user(fields: Fields, name: str, entry: Mapping[str, Any]) -> GatewayUser:
     )
 
 
-def _plain(field: str, text: str) -> str:
-    """Every server could read a variable of the gateway's, so no secret comes from one."""
+def _without_variables(field: str, text: str) -> str:
+    """Refuse `${VAR}`. Servers can read the gateway's environment, so it must hold no secrets."""
     if (result := expand(text, {})).names or result.editor:
         raise BadEntry(f"{field} has ${{...}}, and nothing is expanded here. Write the value.")
     return result.text
 
 
 def _hash(token: object) -> str:
+    """Return the hash of a `token` field, which may hold the token or already its hash."""
     if not (isinstance(token, str) and re.fullmatch("[!-~]+", token.strip())):
         raise BadEntry("token must be a string of ASCII with no spaces, and not empty.")
-    if not (token := _plain("token", token.strip())).lower().startswith(HASHED):
+    if not (token := _without_variables("token", token.strip())).lower().startswith(HASHED):
         return hash_of(token)
-    if token.lower() in (hash_of(""), hash_of("\n")):  # As from a shell variable that is not set.
+    # The hash of a shell variable that was not set.
+    if token.lower() in (hash_of(""), hash_of("\n")):
         raise BadEntry("token is the hash of an empty token.")
     if not re.fullmatch(f"{HASHED}[0-9a-f]{{64}}", token.lower()):
         raise BadEntry(f"token starts with {HASHED} but 64 hexadecimal digits do not follow.")
@@ -298,11 +355,13 @@ def _hash(token: object) -> str:
 
 
 def _provider(fields: Fields, value: object) -> tuple[ProviderSettings | None, GatewayUser | None]:
+    """Read `identityProvider`, and return its settings and the rights of its `others`."""
     if value is None:
         return None, None
     table = _table(fields, _PROVIDER, value, (*_PROVIDER_TEXTS, "scopes", "others"))
     texts = {
-        k: _plain(k, fields.literal(k, table.get(k, "")).strip()) or None for k in _PROVIDER_TEXTS
+        k: _without_variables(k, fields.literal(k, table.get(k, "")).strip()) or None
+        for k in _PROVIDER_TEXTS
     }
     for key, url in ("issuer", texts["issuer"] or ""), ("jwksUri", texts["jwksUri"]):
         if url is not None and not is_safe_url(url):
@@ -328,7 +387,7 @@ def _provider(fields: Fields, value: object) -> tuple[ProviderSettings | None, G
 
 @contextlib.contextmanager
 def _only_editor(path: Path) -> Iterator[None]:
-    """Of two edits at once, one could bring back a user whom the other has removed."""
+    """Hold a lock file. Of two concurrent edits, one could restore a user the other removed."""
     lock = path.with_name(f"{path.name}.editing")
     try:
         lock.touch(mode=0o600, exist_ok=False)
@@ -342,7 +401,7 @@ def _only_editor(path: Path) -> Iterator[None]:
 
 
 def _replace(path: Path, text: str) -> None:
-    """A new file is private. An old one keeps its mode and owner, so the gateway can read it."""
+    """Replace the file atomically, with the same mode and owner so that the gateway can read it."""
     with draft_of(path, text.encode(errors="backslashreplace")) as draft:
         if path.exists():
             os.chmod(draft, (old := path.stat()).st_mode & 0o777)

@@ -1,4 +1,4 @@
-"""Groups of tools, each at an address of its own."""
+"""This module checks the groups of tools, each of which is served at `/mcp/NAME`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from ..offer import policy_for
 
 
 def group_policies(fleet: Fleet, groups: Mapping[str, Sequence[str]] | None) -> dict[str, Policy]:
-    """Each is added to a user's policy, and a policy's clauses can only take rights away."""
+    """Return each group's policy. Combined with a user's, it can only take tools away."""
     if not isinstance(groups, Mapping | None):
         raise ConfigError("groups must map names to rules, such as {'docs': ['wiki__*']}")
     policies = {}

@@ -1,4 +1,12 @@
-"""An identity provider: checking its JWTs, and asking it who is at a browser."""
+"""This module talks to the team's identity provider, for two purposes.
+
+It checks the JWTs that clients send, against the provider's published keys. And for the sign-in
+pages it acts as an OpenID Connect client, to learn who is at a browser.
+
+Keys are fetched again after 5 minutes, so that a withdrawn key stops working. They are also fetched
+when a token names an unknown key, so that a new key works soon, but at most every 30 s. While the
+provider cannot be reached, the known keys hold for an hour.
+"""
 
 import base64
 import hashlib
@@ -21,14 +29,15 @@ from .file import ProviderSettings, is_safe_url
 
 logger = logging.getLogger("trio_mcp_host")
 
-# None has a shared secret, so a public key can never be taken for one.
+# Only public-key algorithms. With HMAC, a forger could use the public key as the shared secret.
 ALGORITHMS = [
     *(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)),
     "EdDSA",
 ]
-LEEWAY = 30.0  # For clocks that differ.
+LEEWAY = 30.0  # Seconds by which the provider's clock may differ from ours.
 FETCH_TIMEOUT = 10.0
-FETCH_INTERVAL = 30.0  # At least. Anybody can send a token that names an unknown key.
+# The least time between fetches, as anybody can send a token with an unknown key.
+FETCH_INTERVAL = 30.0
 KEYS_FRESH_FOR = 300.0
 KEYS_USABLE_FOR = 3600.0  # While the provider cannot be reached.
 MAX_DOCUMENT = 256 * 1024
@@ -39,7 +48,7 @@ _OPENID_SCOPES = ("openid", "profile", "email", "address", "phone", "offline_acc
 
 
 class ProviderUnavailable(HostError):
-    """The provider cannot say whether a token is good."""
+    """The provider could not be reached or gave an unusable answer. The token may be good."""
 
 
 class VerifiedToken(NamedTuple):
@@ -49,6 +58,8 @@ class VerifiedToken(NamedTuple):
 
 
 class Provider:
+    """One identity provider, with a cache of its keys."""
+
     def __init__(
         self, settings: ProviderSettings, env: Mapping[str, str], context: ssl.SSLContext | None
     ) -> None:
@@ -60,7 +71,10 @@ class Provider:
         self._fetching = trio.Lock()
 
     async def verify(self, token: str, audiences: Sequence[str], nonce: str = "") -> VerifiedToken:
-        """Raises `AuthError` for a token that is not good, and `ProviderUnavailable`."""
+        """Check a JWT's signature, issuer, audience and expiry, and its nonce if one is given.
+
+        Raises `AuthError` for a bad token, and `ProviderUnavailable` if there are no keys to tell.
+        """
         try:
             header = jwt.get_unverified_header(token)
         except (jwt.PyJWTError, RecursionError):
@@ -84,7 +98,7 @@ class Provider:
             except jwt.InvalidTokenError as error:
                 problem = str(error)
             except (jwt.PyJWTError, ValueError, TypeError, LookupError, OverflowError):
-                continue  # The key is not of the algorithm's kind.
+                continue  # This key is not of the type that the algorithm needs.
             else:
                 return self._claims(claims, nonce)
         raise AuthError(problem)
@@ -104,6 +118,8 @@ class Provider:
         )
 
     async def _keys_for(self, header: JsonObject) -> list[JsonObject]:
+        """Return the keys that may have signed a token with this header, fetching them if due."""
+
         def matching() -> list[JsonObject]:
             if trio.current_time() >= self._fetched_at + KEYS_USABLE_FOR:
                 return []
@@ -139,6 +155,7 @@ class Provider:
     # OpenID Connect's code flow, with the gateway as the client
 
     async def login_url(self, redirect_uri: str, state: str, verifier: str) -> str:
+        """Return the provider's login page. The nonce is derived from the PKCE `verifier`."""
         endpoint, challenge = await self._endpoint("authorization_endpoint"), _digest(verifier)
         scope = {"sub": "openid", "email": "openid email"}.get(
             self.settings.claim, "openid profile"
@@ -156,6 +173,7 @@ class Provider:
         return f"{endpoint}{'&' if '?' in endpoint else '?'}{urlencode(params)}"
 
     async def who_logged_in(self, redirect_uri: str, code: str, verifier: str) -> VerifiedToken:
+        """Exchange the code that the browser brought back, and verify the ID token."""
         client, secret = self.settings.client_id or "", self.settings.client_secret
         form = {
             "grant_type": "authorization_code",
@@ -172,6 +190,7 @@ class Provider:
     # Requests
 
     async def _endpoint(self, name: str) -> str:
+        """Look up a URL in the provider's OpenID Connect or RFC 8414 metadata."""
         issuer = self.settings.issuer
         parts = urlsplit(issuer.rstrip("/"))
         try:
@@ -188,6 +207,7 @@ class Provider:
         return url
 
     async def _fetch(self, method: str, url: str, **more: Any) -> JsonObject:
+        """Return a JSON object of bounded size and time, or raise `ProviderUnavailable`."""
         body, headers = b"", {"accept": "application/json", "accept-encoding": "identity"}
         try:
             with trio.fail_after(FETCH_TIMEOUT):
@@ -225,4 +245,5 @@ def _missing_scopes(required: Sequence[str], claims: JsonObject) -> list[str]:
 
 
 def _digest(text: str) -> str:
+    """Hash `text` as PKCE's S256 method does."""
     return base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")

@@ -1,4 +1,8 @@
-"""The users who are being served now. Each has a task, which owns all that is theirs."""
+"""This module keeps the users who are being served now, each in a task of their own.
+
+A user's task starts at their first request. It owns their child host and their account at each
+address, so cancelling that one task ends their sessions, calls and servers.
+"""
 
 import contextlib
 import contextvars
@@ -28,19 +32,20 @@ MAX_USERS = 1000
 
 
 class Member:
-    """A user, or with no identity the operator, and their account at each address."""
+    """A user who is being served, with their accounts. `identity` is None for the operator."""
 
     def __init__(self, identity: Identity | None, unread: Unread) -> None:
         self.identity = identity
         self.unread = unread
         self.exchanges = 0  # HTTP requests that are under way, at all addresses.
         self.scope = trio.CancelScope()
-        self.gone = trio.Event()
-        self.dispatchers: dict[str | None, Dispatcher] = {}  # By group.
-        self.wanted: set[str | None] = set()
-        self.changed = trio.lowlevel.ParkingLot()
+        self.gone = trio.Event()  # Set once the user's task has ended.
+        self.dispatchers: dict[str | None, Dispatcher] = {}  # By group, and None for `/mcp`.
+        self.wanted: set[str | None] = set()  # The groups for which a request needs an account.
+        self.changed = trio.lowlevel.ParkingLot()  # Woken when either of those changes.
 
     async def dispatcher(self, group: str | None) -> Dispatcher:
+        """Return the account for `group`. If there is none yet, the user's task opens it."""
         while not self.scope.cancel_called:
             if dispatcher := self.dispatchers.get(group):
                 return dispatcher
@@ -58,6 +63,8 @@ class Member:
 
 
 class Roster:
+    """The members of a gateway. Past `MAX_USERS`, the longest idle member is closed."""
+
     def __init__(
         self,
         service: Service,
@@ -74,12 +81,13 @@ class Roster:
         self._policy = operator.account.policy
         self._service = service
         self._nursery = nursery
-        self._context = contextvars.copy_context()  # No request's variables may outlive it.
+        # Users' tasks start in this context, so that none inherits the variables of a request.
+        self._context = contextvars.copy_context()
         if groups:
             nursery.start_soon(self._run, self.operator)
 
     def member(self, identity: Identity) -> Member:
-        """If the user's rights or variables have changed, all that they had ends."""
+        """Return the user's member. If their rules or variables have changed, start a new one."""
         member = self.members.pop(identity.user.name, None)
         if member and (member.scope.cancel_called or not is_same(member.identity, identity)):
             member.close()
@@ -100,12 +108,13 @@ class Roster:
             self.close(idle)
 
     def close(self, name: str) -> Member | None:
+        """Cancel a user's task, without waiting. Their stored sessions can still be restored."""
         if member := self.members.pop(name, None):
             member.close()
         return member
 
     async def remove(self, name: str) -> None:
-        """As `close`, and the user's sessions cannot be taken up again."""
+        """Cancel a user's task, delete their open sessions' records, and wait for both."""
         dispatchers = self.members[name].dispatchers.values() if name in self.members else ()
         records = [c.record for each in dispatchers for c in each.sessions.values() if c.record]
         member = self.close(name)
@@ -116,6 +125,7 @@ class Roster:
             await member.gone.wait()
 
     async def _run(self, member: Member) -> None:
+        """The user's task: open their servers, and then an account for each wanted group."""
         identity, policy = member.identity, self._policy
         try:
             with member.scope:
@@ -146,6 +156,7 @@ class Roster:
         group: str | None,
         task_status: trio.TaskStatus[None],
     ) -> None:
+        """Keep one account open until cancelled."""
         identity = member.identity
         async with self._service.open_account(
             identity.user.name if identity else OPERATOR,
@@ -166,4 +177,5 @@ class Roster:
 
 
 def is_same(one: Identity | None, other: Identity | None) -> bool:
+    """Whether two identities are the same user with the same rules and variables."""
     return bool(one and other and (one.user, one.key) == (other.user, other.key))

@@ -1,4 +1,9 @@
-"""The servers that a user does not share: a child host, made from the gateway's own entries."""
+"""This module runs the servers that a user must not share, in a child of the gateway's host.
+
+Those are the servers whose entry uses a personal variable, and the remote servers that could sign
+in with a stored token. The user's copy hides the parent's server of the same name, so the user
+never sees the tools or errors that the operator's credentials produce.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
@@ -19,12 +24,13 @@ from .stored import token_folder
 
 @contextlib.asynccontextmanager
 async def open_own_servers(parent: Fleet, identity: Identity) -> AsyncIterator[Fleet]:
-    """Each hides the parent's server of its name, whose tools and errors the user never sees."""
+    """Yield the user's fleet. Its own servers start on demand, and use the user's token folder."""
     store = parent.shared.token_dir
     given = HostOptions(
         lazy=True,
         startup_wait=0,
-        idle_stop=parent.shared.options.idle_stop or IDLE_STOP,  # No client says when a user goes.
+        # Nothing tells the gateway that a user has gone away, so idle servers must stop.
+        idle_stop=parent.shared.options.idle_stop or IDLE_STOP,
         token_dir=store and token_folder(store, identity.key),
     )
     options, settings = parent.shared.for_child(given)
@@ -43,7 +49,7 @@ async def open_own_servers(parent: Fleet, identity: Identity) -> AsyncIterator[F
 async def _follow_switches(
     parent: Fleet, fleet: Fleet, *, task_status: trio.TaskStatus[None]
 ) -> None:
-    """The operator may disable, enable or remove a server, which is no change of its entry."""
+    """Disable or enable the user's copy of a server when the operator does so to the original."""
     with parent.shared.status_changes.watch() as statuses:
         task_status.started()
         async for status in statuses:
@@ -53,10 +59,13 @@ async def _follow_switches(
 
 
 class _Entries:
+    """Derives a user's entries from the parent's, each time that those change."""
+
     def __init__(self, parent: Fleet, fleet: Fleet, values: Mapping[str, str]) -> None:
         self._parent = parent
         self._fleet = fleet
         self._values = values
+        # The entries as last filled in with the user's values, so that unchanged ones are reused.
         self._read: dict[tuple[object, frozenset[str]], ServerConfig] = {}
 
     def derive(self) -> list[ServerConfig]:
@@ -70,7 +79,8 @@ class _Entries:
                 self._read[key] = config
             elif shared.instance or not shared.can_sign_in:
                 continue
-            # Otherwise it may come to use the operator's stored token at any time.
+            # A server that can sign in gets a copy too, or it could use the operator's stored
+            # token.
             is_off = server.status.status == "disabled"
             own.append(attrs.evolve(config, disabled=is_off, pins=shared.pins, lock_places=()))
         return own

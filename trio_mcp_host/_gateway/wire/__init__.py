@@ -1,1 +1,1 @@
-"""How clients reach the gateway: Streamable HTTP and stdio."""
+"""This package holds the transports by which clients reach the gateway: HTTP and stdio."""

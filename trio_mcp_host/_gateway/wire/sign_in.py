@@ -1,10 +1,12 @@
-"""The pages at which a user signs in to a server.
+"""This module serves the web pages at which a user signs in to a server.
 
-    the link > prove who you are > the server's authorization server > back here
+The browser opens the link, proves who its user is, visits the server's authorization server, and
+comes back here with a code.
 
-Anybody may be sent a link, so the browser must first prove that it is the link's user: with their
-token, at the identity provider, or to the application's callback. Each later step is taken only
-from the browser that took the step before, which a cookie identifies.
+A link may be forwarded. If the recipient could complete it, their account at the server would be
+connected to the sender. So the browser must first prove that it belongs to the link's user: with
+that user's token, at the identity provider, or to the application's function. Each later step is
+accepted only from the browser that took the step before, which a cookie identifies.
 """
 
 import contextlib
@@ -34,12 +36,15 @@ _FROM_PROVIDER = "provider"
 _HEADERS = {
     "cache-control": "no-store",
     "content-security-policy": "default-src 'none'; frame-ancestors 'none'",
-    "referrer-policy": "same-origin",  # With less, a browser would send the form with no Origin.
+    # Under "no-referrer", a browser would send the form with a null `Origin`.
+    "referrer-policy": "same-origin",
 }
 _START_AGAIN = "Ask your MCP client for a link of your own, with the tool sign_in."
 
 
 class Page(NamedTuple):
+    """An HTTP response. `kind` is its content type."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes = b""
@@ -47,15 +52,17 @@ class Page(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """What follows when a browser comes back."""
+    """What to do when a browser returns from another site, with this OAuth `state`, to `page`."""
 
     state: str
     browser: str
     page: str
-    take: Callable[[str], Awaitable[Page]]  # Given the query.
+    take: Callable[[str], Awaitable[Page]]  # It gets the query string.
 
 
 class SignInPages:
+    """The pages below `/mcp/sign-in/`. They need no bearer token."""
+
     def __init__(self, links: SignInLinks, directory: Directory) -> None:
         self._links = links
         self._directory = directory
@@ -63,7 +70,7 @@ class SignInPages:
 
     @property
     def _cookie(self) -> tuple[str, str]:
-        """Its name and its attributes. The prefix keeps a neighbouring host from setting it."""
+        """The cookie's name and attributes. `__Host-` keeps a sibling domain from setting it."""
         attributes = "Path=/; HttpOnly; SameSite=Lax"
         if self._links.url("").startswith("https:"):
             return "__Host-tmh-browser", f"{attributes}; Secure"
@@ -72,6 +79,7 @@ class SignInPages:
     async def answer(
         self, page: str, query: str, headers: Mapping[str, str], form: bytes | None
     ) -> Page:
+        """Answer a request for `page`: a link's id or a redirect URI. A POST has `form`."""
         cookie = rf"(?:^|[;,]) *{self._cookie[0]}=([\w-]{{43}})(?![^;,])"
         found = re.search(cookie, headers.get("cookie", ""), re.ASCII)
         browser = found[1] if found else ""
@@ -88,6 +96,7 @@ class SignInPages:
             return _page(504, "The sign-in timed out", "Open the link again.")
 
     def _ask_who(self, link: SignInLink, browser: str) -> Page:
+        """Show the form with which the browser proves its user, and set the browser's cookie."""
         text = f"This lets the gateway use {html.escape(link.server)} in your name."
         form = f'<form method="post"><input type="hidden" name="browser" value="{browser}">'
         if self._uses_provider(link):
@@ -116,7 +125,9 @@ class SignInPages:
     async def _prove(
         self, link: SignInLink, browser: str, headers: Mapping[str, str], form: Mapping[str, str]
     ) -> Page:
-        # Or another site could have a victim's browser send this form, with its own user's token.
+        """Take the submitted form, and find out who is at the browser."""
+        # Without this check, an attacker's site could make a victim's browser submit the form with
+        # the attacker's token.
         ours = urlsplit(self._links.url(""))
         is_our_form = headers.get("origin") in (None, f"{ours.scheme}://{ours.netloc}")
         if not (is_our_form and _is_equal(browser, form.get("browser", ""))):
@@ -133,6 +144,7 @@ class SignInPages:
         return await self._to_server(link, browser, identity)
 
     async def _to_provider(self, link: SignInLink, browser: str) -> Page:
+        """Send the browser to the identity provider, and on its return to the server."""
         provider, back = self._directory.provider, self._links.url(_FROM_PROVIDER)
         assert provider
         verifier = secrets.token_urlsafe(32)
@@ -148,6 +160,7 @@ class SignInPages:
         return self._send_away(link, browser, url, _FROM_PROVIDER, take)
 
     async def _to_server(self, link: SignInLink, browser: str, identity: Identity | None) -> Page:
+        """If `identity` is the link's user, send the browser to the server's authorization page."""
         if not (identity and identity.key == link.identity.key):
             text = f"It is another user's, or that was not your token. {_START_AGAIN}"
             return _page(403, "This link is not yours", text)
@@ -173,15 +186,19 @@ class SignInPages:
         page: str,
         take: Callable[[str], Awaitable[Page]],
     ) -> Page:
+        """Redirect the browser to `url`. `take` runs when the browser returns to `page`."""
         self._steps = {other: step for other, step in self._steps.items() if other.is_open}
         self._steps[link] = _Step(_fields(urlsplit(url).query)["state"], browser, page, take)
         return Page(303, {**_HEADERS, "location": url})
 
     async def _come_back(self, page: str, query: str, browser: str) -> Page:
+        """Run the step that the query's `state` names, if this browser began it."""
         state = _fields(query).get("state", "")
         for link, step in self._steps.items():
             if _is_equal(step.state, state) and link.is_open:
-                del self._steps[link]  # Also for a stranger, so that their code is of no use.
+                # The step is used up even by the wrong browser. Otherwise the link's user could
+                # finish it with the code that a victim obtained.
+                del self._steps[link]
                 if step.page == page and _is_equal(step.browser, browser):
                     return await step.take(query)
                 return _page(403, "This sign-in began in another browser", _START_AGAIN)
@@ -189,6 +206,7 @@ class SignInPages:
 
 
 def _is_equal(secret: str, given: str) -> bool:
+    """Compare in constant time. An empty secret matches nothing."""
     return bool(secret) and hmac.compare_digest(secret.encode(), given.encode())
 
 
@@ -199,7 +217,7 @@ def _fields(text: str) -> dict[str, str]:
 
 
 def _page(status: int, title: str, text: str, form: str = "") -> Page:
-    """`text` and `form` are HTML."""
+    """Build an HTML page. `text` and `form` must already be escaped."""
     title = html.escape(title)
     body = (
         '<!doctype html><html lang="en"><meta name="viewport" content="width=device-width">'

@@ -1,4 +1,4 @@
-"""The gateway as a stdio server: one client, and one message to a line."""
+"""This module serves the gateway to one client over stdio, with one message on each line."""
 
 import contextlib
 import os
@@ -13,12 +13,13 @@ from .. import messages
 from ..dispatch import Dispatcher
 from ..messages import MAX_REQUEST_SIZE, ProtocolError
 
-# After its input ends, a client may still read: `echo REQUEST | trio-mcp-host serve` does.
-LAST_REPLIES = 1.0
+# Seconds for which replies are still written after the input ends. The client may still be reading,
+# as in `echo REQUEST | trio-mcp-host serve`.
+REPLY_GRACE = 1.0
 
 
 class StandardStreams(trio.abc.Stream):
-    """Stdin and stdout, by threads, so that they may be pipes, files or a terminal anywhere."""
+    """Stdin and stdout as a stream. Threads make pipes, files and terminals work on any OS."""
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         read = partial(os.read, 0, max_bytes or 65536)
@@ -37,14 +38,18 @@ class StandardStreams(trio.abc.Stream):
 
 
 async def serve(dispatcher: Dispatcher, stream: trio.abc.Stream, *, is_alone: bool) -> None:
-    """Return when the client has left, with its calls cancelled."""
-    # One task writes, so that a cancelled call never leaves half a line.
+    """Serve until the client leaves, and then cancel its calls.
+
+    With `is_alone`, this is the gateway's only client, and it uses the host's own servers.
+    """
+    # A single task does all the writing, so that a cancelled call never leaves half a line.
     outgoing, unwritten = trio.open_memory_channel[JsonObject](0)
     client = dispatcher.new_client()
     if is_alone:
         dispatcher.states.give_all_to(client)
     activity = dispatcher.account.activity
-    writing = trio.CancelScope(shield=True)  # A subscription's end is written after a cancellation.
+    # The writer outlives a cancellation briefly, to tell the client that its subscriptions end.
+    writing = trio.CancelScope(shield=True)
 
     async def write() -> None:
         with writing, contextlib.suppress(OSError, trio.BrokenResourceError):
@@ -75,9 +80,11 @@ async def serve(dispatcher: Dispatcher, stream: trio.abc.Stream, *, is_alone: bo
                 with contextlib.suppress(OSError, trio.BrokenResourceError):
                     while chunk := await stream.receive_some():
                         for line in lines.feed(bytes(chunk)):
+                            # Skip blank lines. A line over the limit comes in parts, and is refused
+                            # once.
                             if line.strip() if isinstance(line, bytes) else not line.final:
                                 await take(line, requests)
-                everything.cancel_scope.relative_deadline = LAST_REPLIES
+                everything.cancel_scope.relative_deadline = REPLY_GRACE
             notices.cancel_scope.cancel()
 
     with outgoing, unwritten, contextlib.closing(client):
