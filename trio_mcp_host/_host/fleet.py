@@ -416,7 +416,7 @@ class Fleet:
 
 
 def _is_same_entry(one: ServerConfig, other: ServerConfig) -> bool:
-    """Whether the two differ at most in the rules for their tools."""
+    """Whether two entries differ at most in their policy and locks."""
     return attrs.evolve(one, policy=other.policy, pins=other.pins) == other
 
 

@@ -105,7 +105,7 @@ class Instance(Supervisor):
         super().__init__(original.config, shared)
         self.original = original
         self._fleet = fleet
-        self._cache.is_on = False  # What it lists is for its own client only.
+        self._cache.is_on = False  # An instance's tools may be specific to its client.
         self._idle_stop = shared.options.idle_stop or IDLE_STOP
         self._last_call = trio.current_time()
         original.instances.add(self)

@@ -38,6 +38,7 @@ class ServerStatus:
         config: The server's entry.
         refused_hosts: Each `host:port` that the server's sandbox has refused, with the reason and
             the line that would allow it.
+        mask: Set by the host, and not readable. It masks secrets in the result of `to_dict`.
     """
 
     name: str

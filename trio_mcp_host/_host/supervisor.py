@@ -107,7 +107,7 @@ class Supervisor:
         self._life = trio.CancelScope()  # Around `_live`. Commands cancel it.
         self._attempt: trio.CancelScope | None = None
         self._is_loading = False  # An attempt is waiting for our imports, and has no deadline yet.
-        self._has_modules = False  # Those that the next attempt needs.
+        self._has_modules = False  # Whether the modules that the next attempt needs are imported.
         self.has_answered = False  # Whether the current connection has answered a caller's request.
         # Stopping a server that runs in process would free nothing.
         self._idle_stop = None if config.type == "sdk" else shared.options.idle_stop
@@ -353,7 +353,7 @@ class Supervisor:
         return self.is_remote and self.status.cached and self.status.status == "pending"
 
     def ask_for_new_tools(self) -> None:
-        """Connect, unless that was tried a short while ago."""
+        """Connect to read the tool list, at most once in each `RECHECK_INTERVAL`."""
         if trio.current_time() >= self._checked_at + RECHECK_INTERVAL:
             self._checked_at = trio.current_time()
             self.want()
@@ -386,7 +386,7 @@ class Supervisor:
         while self._attempt and self._attempt.deadline <= trio.current_time():
             await self._changed.park()
 
-    # The task
+    # The supervisor's own task
 
     async def run(self, predecessors: Sequence["Supervisor"] = ()) -> None:
         """Run the server until it is retired or this task is cancelled.

@@ -62,7 +62,7 @@ class Origin:
     idle: float = math.inf  # The idle timeout, in seconds.
     meta: Mapping[str, Any] | None = None  # Plain JSON.
     on_progress: OnProgress | None = None
-    # Under "elicitation", "sampling" and "roots". For a missing key, the host answers.
+    # By kind of question: "elicitation", "sampling" or "roots". The host answers the others.
     answerers: Mapping[str, Answerer] = MappingProxyType({})
     # Extensions to declare to a modern server besides the host's. A value of `None` leaves out the
     # host's extension of that name.

@@ -55,7 +55,7 @@ _WEB_URL = re.compile(r"https?://[^\x00-\x20\x7f/?#\\]+([/?#][^\x00-\x1f\x7f]*)?
 class _OpenQuestion:
     """A question from a legacy server that has not been answered yet."""
 
-    origins: set[Origin]  # Of the requests in flight that it may belong to.
+    origins: set[Origin]  # The origins of the requests in flight that it may belong to.
     traced_to: Mapping[int, Origin]  # Those requests by id, if it was traced to their user.
     is_certain: bool  # It can belong to only one request.
     scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)

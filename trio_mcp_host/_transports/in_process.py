@@ -44,7 +44,8 @@ class InProcessTransport(QueueingTransport):
         super().__init__(endpoint, peer)
         self._to_server, self._incoming = trio.open_memory_channel[Incoming](0)
         self._ended = trio.Event()
-        self._contexts: dict[int | None, contextvars.Context] = {}  # Of the unsent requests.
+        # The sender's context for each request that is not yet sent.
+        self._contexts: dict[int | None, contextvars.Context] = {}
 
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
         super().send(message, headers, request)

@@ -191,6 +191,7 @@ class _Upgrade(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
-        if not self.is_open:  # trio-websocket would go on waiting for the handshake.
+        # Without an error, trio-websocket would wait for the handshake for ever.
+        if not self.is_open:
             raise Fault("its WebSocket handshake is not valid")
         await self._wire.aclose()

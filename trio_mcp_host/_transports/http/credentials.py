@@ -62,7 +62,7 @@ class Authenticator:
     """Sends requests through an `auth` object, and keeps a cookie jar for each credential."""
 
     def __init__(self, endpoint: Endpoint, pool: Pool, server_url: httpx2.URL) -> None:
-        self.has_many_users = False  # As far as we have seen.
+        self.has_many_users = False  # Whether the auth object has been seen to serve several.
         self._auth = auth = endpoint.config.auth
         self._redact = endpoint.redact
         self._pool = pool
@@ -72,7 +72,7 @@ class Authenticator:
         )
         # The first user is the one that the connection was made for.
         self._first_context = contextvars.copy_context()
-        self._first_credential: Hashable = None  # That user's latest.
+        self._first_credential: Hashable = None  # The first user's latest credential.
         self._reuses_credentials = False  # Stays false for an object that signs each request anew.
         self._jars: dict[Hashable, httpx2.Cookies] = {}  # The least recently used first.
         self._name = endpoint.config.name
@@ -134,7 +134,8 @@ class Authenticator:
         request.extensions[_SERVER_URL] = self._server_url
         on_send = request.extensions.get(ON_SEND)
         url, plain = request.url, frozenset(request.headers.raw)
-        answer: httpx2.Response | None = None  # The server's latest, and not a token service's.
+        # The MCP server's latest response, ignoring those of a token service.
+        answer: httpx2.Response | None = None
         shown = None
         async with contextlib.AsyncExitStack() as on_failure:
             async with contextlib.aclosing(auth.async_auth_flow(request)) as flow:

@@ -258,7 +258,10 @@ class HttpTransport(PostingTransport):
                 self._fail_deferred()
 
     async def _read_standing_stream(self, events: EventParser, *, is_late: bool) -> None:
-        """Return when it ends, however it does. Raise a `Fault` if it does not open."""
+        """Open the standing stream and read it to its end. Raises `Fault` if it does not open.
+
+        `is_late` says that this is not the first try, so notifications may have been missed.
+        """
         body: bytes | None = b""
         try:
             async with self._http.open("GET", self._get_headers(events)) as response:
