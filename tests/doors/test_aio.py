@@ -608,7 +608,7 @@ async def test_a_flood_of_notes_to_a_blocked_loop_is_capped(caplog, monkeypatch)
     observer = crossing.Observer(heard.append, "stderr", way)
     thread.call_in_trio_thread(lambda: [observer(number) for number in range(10)])
     with caplog.at_level(logging.WARNING):
-        await way.settle()
+        await way.wait_for_callbacks()
     assert (heard, "fell behind" in caplog.text) == ([7, 8, 9], True)
 
 
