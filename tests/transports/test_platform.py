@@ -41,7 +41,7 @@ def no_epoll(*arguments):
     [(trio, "run", no_epoll, "epoll"), (threading, "get_native_id", lambda: 1, "green threads")],
 )
 def test_trio_cannot_start_in_its_thread(monkeypatch, module, name, patched, cause):
-    monkeypatch.setattr(thread, "_place", None)
+    monkeypatch.setattr(thread, "_executor", None)
     monkeypatch.setattr(module, name, patched)
     with pytest.raises(RuntimeError, match=f"Trio cannot start.*{cause}.*gevent"):
         with sync.open_host(sync.HostOptions()):
