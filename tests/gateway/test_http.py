@@ -247,6 +247,7 @@ async def test_a_legacy_client_cancels_by_ending_its_session_but_not_by_a_lost_c
 
 
 async def test_a_silent_call_is_kept_alive(monkeypatch):
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.LEGACY_INTERVAL", 0.01)
     monkeypatch.setattr("trio_mcp_host._gateway.wire.response.KEEP_ALIVE", 0.01)
     server = waiting()
     async with listening({"s": server}) as http:

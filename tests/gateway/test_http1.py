@@ -150,7 +150,7 @@ async def test_each_request_on_a_connection_is_judged_by_its_own_head():
 
 
 async def test_a_slow_call_outlives_those_deadlines_and_its_connection_is_used_again(monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.ATTEND_AFTER", 0)
+    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.MODERN_INTERVAL", 0)
     monkeypatch.setattr(exchange, "BODY_TIMEOUT", 0.01)
     call = raw_post(*modern("tools/call", name="s__sleep", arguments={"seconds": 0.3}))
     async with listening({"s": FakeServer()}) as http, await dial(http, b"") as stream:

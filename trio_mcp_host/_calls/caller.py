@@ -21,6 +21,8 @@ from .hook_outputs import HookAnswer
 from .hooks import Hooks
 from .restarts import Restarts
 
+_NO_LOCK = contextlib.nullcontext()
+
 
 class Denied(CallError):
     """A rule, a hook or a person kept a call from running."""
@@ -107,15 +109,13 @@ class Defer(NamedTuple):
     """The answer comes later, perhaps in another process."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Approver:
     """Decides the calls that the policy leaves open: the `PermissionRequest` hooks, then `ask`."""
 
     ask: Callable[[Call], Awaitable[Allow | Deny | Defer]] | None
     # Held while a question is open. With a lock, a person gets one question at a time.
-    turn: contextlib.AbstractAsyncContextManager[object] = attrs.field(
-        factory=contextlib.nullcontext
-    )
+    turn: contextlib.AbstractAsyncContextManager[object] = _NO_LOCK
 
 
 class User(NamedTuple):
@@ -142,7 +142,7 @@ class Instances(Protocol):
         """
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)  # Quicker to make, and the gateway makes one per request.
 class Caller:
     """A conversation, a client of the gateway, or the application itself."""
 

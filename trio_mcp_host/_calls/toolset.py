@@ -10,7 +10,7 @@ the right user's context variables, and why cancelling the caller stops them all
 import functools
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -91,10 +91,10 @@ class Matches(NamedTuple):
 
 
 class Toolset:
-    def __init__(self, fleet: Fleet, caller: Caller, local: Iterable[LocalTool] = ()) -> None:
+    def __init__(self, fleet: Fleet, caller: Caller, local: Sequence[LocalTool] = ()) -> None:
         self.fleet = fleet
         self.caller = caller  # If it is replaced, calls that have yet to run are judged anew.
-        self.local = {tool.name: tool for tool in local}
+        self.local = {tool.name: tool for tool in local} if local else {}
         self._visible: tuple[ToolView, Policy, ToolView] | None = None
         self._interpreted: tuple[Policy, ToolView | None, frozenset[str], Policy] | None = None
         self.warned: set[str] = set()
@@ -244,27 +244,32 @@ class Toolset:
             return Call(name, tool, server, arguments, id)
         return await self._wait_for_tool(Call(name, _unlisted(name), None, arguments, id))
 
-    def run(self, call: Call) -> Awaitable[JsonObject]:
-        return self._run_and_tell(call) if self.caller.on_end else self._run(call)
-
-    async def _run_and_tell(self, call: Call) -> JsonObject:
-        on_end, began = self.caller.on_end, trio.current_time() - call.waited
-        assert on_end
-        try:
-            result = await self._run(call)
-        except BaseException as error:
-            on_end(call, error, trio.current_time() - began)
-            raise
-        on_end(call, result, trio.current_time() - began)
-        return result
-
-    def _run(self, call: Call) -> Awaitable[JsonObject]:
+    async def run(self, call: Call) -> JsonObject:
+        """Take a call that `find` has returned along the rest of the path."""
         caller = self.caller
-        if telemetry.is_on():
-            return self._run_in_span(call)
-        if caller.policy.clauses or caller.hooks.layers or caller.on_start:
-            return self._run_guarded(call, None)
-        return self._execute(call)  # The other steps would do nothing.
+        began = trio.current_time() - call.waited if caller.on_end else 0.0
+        try:
+            if telemetry.is_on():
+                result = await self._run_in_span(call)
+            elif (
+                caller.hooks.layers
+                or call.waited_with is not None
+                or (caller.policy.clauses and self._needs_approval(call))
+            ):
+                result = await self._run_guarded(call, None)
+            else:  # No hook and no person has a say, so the steps that wait for them are skipped.
+                if call.on_permitted:
+                    await call.on_permitted(call)
+                if caller.on_start:
+                    await caller.on_start(call)
+                result = await self._execute(call)
+        except BaseException as error:
+            if caller.on_end:
+                caller.on_end(call, error, trio.current_time() - began)
+            raise
+        if caller.on_end:
+            caller.on_end(call, result, trio.current_time() - began)
+        return result
 
     def _find_local(self, local: LocalTool, arguments: JsonObject, id: str) -> Call:
         tool, name = local.info, local.server_of(arguments) if local.server_of else None
@@ -304,7 +309,7 @@ class Toolset:
             raise call.denied(f"Permission to use {name[:200]} is denied.")
         for server in self.fleet.servers.values():
             if reason := server.restricted.reasons.get(name):
-                raise call.denied(f"Permission to use {name} is denied. {reason}.")
+                raise _withheld(call, reason)
         visible = await self.visible()
         known = (tool.name for s in owners for tool in s.status.tools if tool.name in visible)
         raise UnknownNameError(f"there is no tool named {name[:200]!r}{did_you_mean(name, known)}")
@@ -380,7 +385,7 @@ class Toolset:
             tool = judged_as(tool, call.arguments)
         verdict = policy.judge(tool)
         if verdict is Verdict.HIDE and (reason := policy.reason_to_hide(tool)):
-            raise call.denied(f"Permission to use {call.name} is denied. {reason}.")
+            raise _withheld(call, reason)
         return consent.needs_approval(call, verdict)
 
     async def _approved(self, call: Call) -> Call:
@@ -419,7 +424,7 @@ class Toolset:
             if self.caller.policy.clauses or server.config.pins:
                 tool = self.fleet.catalogue.tools.get(call.name)
                 if not tool and (reason := server.restricted.reasons.get(call.name)):
-                    raise call.denied(f"Permission to use {call.name} is denied. {reason}.")
+                    raise _withheld(call, reason)
                 now = call if tool is call.tool else tool and self._with_tool(call, tool)
                 if not now or self._needs_approval(now):
                     raise call.denied(f"{call.name} did not run: it has changed. Call it again.")
@@ -471,7 +476,7 @@ class Toolset:
     def _origin(self, server: Supervisor) -> Origin:
         caller, answerers = self.caller, self.fleet.answerers
         if caller.answerers:
-            answerers = {**answerers, **caller.answerers}
+            answerers = {**answerers, **caller.answerers} if answerers else caller.answerers
         # A server's own process has no queue, so there the user matters only to a question.
         matters = server.is_remote or answerers or self.fleet.takes_questions
         user = caller.user or (guess_user(self.fleet, answerers) if matters else ANYBODY)
@@ -485,6 +490,10 @@ class Toolset:
             extensions=caller.extensions,
             asks_together=caller.asks_together,
         )
+
+
+def _withheld(call: Call, reason: str) -> Denied:
+    return call.denied(f"Permission to use {call.name} is denied. {reason}.")
 
 
 def _unlisted(name: str) -> ToolInfo:

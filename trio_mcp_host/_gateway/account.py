@@ -29,11 +29,8 @@ class Account:
     changes: Changes
     unread: Unread  # Shared by all the accounts of this user.
     nursery: trio.Nursery  # Cancelled when the user is removed.
-
-    @property
-    def fleet(self) -> Fleet:
-        """The servers of the gateway's host for the operator, or of a child host for a user."""
-        return self.offer.toolset.fleet
+    # The servers of the gateway's host for the operator, or of a child host for a user.
+    fleet: Fleet = attrs.Factory(lambda self: self.offer.toolset.fleet, takes_self=True)
 
     @property
     def policy(self) -> Policy:

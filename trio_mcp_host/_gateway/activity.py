@@ -1,4 +1,11 @@
-"""What the gateway is doing and has done: the source of its log, its metrics and its status."""
+"""Records what the gateway does, for its call log, its metrics and its status.
+
+There is one `Activity` for the gateway. Each request has a `Recorder`, which is told how each of
+its calls ended, and turns that into a log entry and a count. `Activity.follow` adds the failures
+of servers. Text that a client chose is masked and cut short before it is recorded.
+
+The counters are plain ones, because OpenTelemetry's SDK takes 20 times as long to count a call.
+"""
 
 import bisect
 import collections
@@ -21,12 +28,12 @@ from .._tools.info import ToolInfo
 from .._tools.served import with_servers_name
 from .logfile import LogFile
 
-MAX_LATEST = 50
+MAX_LATEST = 50  # Entries that the status shows.
 MAX_CLIENTS = 1024
 MAX_SERIES = 2000  # Past it, further tools are counted together, under `OTHER`.
 MAX_NAME = 256
 MAX_ARGUMENTS = 16 * 1024  # Characters, in one line of the log.
-LINE_SIZE = 512  # About, without the arguments.
+LINE_SIZE = 512  # An estimate for one line of the log, without its arguments.
 OTHER = "(other)"
 BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)  # Seconds.
 
@@ -34,7 +41,7 @@ _EVENTS = {"tools/call": "call", "resources/read": "read", "prompts/get": "promp
 
 
 class Series(NamedTuple):
-    """The labels of a count. None of them is text that a client chose."""
+    """The labels of a counter. A client cannot choose their text, so it cannot add counters."""
 
     event: str
     server: str
@@ -44,6 +51,8 @@ class Series(NamedTuple):
 
 @attrs.define
 class Durations:
+    """A histogram: a count for each of `BUCKETS`, and one for all longer times."""
+
     counts: list[int] = attrs.field(factory=lambda: [0] * (len(BUCKETS) + 1))
     total: float = 0.0
 
@@ -56,6 +65,8 @@ class ClientTally:
 
 
 class Activity:
+    """The counters, the latest entries and the log of one gateway."""
+
     def __init__(self, log: LogFile | None, *, logs_arguments: bool) -> None:
         self.log = log
         self.logs_arguments = logs_arguments
@@ -76,6 +87,7 @@ class Activity:
     # Stopping
 
     def begin_work(self) -> None:
+        """Count one more thing that `drain` waits for, until `end_work`."""
         self._unfinished += 1
 
     def end_work(self) -> None:
@@ -84,6 +96,7 @@ class Activity:
             self._finishing.unpark_all()
 
     async def drain(self) -> None:
+        """Have new requests refused, and wait until the open ones have been answered."""
         self.is_draining = True
         await trio.lowlevel.checkpoint()
         while self._unfinished:
@@ -95,13 +108,14 @@ class Activity:
         key = user, client
         tally = self.clients[key] = self.clients.pop(key) if key in self.clients else ClientTally()
         if len(self.clients) > MAX_CLIENTS:
-            # One that has a call under way stays, or the status would lose count of that call.
+            # Keep a client that has a call under way, or the status would lose count of it.
             idle = (name for name, its in self.clients.items() if not its.running and name != key)
             if oldest := next(idle, None):
                 del self.clients[oldest]
         return tally
 
     def note(self, entry: JsonObject, arguments: JsonObject | None = None, size: int = 0) -> None:
+        """Record an entry. Only the log gets the `arguments`, which take about `size` bytes."""
         self.latest.append(entry)
         if self.log:
             line = entry if arguments is None else entry | {"arguments": arguments}
@@ -124,7 +138,11 @@ class Activity:
         *,
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Note what befalls the servers of `fleet`, but for those of a fleet that is followed."""
+        """Record the failures and withheld tools of the servers of `fleet`, until it closes.
+
+        Servers that it inherits from a fleet which is followed already are left to that fleet.
+        `owner` has the user and the client that these servers run for.
+        """
         last: dict[str, ServerStatus] = {}
 
         def note(status: ServerStatus) -> None:
@@ -138,7 +156,7 @@ class Activity:
         self.fleets[fleet] = owner
         try:
             with fleet.shared.status_changes.watch() as statuses:
-                # A variable that held a server would keep it long after it has ended.
+                # Loop over statuses, not servers: the variable would keep the last server alive.
                 for status in [server.status for server in fleet.servers.values()]:
                     note(status)
                 task_status.started()
@@ -168,10 +186,10 @@ class Activity:
 
 
 class Masking:
-    """Keeps the secrets that one user could have come by out of what is noted of their text."""
+    """Masks secrets in what is recorded of one user's requests: the servers' and the tokens."""
 
     def __init__(self, activity: Activity, fleet: Fleet) -> None:
-        self.tokens = collections.deque[str](maxlen=4)  # The last that the user was let in with.
+        self.tokens = collections.deque[str](maxlen=4)  # The latest that this user has sent.
         self._activity = activity
         self._fleet = fleet
         self._names: dict[str, str] = {}
@@ -192,7 +210,11 @@ class Masking:
 
 
 class Recorder:
-    """Notes each call that one request makes. It is the `Caller.on_end` of that request."""
+    """Records each call that one request makes. It is the `Caller.on_end` of that request.
+
+    A request that runs a program makes many calls. A request that made none by the end of its
+    `with` block, as for an unknown prompt, gets one entry then.
+    """
 
     def __init__(
         self,
@@ -219,7 +241,7 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._tally.running -= 1
         self._activity.end_work()
-        if self._event and not self._has_noted:  # It named nothing that could run.
+        if self._event and not self._has_noted:  # The request named nothing that could run.
             name, ending = self._masked(self._params.get("name")), error or {"isError": True}
             self._note("", name, "", ending, self._activity.now() - self._began, None, False)
 
@@ -277,7 +299,10 @@ class Recorder:
 def note_miss(
     toolset: Toolset, name: str, arguments: JsonObject, error: BaseException, seconds: float
 ) -> None:
-    """For a call that ended before it had a tool. The operator may know why, unlike the client."""
+    """Record a call whose tool was not found or not served.
+
+    The client is only told that the tool is unknown. The log says `denied` if it was kept back.
+    """
     if on_end := toolset.caller.on_end:
         servers, prefixes = toolset.fleet.servers, toolset.fleet.prefixes
         name = with_servers_name(name, prefixes)

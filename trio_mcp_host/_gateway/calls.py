@@ -101,7 +101,7 @@ class Calls:
             on_end=recorder,
             restarts=state.restarts_for(request),
             on_progress=on_progress if request.wants_progress else None,
-            meta=request.meta_for_server or None,
+            meta=request.meta_for_server,
             extensions=apps.to_declare(request.capabilities),
             asks_together=request.is_modern,
         )

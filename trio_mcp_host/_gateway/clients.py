@@ -7,7 +7,6 @@ import json
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-import attrs
 import trio
 
 from .._calls.caller import Call
@@ -146,44 +145,56 @@ class Client:
             take(message)
 
 
-@attrs.define(eq=False, kw_only=True)
 class Request:
     """A client's request, from when it is accepted until it is answered or cancelled."""
 
-    client: Client
-    id: RequestId
-    method: str
-    params: JsonObject
-    meta: JsonObject
-    revision: str
-    capabilities: JsonObject
-    is_modern: bool = attrs.field(init=False)
-    # Identifies the client within its account: the `Client` itself or, for a modern HTTP request, a
-    # hash of its `clientInfo`.
-    owner: Hashable = attrs.field(init=False)
-    scope: trio.CancelScope = attrs.field(factory=trio.CancelScope)
-    send: Send = attrs.field(init=False)  # Sends the reply, and any progress or logs before it.
+    send: Send  # Sends the reply, and any progress or logs before it.
+    log_level: str | None = None  # The least severe level that a modern request asks to hear.
+    wants_progress = False
+    meta_for_server: JsonObject | None = None  # The part of `_meta` that is passed on.
 
-    def __attrs_post_init__(self) -> None:
-        self.is_modern, self.owner = self.revision == MODERN, self.client
-        if self.client.passing_on:
-            info = json.dumps(self.meta.get(f"{PREFIX}clientInfo"), sort_keys=True)
-            info += " elsewhere" if self.client.is_elsewhere else ""
+    def __init__(
+        self,
+        client: Client,
+        id: RequestId,
+        method: str,
+        params: JsonObject,
+        meta: JsonObject,
+        revision: str,
+        capabilities: JsonObject,
+    ) -> None:
+        self.client = client
+        self.account = client.account
+        self.id = id
+        self.method = method
+        self.params = params
+        self.meta = meta
+        self.revision = revision
+        self.capabilities = capabilities
+        self.is_modern = revision == MODERN
+        self.scope = trio.CancelScope()
+        # Identifies the client within its account: the `Client` itself or, for a modern HTTP
+        # request, a hash of its `clientInfo`.
+        self.owner: Hashable = client
+        if client.passing_on:
+            info = json.dumps(meta.get(f"{PREFIX}clientInfo"), sort_keys=True)
+            info += " elsewhere" if client.is_elsewhere else ""
             self.owner = hashlib.sha256(info.encode()).digest()
+        if meta:
+            self._read_meta()
 
-    @property
-    def account(self) -> Account:
-        return self.client.account
+    def _read_meta(self) -> None:
+        if self.is_modern and (level := self.meta.get(f"{PREFIX}logLevel")) in LOG_LEVELS:
+            self.log_level = level
+        self.wants_progress = id_of(self.meta, "progressToken") is not None
+        # Trace context and the like go on. The protocol's own keys describe one connection only.
+        own = (PREFIX, "progressToken")
+        passed = {key: value for key, value in self.meta.items() if not key.startswith(own)}
+        self.meta_for_server = passed or None
 
     @property
     def has_apps(self) -> bool:
         return "extensions" in self.capabilities  # `answerable` drops all extensions but MCP Apps.
-
-    @property
-    def log_level(self) -> str | None:
-        """The least severe level of the logs that a modern request asks for."""
-        level = self.meta.get(f"{PREFIX}logLevel") if self.is_modern else None
-        return level if level in LOG_LEVELS else None
 
     @property
     def sender(self) -> JsonObject:
@@ -193,16 +204,6 @@ class Request:
             name = account.masking.client_name(self.meta.get(f"{PREFIX}clientInfo"))
         sender = {"user": account.name, "client": name}
         return sender | {"group": account.group} if account.group else sender
-
-    @property
-    def wants_progress(self) -> bool:
-        return id_of(self.meta, "progressToken") is not None
-
-    @property
-    def meta_for_server(self) -> JsonObject:
-        """The `_meta` to pass on, such as trace context, without the keys that concern this hop."""
-        own = (PREFIX, "progressToken")
-        return {key: value for key, value in self.meta.items() if not key.startswith(own)}
 
     async def report_progress(
         self, progress: float, total: float | None, message: str | None

@@ -1,4 +1,11 @@
-"""A client's messages, whichever wire they came on: what is accepted, and how each is answered."""
+"""Accepts and answers a client's messages, whether they came over HTTP or stdio.
+
+A message is handled in two steps. `accept` checks and registers it without waiting, so that a
+cancellation right behind a request finds that request. `answer` then runs the request's handler.
+
+A "legacy" client speaks a revision before 2026-07-28, and a "modern" one that revision. The two
+eras have different methods, so each has its own table of handlers.
+"""
 
 import contextlib
 import logging
@@ -24,7 +31,7 @@ from . import apps, instructions, messages
 from .addresses import VIEW_SCHEME
 from .calls import Calls, Handler
 from .changes import LISTS, Subscription
-from .clients import Client, RemoteEndpoint, Request, revision_in
+from .clients import Client, RemoteEndpoint, Request
 from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
 from .offer import Offer
 from .programs import Programs
@@ -38,7 +45,7 @@ logger = logging.getLogger("trio_mcp_host")
 
 MAX_REQUESTS = 2048
 MAX_FOR_ONE_CLIENT = 256
-RETRY_INTERVAL = 30.0
+RETRY_INTERVAL = 30.0  # The least time between two restarts of the failed servers.
 
 _CAPABILITIES = {
     "tools": {"listChanged": True},
@@ -52,9 +59,10 @@ _LIST_METHODS = {
     "resources/list": "resources",
     "resources/templates/list": "resourceTemplates",
 }
+_PROTOCOL_VERSION = f"{PREFIX}protocolVersion"
 _LISTEN = "subscriptions/listen"
 _CACHEABLE = {"server/discover", "tools/list", "resources/read", *_LIST_METHODS}
-_RESERVED_CODES = range(-32099, -32019)  # From 2026-07-28, only with the meanings that it gives.
+_RESERVED_CODES = range(-32099, -32019)  # Revision 2026-07-28 reserves these for itself.
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")
 
 _Handler = Callable[[Request], Awaitable[JsonObject]]
@@ -116,9 +124,9 @@ class Dispatcher:
         self.states.close()
 
     def accept(self, client: Client, message: JsonObject) -> Request | None:
-        """Take a message at once, so that a cancellation right behind a request finds it.
+        """Take a message. If it is a request, return it: the caller must pass it to `answer`.
 
-        A request that is returned must be passed to `answer`. Raises `ProtocolError` to refuse.
+        Raises `ProtocolError` if the message is malformed, or there is no room for it.
         """
         if self.is_closed:
             raise ProtocolError(INTERNAL_ERROR, "The gateway has closed", status=503)
@@ -141,7 +149,7 @@ class Dispatcher:
                 self.states.of_client(client).announce_roots()
             return None
         params = field(message, "params", dict, {})
-        meta = field(params, "_meta", dict, {})
+        meta = field(params, "_meta", dict, {}) if "_meta" in params else {}
         revision, capabilities = _era_of(client, message, meta)
         if method not in (self._modern if revision == MODERN else self._legacy):
             status = 404 if revision == MODERN else 200  # To a legacy client, 404 ends the session.
@@ -156,15 +164,7 @@ class Dispatcher:
             limits = f"{MAX_FOR_ONE_CLIENT} for a client, {MAX_REQUESTS} in all"
             problem = f"Too many requests are under way: the limit is {limits}"
             raise ProtocolError(INTERNAL_ERROR, problem, status=503)
-        request = Request(
-            client=client,
-            id=id,
-            method=method,
-            params=params,
-            meta=meta,
-            revision=revision,
-            capabilities=capabilities,
-        )
+        request = Request(client, id, method, params, meta, revision, capabilities)
         self.account.unread.check_room(request.owner)
         client.requests[id] = request
         self._requests.add(request)
@@ -174,17 +174,22 @@ class Dispatcher:
             client.revision, client.capabilities = revision, capabilities
             client.subscription.has_apps = request.has_apps
             client.name = self.account.masking.client_name(params.get("clientInfo"))
-        if method != _LISTEN:  # It lasts for as long as its client does.
+        if method != _LISTEN:  # A subscription never finishes, so a drain must not wait for it.
             activity.begin_work()
         return request
 
     async def answer(self, request: Request, send: Send) -> None:
-        """Send whatever belongs to the request and then its reply, unless it is cancelled."""
+        """Run a request, and `send` its notifications and reply. A cancelled one gets no reply."""
         request.send = send
         unread, size = self.account.unread, 0
+        handlers = self._modern if request.is_modern else self._legacy
         try:
             with request.scope:
-                reply, size = unread.hold(request.owner, await self._reply(request))
+                try:
+                    reply = _reply_with(request, await handlers[request.method](request))
+                except Exception as error:
+                    reply = _as_protocol_error(request, error).reply_to(request.id)
+                reply, size = unread.hold(request.owner, reply)
                 await send(reply)
         finally:
             if size:
@@ -194,30 +199,10 @@ class Dispatcher:
             if request.method != _LISTEN:
                 self.account.activity.end_work()
 
-    async def _reply(self, request: Request) -> JsonObject:
-        handlers = self._modern if request.is_modern else self._legacy
-        try:
-            result = await handlers[request.method](request)
-        except ProtocolError as error:
-            return error.reply_to(request.id)
-        except HostError as error:
-            return _as_protocol_error(request, error).reply_to(request.id)
-        except Exception:
-            logger.exception("the gateway failed to answer %s", request.method)
-            return ProtocolError(INTERNAL_ERROR, "Internal error").reply_to(request.id)
-        if not request.is_modern:
-            result = {key: value for key, value in result.items() if key not in _MODERN_FIELDS}
-        else:
-            result.setdefault("resultType", "complete")
-            result["_meta"] = result.get("_meta", {}) | {f"{PREFIX}serverInfo": CLIENT_INFO}
-            if request.method in _CACHEABLE and result["resultType"] == "complete":
-                result = {"ttlMs": 0} | result | {"cacheScope": "private"}
-        return {"jsonrpc": "2.0", "id": request.id, "result": result}
-
     # Greetings
 
     def _retry_failed_servers(self) -> None:
-        """People expect a new editor window to do that. A gateway may run for weeks."""
+        """Restart failed servers when a client connects, as a new editor window would."""
         if trio.current_time() >= self._last_retry + RETRY_INTERVAL:
             self._last_retry = trio.current_time()
             toolset = self.offer.toolset
@@ -227,6 +212,7 @@ class Dispatcher:
                         server.restart()
 
     async def _introduction(self, request: Request) -> JsonObject:
+        """Return what `initialize` and `server/discover` have in common."""
         self._retry_failed_servers()
         await self.offer.is_ready.wait()
         parts = [await self._search.instructions()] if self._search else []
@@ -290,8 +276,11 @@ class Dispatcher:
 
     # Requests that go to one server
 
-    async def _pass_on(self, handler: Handler, request: Request) -> JsonObject:
-        return await self._held_calls.call(request, partial(self._calls.answer, handler, request))
+    def _pass_on(self, handler: Handler, request: Request) -> Awaitable[JsonObject]:
+        if request.is_modern:
+            return self._held_calls.call(request, partial(self._calls.answer, handler, request))
+        ask = partial(request.client.ask, request.send)
+        return self._calls.answer(handler, request, ask, request.report_progress)
 
     def _call_tool(self, request: Request) -> Awaitable[JsonObject]:
         if self.sign_in and request.params.get("name") in SIGN_IN_TOOLS:
@@ -341,7 +330,7 @@ class Dispatcher:
             await request.send(messages.notification(acknowledged, params))
             await subscription.deliver(request.send, meta)
         except trio.Cancelled:
-            if self.is_closed or not request.scope.cancel_called:  # Or its client has ended it.
+            if self.is_closed or not request.scope.cancel_called:  # The client did not end it.
                 await _end_subscription(request, meta)
             raise
         finally:
@@ -351,22 +340,22 @@ class Dispatcher:
 
 
 async def _end_subscription(request: Request, meta: JsonObject) -> None:
-    """Tell a client that we have ended its subscription, and that no connection was lost."""
+    """Tell a client that we ended its subscription, so it does not suspect a lost connection."""
     result = {"resultType": "complete", "_meta": meta | {f"{PREFIX}serverInfo": CLIENT_INFO}}
     with (
         trio.move_on_after(messages.LAST_WORDS, shield=True),
         contextlib.suppress(trio.ClosedResourceError, trio.BrokenResourceError),
     ):
         await request.send({"jsonrpc": "2.0", "id": request.id, "result": result})
-        if not request.client.passing_on:  # Stdio has no stream to close.
+        if not request.client.passing_on:  # On stdio there is no stream whose end would say so.
             ended = messages.notification("notifications/cancelled", {"requestId": request.id})
             await request.send(ended)
 
 
 def _era_of(client: Client, message: JsonObject, meta: JsonObject) -> tuple[str, JsonObject]:
-    """A request's revision, and what its sender can be asked."""
-    if (named := revision_in(message)) is not None:
-        field(meta, f"{PREFIX}protocolVersion", str)
+    """Return a request's revision, and the capabilities of its sender."""
+    if (named := meta.get(_PROTOCOL_VERSION)) is not None:
+        field(meta, _PROTOCOL_VERSION, str)
         if named != MODERN:
             data = {"supported": [MODERN], "requested": named}
             raise ProtocolError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
@@ -382,7 +371,27 @@ def _era_of(client: Client, message: JsonObject, meta: JsonObject) -> tuple[str,
     return client.revision or LEGACY[-1], client.capabilities
 
 
-def _as_protocol_error(request: Request, error: HostError) -> ProtocolError:
+def _reply_with(request: Request, result: JsonObject) -> JsonObject:
+    """Wrap a result, with the fields that the request's revision requires and no newer ones."""
+    if not request.is_modern:
+        result = result.copy()
+        for key in _MODERN_FIELDS:
+            result.pop(key, None)
+    else:
+        result.setdefault("resultType", "complete")
+        result["_meta"] = result.get("_meta", {}) | {f"{PREFIX}serverInfo": CLIENT_INFO}
+        if request.method in _CACHEABLE and result["resultType"] == "complete":
+            result = {"ttlMs": 0} | result | {"cacheScope": "private"}
+    return {"jsonrpc": "2.0", "id": request.id, "result": result}
+
+
+def _as_protocol_error(request: Request, error: Exception) -> ProtocolError:
+    """Translate an exception for the client. A server's own code is kept where it is still true."""
+    if isinstance(error, ProtocolError):
+        return error
+    if not isinstance(error, HostError):
+        logger.error("the gateway failed to answer %s", request.method, exc_info=error)
+        return ProtocolError(INTERNAL_ERROR, "Internal error")
     code = error.code if isinstance(error, CallError) else None
     unknown = isinstance(error, UnknownNameError)
     if request.method.startswith("resources/") and (

@@ -1,15 +1,21 @@
-"""The call log's file. A thread writes it, so a slow or full disk loses lines and stops no call."""
+"""The call log's file: one line of JSON for each entry.
+
+A thread of its own encodes and writes the entries in batches, so a slow or full disk never stops a
+call. Entries that cannot be kept are counted, and a `dropped` line reports the count once the disk
+takes lines again. A line that was cut short is ended first, so that the next one can be parsed.
+"""
 
 import contextlib
+import functools
 import json
 import logging
 import os
+import queue
 import stat
 import sys
 import threading
 import time
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 import trio
@@ -21,59 +27,70 @@ from .._json import JsonObject
 logger = logging.getLogger("trio_mcp_host")
 
 OPEN_TIMEOUT = 10.0
-MAX_UNWRITTEN = 8 * 1024 * 1024  # Bytes that wait for the thread.
+MAX_UNWRITTEN = 8 * 1024 * 1024  # Bytes that may wait for the thread. Further entries are dropped.
 WRITE_INTERVAL = 0.125  # Waking a thread for each line would cost more than the line.
-CLOSE_TIMEOUT = 1.0
-CANCEL_TIMEOUT = 0.05
+CLOSE_TIMEOUT = 1.0  # For the last lines, at a normal close.
+CANCEL_TIMEOUT = 0.05  # For the last lines, after a cancellation.
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    """Format a time since the epoch as in RFC 3339, in UTC and with milliseconds."""
+    whole, milliseconds = divmod(int(seconds * 1000), 1000)
+    return f"{_date_and_time(whole)}.{milliseconds:03}Z"
+
+
+@functools.lru_cache(maxsize=1)
+def _date_and_time(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def _line(entry: JsonObject) -> bytes:
-    """Printable ASCII whatever is in `entry`, so that it is one line and inert on a terminal."""
+    """Encode an entry as printable ASCII, so that it is one line and harmless on a terminal."""
     return f"{_encode(entry | {'time': timestamp(entry['time'])})}\n".encode()
 
 
 class LogFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
-        self._lock = threading.Lock()  # For the five below. It is never held during I/O.
+        self._lock = threading.Lock()  # Guards the five below. It is never held during I/O.
         self._entries: list[JsonObject] = []
         self._size = 0
         self._must_reopen = False
         self._unwritten = 0
         self.dropped = 0
-        self._has_work = threading.Event()
-        self._is_closed = threading.Event()
-        # The thread's own.
+        self._work = queue.SimpleQueue[None]()  # Wakes the thread for a batch's first entry.
+        self._until_closed = threading.Lock()  # Held until the close, which cuts a pause short.
+        self._until_closed.acquire()
+        # Only the thread uses these.
         self._descriptor = -1
         self._reported = 0  # How many of the dropped lines the file has told of.
         self._is_mid_line = False
         self._is_failing = False
 
     def put(self, entry: JsonObject, size: int) -> None:
-        """Never waits. `entry` must not change afterwards, and takes about `size` bytes."""
+        """Queue an entry of about `size` bytes, without waiting. It must not change afterwards."""
         with self._lock:
             if self._size + size > MAX_UNWRITTEN:
                 self.dropped += 1
                 return
+            if not self._entries:
+                self._work.put(None)
             self._entries.append(entry)
             self._size += size
             self._unwritten += 1
-        if not self._has_work.is_set():
-            self._has_work.set()
 
     def reopen(self) -> None:
+        """Have the thread open the file again by its name, as after a rotation."""
         with self._lock:
+            if not self._must_reopen:
+                self._work.put(None)
             self._must_reopen = True
-        self._has_work.set()
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
+        """Open the file, and run the thread that writes it until the block ends."""
         with trio.move_on_after(OPEN_TIMEOUT) as waiting:
             await off_loop(self._open, abandon_on_cancel=True)
         if waiting.cancelled_caught:
@@ -83,10 +100,10 @@ class LogFile:
         try:
             yield
         finally:
-            self._is_closed.set()
-            self._has_work.set()
+            self._until_closed.release()
+            self._work.put(None)
             try:
-                # The join has the bound, as `MockClock` would jump over a deadline.
+                # The join's own timeout bounds this shield: `MockClock` would jump over a deadline.
                 with trio.CancelScope(shield=True):
                     await off_loop(lambda: writer.join(CANCEL_TIMEOUT))
                 if writer.is_alive():
@@ -95,7 +112,7 @@ class LogFile:
                 if lost := self.dropped + self._unwritten:
                     logger.warning("the call log %s has lost %d lines", self._path, lost)
 
-    # These block.
+    # The methods below block, and run in a thread.
 
     def _open(self) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
@@ -136,10 +153,8 @@ class LogFile:
     def _write_until_closed(self) -> None:
         is_last = False
         while not is_last:
-            self._has_work.wait()
-            self._is_closed.wait(WRITE_INTERVAL)
-            self._has_work.clear()
-            is_last = self._is_closed.is_set()
+            self._work.get()
+            is_last = self._until_closed.acquire(timeout=WRITE_INTERVAL)  # More entries gather.
             with self._lock:
                 entries, self._entries, self._size = self._entries, [], 0
                 must_reopen, self._must_reopen = self._must_reopen, False
@@ -163,7 +178,7 @@ class LogFile:
             self.dropped += len(entries) - written
 
     def _write(self, data: bytes) -> int:
-        """How many lines were written to their end."""
+        """Write as much as the disk takes, and return how many lines were written whole."""
         done = 0
         try:
             while done < len(data):

@@ -17,6 +17,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import MutableMapping, Sequence
+from functools import partial
 
 import attrs
 import trio
@@ -363,28 +364,36 @@ async def served_result(result: JsonObject, key: str, server: str, revision: str
     URIs get the server's name, and content that the revision lacks becomes text. `key` names the
     result's list of parts: "content", "contents" or "messages". Unknown fields are passed on.
     """
-
-    def contents(given: JsonObject) -> JsonObject:
-        return given | {"uri": served_uri(server, given["uri"])}
-
-    def block(given: JsonObject) -> JsonObject:
-        match given["type"]:
-            case "resource":
-                return given | {"resource": contents(given["resource"])}
-            case "resource_link" if revision < "2025-06-18":
-                return text_block(f"Resource {given['name']}: {contents(given)['uri']}")
-            case "resource_link":
-                return contents(given)
-            case "audio" if revision < "2025-03-26":
-                return text_block(f"[Audio of type {given['mimeType']}]")
-        return given
-
-    def message(given: JsonObject) -> JsonObject:
-        return given | {"content": block(given["content"])}
-
-    serve, parts = {"content": block, "contents": contents, "messages": message}[key], result[key]
-    parts = await map_with_checkpoints(serve, parts) if len(parts) > 1 else [*map(serve, parts)]
+    parts = result[key]
+    if len(parts) > 1:
+        parts = await map_with_checkpoints(partial(_SERVED_PART[key], server, revision), parts)
+    elif parts:
+        parts = [_SERVED_PART[key](server, revision, parts[0])]
     fields = result | {key: parts, "resultType": "complete"}
     if revision < "2026" and not isinstance(fields.get("structuredContent", {}), dict):
         fields["structuredContent"] = {"result": fields["structuredContent"]}
     return fields
+
+
+def _served_contents(server: str, revision: str, given: JsonObject) -> JsonObject:
+    return given | {"uri": served_uri(server, given["uri"])}
+
+
+def _served_block(server: str, revision: str, given: JsonObject) -> JsonObject:
+    match given["type"]:
+        case "resource":
+            return given | {"resource": _served_contents(server, revision, given["resource"])}
+        case "resource_link" if revision < "2025-06-18":
+            return text_block(f"Resource {given['name']}: {served_uri(server, given['uri'])}")
+        case "resource_link":
+            return _served_contents(server, revision, given)
+        case "audio" if revision < "2025-03-26":
+            return text_block(f"[Audio of type {given['mimeType']}]")
+    return given
+
+
+def _served_message(server: str, revision: str, given: JsonObject) -> JsonObject:
+    return given | {"content": _served_block(server, revision, given["content"])}
+
+
+_SERVED_PART = {"content": _served_block, "contents": _served_contents, "messages": _served_message}

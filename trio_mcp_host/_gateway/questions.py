@@ -41,8 +41,6 @@ ANSWER_TIMEOUT = 600.0
 MAX_HELD_CALLS = 1024
 MAX_HELD_FOR_USER = 32
 
-_METHODS = {"elicitation": "elicitation/create", "sampling": "sampling/createMessage"}
-
 
 def answerable(capabilities: JsonObject) -> JsonObject:
     """Reduce a client's capabilities to those that the gateway uses: questions and MCP Apps."""
@@ -57,7 +55,7 @@ def answerable(capabilities: JsonObject) -> JsonObject:
     return kept
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)  # Quicker to make, and each request makes two.
 class Relay:
     """Answers one kind of question, elicitation or sampling, by passing it on to a client."""
 
@@ -68,9 +66,11 @@ class Relay:
 
     @classmethod
     def all_for(cls, request: Request, ask: Ask) -> dict[str, "Relay"]:
+        """Return the relays to the client of `request`, by the kind of question."""
+        declared, is_modern = request.capabilities, request.is_modern
         return {
-            kind: cls(request.capabilities.get(kind), method, request.is_modern, ask)
-            for kind, method in _METHODS.items()
+            "elicitation": cls(declared.get("elicitation"), "elicitation/create", is_modern, ask),
+            "sampling": cls(declared.get("sampling"), "sampling/createMessage", is_modern, ask),
         }
 
     def require(self, mode: str, why: str) -> None:

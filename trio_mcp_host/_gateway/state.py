@@ -18,10 +18,9 @@ request. `ClientState` therefore tracks the requests that are under way.
 import collections
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 
-import attrs
 import trio
 
 from .._calls.caller import Call, User
@@ -59,15 +58,26 @@ class _NoWayToAsk(Exception):
     """The client has no open stream, and no open request that could carry a question."""
 
 
-@attrs.frozen(eq=False)
 class _OpenRequest:
-    """A request that is under way to a server, through which its client can be reached."""
+    """A request that is under way to a server, through which its client can be reached.
 
-    request: Request
-    ask: Ask
-    questions: set[trio.CancelScope] = attrs.field(factory=set)  # Cancelled when the request ends.
-    # The servers that may be working in this request's roots.
-    servers: set[str] = attrs.field(factory=set)
+    At the end of a `with` block, it leaves `among` and its open questions are withdrawn.
+    """
+
+    def __init__(self, request: Request, ask: Ask, among: list["_OpenRequest"]) -> None:
+        self.request = request
+        self.ask = ask
+        self.questions: set[trio.CancelScope] = set()
+        self.servers: set[str] = set()  # The servers that may be working in this request's roots.
+        self._among = among
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._among.remove(self)
+        for question in self.questions:
+            question.cancel()
 
 
 class ClientState:
@@ -260,19 +270,13 @@ class ClientState:
     def note_initialized(self) -> None:
         self._is_initialized.set()
 
-    @contextlib.contextmanager
-    def visited_by(self, request: Request, ask: Ask) -> Iterator[None]:
+    def visited_by(self, request: Request, ask: Ask) -> contextlib.AbstractContextManager[None]:
         """Within the block, questions and logs can reach the client through `request`."""
-        self._open_requests.append(entry := _OpenRequest(request, ask))
+        self._open_requests.append(entry := _OpenRequest(request, ask, self._open_requests))
         self._is_initialized.set()
         if self._owes_roots:
             self.announce_roots()
-        try:
-            yield
-        finally:
-            self._open_requests.remove(entry)
-            for question in entry.questions:
-                question.cancel()
+        return entry
 
     # Questions that belong to no call
 
@@ -489,7 +493,7 @@ class States:
     def of(self, request: Request) -> ClientState:
         """Return the state of a request's client. Past the cap, the oldest unused is dropped."""
         if not request.client.passing_on:
-            state = self.of_client(request.client)
+            state = self._of_clients.get(request.client) or self.of_client(request.client)
         else:
             known, name = self._of_names, request.owner
             state = known.pop(name) if name in known else ClientState(self, request.client)

@@ -33,24 +33,24 @@ class Token:
         if not (is_word or given is None or given is False):
             raise ConfigError("the gateway's token must be ASCII with no spaces, and not empty")
         self.is_required = given is not False
-        self._value = given or None
+        self.value = given or None  # A stored token is here only after the first `get`.
 
     def known(self) -> list[str]:
         """Return the token if it has been loaded, so that the call log can mask it."""
-        return [self._value] if self._value else []
+        return [self.value] if self.value else []
 
     async def get(self) -> str | None:
         """Return the token, or None with `token=False`.
 
         A failure raises `ConfigError` and never returns None, since None lets everybody in.
         """
-        if self.is_required and self._value is None:
+        if self.is_required and self.value is None:
             path = platformdirs.user_data_path("trio-mcp-host") / "gateway-token"
             with trio.move_on_after(FILE_TIMEOUT):
-                self._value = await off_loop(lambda: _read_or_make(path), abandon_on_cancel=True)
-            if self._value is None:
+                self.value = await off_loop(lambda: _read_or_make(path), abandon_on_cancel=True)
+            if self.value is None:
                 raise ConfigError(f"{path} was not read within {FILE_TIMEOUT:g} s. {_WAY_OUT}")
-        return self._value
+        return self.value
 
 
 def _read_or_make(path: Path) -> str:

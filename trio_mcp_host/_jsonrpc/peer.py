@@ -1,4 +1,4 @@
-"""Our end of a JSON-RPC conversation: which reply is whose, and what happens when none comes.
+"""Our end of a JSON-RPC connection: it matches replies to requests, and fails those left over.
 
 `request` numbers a request, hands it to the transport and waits. The transport gives whatever
 arrives to `receive`, which settles the request that it answers or passes it to the listener.
@@ -59,9 +59,10 @@ class Listener(Protocol):
 
 
 class Delivery:
-    """Notes whether any of the requests that it is passed with may have run.
+    """Records whether any request that was sent with it may have run on the server.
 
-    A `Fault` says that for itself. This is for a request that is cancelled, as by a deadline.
+    A `Fault` carries that fact itself. A cancelled request raises no `Fault`, so its caller looks
+    here, for example to word a timeout.
     """
 
     may_have_run = False
@@ -69,6 +70,8 @@ class Delivery:
 
 @attrs.define(eq=False)
 class _Request:
+    """A request that waits for its reply."""
+
     id: int
     method: str
     headers: Mapping[str, str]
@@ -79,7 +82,7 @@ class _Request:
     delivery: Delivery | None
     progress: collections.deque[tuple[float, float | None, str | None]] | None = None
     outcome: JsonObject | Fault | None = None
-    has_begun: bool = False
+    has_begun: bool = False  # The server has shown that it is at work on it, as by progress.
     skipped: str = ""  # A log line that quoted a reply with its id, and may have been the reply.
     waiter: trio.lowlevel.Task | None = None  # The task that waits for its outcome, or progress.
 
@@ -116,7 +119,7 @@ class Peer:
 
     # Outgoing
 
-    async def request(
+    def request(
         self,
         method: str,
         params: Mapping[str, Any] | None,
@@ -127,26 +130,29 @@ class Peer:
         owner: object = None,
         share: Hashable = None,
         delivery: Delivery | None = None,
-    ) -> JsonObject:
-        """Return the result, or raise a `Fault`. If cancelled, tell the server so.
+    ) -> Awaitable[JsonObject]:
+        """Send a request. Await this at once: it gives the result, or raises a `Fault`.
+
+        If the wait is cancelled, the server is told so.
 
         `on_progress` runs in this task, and what it raises comes out as it is. `owner` is kept
         for the listener. Requests with the same `share` have one place in any queue.
         """
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self.lost:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            raise self.lost.for_request(may_have_run=False)
         self._last_id += 1
         request = _Request(
             self._last_id, method, headers, idle, on_progress, owner, share, delivery
         )
-        if telemetry.is_on() and method != LISTEN:  # That one lasts as long as the connection.
+        # A subscription gets no span, as it lasts as long as the connection.
+        if telemetry.is_on() and method != LISTEN and not self.lost:
             send, version = partial(self._exchange, request), headers.get("mcp-protocol-version")
-            return await traced_request(self._endpoint, request.id, method, params, version, send)
-        return await self._exchange(request, params)
+            return traced_request(self._endpoint, request.id, method, params, version, send)
+        return self._exchange(request, params)
 
     async def _exchange(self, request: _Request, params: Mapping[str, Any] | None) -> JsonObject:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self.lost:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            raise self.lost.for_request(may_have_run=False)
         self._pending[request.id] = request
         try:
             self._begin(request, params)
@@ -251,6 +257,7 @@ class Peer:
         self._pending[request].has_begun = True
 
     def settle(self, request: int, outcome: JsonObject | Fault) -> None:
+        """End a request with this outcome, unless it has ended already."""
         if pending := self._pending.pop(request, None):
             if pending.has_begun and isinstance(outcome, Fault):
                 outcome = outcome.for_request(may_have_run=True)
@@ -332,6 +339,7 @@ class Peer:
         return understood
 
     def route(self, message: JsonObject, reply_to: int | None = None) -> None:
+        """Handle one decoded message: a reply, a request or a notification."""
         method = message.get("method")
         # Some servers write every member of every kind of message, with null for those unused.
         if not method or message.get("result") is not None or message.get("error"):
@@ -405,30 +413,32 @@ class Peer:
             self._refuse(line.ends, reply_to, too_large(int(self._endpoint.max_message_size)))
 
     def _refuse(self, message: Unreadable, reply_to: int | None, fault: Fault) -> None:
+        """Fail the request that an unreadable reply is for, or refuse an unreadable request."""
         if message.could_be_reply:
             self._fail(reply_to or self._issued(message.id), fault)
         elif message.id is not None:  # One of our requests may be waiting for this answer.
             self.answer(message.id, ErrorReply("The request could not be read", PARSE_ERROR))
 
     def _fail(self, owner: int | None, fault: Fault) -> None:
-        """A reply that names no request fails them all, so that none waits for it in vain."""
+        """Fail the request `owner`, or if that is unknown, each that the bad reply may be for."""
         for number in self._possible_owners() if owner is None else [owner]:
             self.settle(number, fault.for_request(may_have_run=True))
 
     def _possible_owners(self) -> list[int]:
-        """Those that a reply with no id could be for."""
+        """Return the requests that a reply with no id could be for."""
         pending = self._pending.items()
         # Discovery is sent first and is the likeliest to be refused. `initialize` may yet succeed.
         discoveries = [number for number, request in pending if request.method == DISCOVER]
         return discoveries or self.awaited()
 
     def _issued(self, value: object) -> int | None:
+        """Return the id if we have ever sent a request with it."""
         number = _as_number(value)
         return number if 0 < number <= self._last_id else None
 
 
 def _as_number(value: object) -> int:
-    """One of our ids, even if it came back as a string or a float. They start at 1, so else 0."""
+    """Read one of our ids, which may come back as a string or a float. 0 means none of ours."""
     if type(value) is int:
         return value
     if isinstance(value, str) and value.isdecimal() and len(value) < 20:

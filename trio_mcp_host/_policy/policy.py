@@ -77,14 +77,21 @@ class Policy:
     """Clauses that all apply. A policy with no clauses allows everything, and `&` joins two."""
 
     clauses: tuple[Clause, ...] = ()
+    # The last tool judged and its verdict, since one call has its tool judged several times.
+    _last: list[tuple[ToolInfo | None, Verdict]] = attrs.field(
+        factory=lambda: [(None, Verdict.HIDE)], init=False, eq=False, repr=False
+    )
 
     def __and__(self, other: "Policy") -> "Policy":
         return Policy((*self.clauses, *other.clauses))
 
     def judge(self, tool: ToolInfo) -> Verdict:
-        verdict = Verdict.ALLOW
-        for clause in self.clauses:
-            verdict = max(verdict, clause.judge(tool))
+        judged, verdict = self._last[0]
+        if tool is not judged:
+            verdict = Verdict.ALLOW
+            for clause in self.clauses:
+                verdict = max(verdict, clause.judge(tool))
+            self._last[0] = tool, verdict
         return verdict
 
     def hides(self, tool: ToolInfo) -> bool:

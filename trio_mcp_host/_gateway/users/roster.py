@@ -46,6 +46,8 @@ class Member:
 
     async def dispatcher(self, group: str | None) -> Dispatcher:
         """Return the account for `group`. If there is none yet, the user's task opens it."""
+        if (dispatcher := self.dispatchers.get(group)) and not dispatcher.is_closed:
+            return dispatcher
         while not self.scope.cancel_called:
             if dispatcher := self.dispatchers.get(group):
                 return dispatcher

@@ -1,4 +1,8 @@
-"""Who is let in over HTTP, at which address, and how a client learns where to sign in."""
+"""Decides who is let in over HTTP, and tells a refused client where to sign in.
+
+Whoever sends the gateway's own token is its operator. Anyone else must be known to the directory of
+users. A 401 names the OAuth protected-resource metadata, from which a client finds the provider.
+"""
 
 import hmac
 import json
@@ -7,9 +11,10 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 from urllib.parse import urlsplit
 
+import attrs
 import trio
 
 from ..._errors import AuthError, ConfigError, HostError
@@ -33,21 +38,24 @@ _SIGN_IN = f"/mcp/{PAGES}/"
 
 
 class Unauthorized(ProtocolError):
+    """A refusal whose `challenge` goes in the `WWW-Authenticate` header."""
+
     def __init__(self, problem: str, challenge: str, status: int = 401) -> None:
         super().__init__(INVALID_REQUEST, problem, status=status)
         self.challenge = challenge
 
 
-class Pass(NamedTuple):
-    """One request's right to an account. `leave` must follow."""
+@attrs.define
+class Pass:
+    """One request's right to use an account. Call `leave` when the request is over."""
 
     member: Member
     dispatcher: Dispatcher
-    expires: float
+    expires: float  # When the credential expires, in seconds since the epoch.
 
     @property
     def deadline(self) -> float:
-        """For a stream, which must not outlast the credential that opened it."""
+        """`expires` on Trio's clock. A stream must not outlast the credential that opened it."""
         return trio.current_time() + self.expires - time.time()
 
     def leave(self) -> None:
@@ -55,7 +63,7 @@ class Pass(NamedTuple):
 
 
 def read_public_url(url: str) -> str:
-    """The MCP endpoint's URL, as a browser would spell it. An origin stands for its `/mcp`."""
+    """Return the MCP endpoint's URL as a browser would spell it. `/mcp` is added if missing."""
     if not (isinstance(url, str) and is_safe_url(url)) or re.search("[?#@]", url):
         raise ConfigError("the public URL must be like https://mcp.example.com/mcp")
     parts = urlsplit(url)
@@ -78,8 +86,14 @@ class Admission:
         return self.token.is_required or self.directory is not None
 
     async def admit(self, path: str, headers: Mapping[str, str]) -> Pass:
+        """Identify a request's sender. Raises `ProtocolError` with the status to refuse it with."""
         group, is_known = self._address(path)
-        member, expires = await self._member(headers, group)
+        given = bearer_token(headers)
+        token = self.token.value or await self._read_token()
+        if hmac.compare_digest(given.encode(), token.encode()) if token else not self.directory:
+            member, expires = self.roster.operator, math.inf
+        else:
+            member, expires = await self._identify_user(headers, group)
         if not (is_known or control_page(path)):
             problem = "The MCP endpoint is /mcp, or /mcp/GROUP for one of the gateway's groups"
             raise ProtocolError(INVALID_REQUEST, problem, status=404)
@@ -92,28 +106,29 @@ class Admission:
         except BaseException:
             member.exchanges -= 1
             raise
-        tokens = dispatcher.account.masking.tokens
-        if member.identity and (token := bearer_token(headers)) not in tokens:
-            tokens.append(token)
+        if member.identity and given not in (masked := dispatcher.account.masking.tokens):
+            masked.append(given)  # So that the call log never shows it.
         return Pass(member, dispatcher, expires)
 
     def _address(self, path: str) -> tuple[str | None, bool]:
-        """The group that a path names, and whether it is an MCP endpoint at all."""
+        """Return the group that a path names, and whether the path is an MCP endpoint at all."""
         before, _, last = path.rstrip("/").rpartition("/")
         if last in self.roster.groups and before.endswith("/mcp"):
             return last, True
         return None, last == "mcp"
 
-    async def _member(self, headers: Mapping[str, str], group: str | None) -> tuple[Member, float]:
+    async def _read_token(self) -> str | None:
         try:
-            token = await self.token.get()
+            return await self.token.get()
         except ConfigError as error:
             logger.error("%s", error)
             problem = "The gateway cannot read its token, and lets nobody in. Its log says why"
             raise ProtocolError(INTERNAL_ERROR, problem, status=500) from None
-        given = bearer_token(headers)
-        if hmac.compare_digest(given.encode(), token.encode()) if token else not self.directory:
-            return self.roster.operator, math.inf
+
+    async def _identify_user(
+        self, headers: Mapping[str, str], group: str | None
+    ) -> tuple[Member, float]:
+        """Return the user whose credential this is, and when that credential expires."""
         if not self.directory:
             raise Unauthorized(
                 "Send the gateway's token as `Authorization: Bearer TOKEN`. Unless the gateway "
@@ -121,7 +136,7 @@ class Admission:
                 "Bearer",
             )
         try:
-            # A token for the whole gateway is good for a group, and not the other way round.
+            # A token for the whole gateway also opens a group. A group's token opens only that.
             audiences = [self._resource(None), self._resource(group)]
             identity = await self.directory.identify(headers, audiences)
         except NotListed as error:
@@ -139,7 +154,7 @@ class Admission:
             raise ProtocolError(INTERNAL_ERROR, problem, status=503) from None
         if not identity:
             problem = "Send your token as `Authorization: Bearer TOKEN`"
-            self._refuse(problem, group, "invalid_token" if given else None)
+            self._refuse(problem, group, "invalid_token" if bearer_token(headers) else None)
         return self.roster.member(identity), identity.expires
 
     # Signing in to the gateway
@@ -149,7 +164,7 @@ class Admission:
         return f"{url}/{group}" if group else url
 
     def _authorization_server(self) -> tuple[str | None, tuple[str, ...]]:
-        """The issuer, and the scopes to ask it for."""
+        """Return the issuer at which a client signs in, and the scopes to ask it for."""
         if not self.roster.links.public_url:
             return None, ()
         provider = self.directory and self.directory.listed.provider
@@ -174,6 +189,7 @@ class Admission:
     async def page(
         self, path: str, query: bytes, headers: Mapping[str, str], form: bytes | None
     ) -> Page:
+        """Return a page for which `is_public` holds: a sign-in page, or the metadata."""
         if self._pages and not path.startswith("/.well-known/"):
             page = path.partition(_SIGN_IN)[2]
             return await self._pages.answer(page, query.decode("latin-1"), headers, form)

@@ -2,14 +2,9 @@
 
 A legacy client (before revision 2026-07-28) opens a session with `initialize`, and names it in a
 header from then on. A modern client has no session: each of its requests stands alone.
-
-A request is answered in the task that the web server runs it in. Noticing that its client has
-disconnected takes a second task, which would double the cost of a quick call. So
-`attend_slow_requests` starts that task only for the requests that last.
 """
 
 import base64
-import logging
 import secrets
 from collections.abc import Awaitable, Mapping
 
@@ -25,16 +20,14 @@ from ..control import METRICS_TYPE, Control
 from ..dispatch import Dispatcher
 from ..messages import ProtocolError
 from .admission import Admission, Pass, Unauthorized
+from .attendant import LEGACY_INTERVAL, MODERN_INTERVAL, Attendant
 from .exchange import BODY_TIMEOUT, Exchange
 from .response import Response
 from .routes import Route, Router
 
-logger = logging.getLogger("trio_mcp_host")
-
 MAX_SESSIONS = 10_000
 MAX_SESSIONS_OF_USER = 256
 MAX_FORM_SIZE = 16 * 1024  # Small, because a form needs no token.
-ATTEND_AFTER = 0.03125  # At most. From then on, a disconnect is noticed at once.
 
 _SESSION = "mcp-session-id"
 _VERSION = "mcp-protocol-version"
@@ -47,8 +40,8 @@ class App:
         self.router = router
         self._control = control
         self._activity = control.service.activity
-        self._unattended: dict[Response, Request] = {}
-        self._attendant = trio.lowlevel.ParkingLot()
+        self._modern_attendant = Attendant(MODERN_INTERVAL)
+        self._legacy_attendant = Attendant(LEGACY_INTERVAL)
 
     async def handle(self, exchange: Exchange) -> None:
         """Answer one HTTP request."""
@@ -152,28 +145,22 @@ class App:
             client.record = dispatcher.kept.record_of(session)
             response.headers += ((_SESSION.encode(), session.encode()),)
         response.is_modern = request.is_modern
-        self._unattended[response] = request
-        if self._attendant:
-            self._attendant.unpark()
+        attendant = self._modern_attendant if request.is_modern else self._legacy_attendant
+        attendant.add(response, request)
         try:
             await dispatcher.answer(request, response.message)
         finally:
-            if is_attended := self._unattended.pop(response, None) is None:
-                response.watching.cancel()
-        if is_attended:  # The connection's next request cannot be read while `_watch` reads.
+            was_watched = attendant.remove(response)
+        if was_watched:  # The connection's next request cannot be read while its watcher reads.
             await response.is_unwatched.wait()
         if not response.is_over:
             await _end_cancelled(dispatcher, request, response)
 
     async def attend_slow_requests(self) -> None:
-        """Start a task that watches the connection of each request that lasts. Runs for ever."""
+        """Watch the connections of requests that last, until cancelled."""
         async with trio.open_nursery() as nursery:
-            while True:
-                while not self._unattended:
-                    await self._attendant.park()
-                await trio.sleep(ATTEND_AFTER)
-                while self._unattended:
-                    nursery.start_soon(_watch, *self._unattended.popitem())
+            nursery.start_soon(self._modern_attendant.run)
+            nursery.start_soon(self._legacy_attendant.run)
 
     async def _get_or_delete(
         self, admitted: Pass, method: str, headers: Mapping[str, str], response: Response
@@ -217,18 +204,6 @@ async def _read_body(exchange: Exchange, route: Route, kind: str = "application/
 
 
 # Responses that last
-
-
-async def _watch(response: Response, request: Request) -> None:
-    try:
-        with response.watching:
-            # A modern client cancels by disconnecting. A legacy one sends a notification for that.
-            await response.attend(request.scope if request.is_modern else None)
-    except Exception:  # From the web server. It must not end the other requests' watchers.
-        logger.exception("a connection to the gateway failed")
-        request.scope.cancel()
-    finally:
-        response.is_unwatched.set()
 
 
 async def _end_cancelled(dispatcher: Dispatcher, request: Request, response: Response) -> None:
