@@ -86,6 +86,13 @@ def test_every_page_is_in_the_readmes_index():
     assert [name_of(page) for page in PAGES if f"({name_of(page)})" not in index] == ["README.md"]
 
 
+def test_every_page_of_the_manual_has_its_examples_run():
+    pages = {page.stem.replace("-", "_") for page in ROOT.glob("docs/*.md")} - {"architecture"}
+    assert pages == {
+        path.stem.removeprefix("test_") for path in ROOT.glob("tests/manual/test_*.py")
+    }
+
+
 def test_every_example_is_listed():
     page = ROOT / "examples" / "README.md"
     listed = {(page.parent / link).resolve() for link in links(page)}

@@ -84,7 +84,11 @@ async def test_our_own_login_refresh_and_logout(issuer, monkeypatch):
             now = time.time
             with monkeypatch.context() as later:
                 later.setattr(time, "time", lambda: now() + 3590)
-                assert (await whoami(), await events()) == ("key of-u1", ["refresh_token"])
+                # If a background request began the refresh, a call goes on with the old token.
+                with trio.fail_after(60):
+                    while not (granted := await events()):
+                        assert await whoami() == "key of-u1"
+                assert (await whoami(), granted) == ("key of-u1", ["refresh_token"])
 
             assert await logout(host, "team")
             assert (host.servers["team"].status, await events()) == ("needs-auth", ["revoked"])
