@@ -8,7 +8,7 @@ from trio_mcp_host import ConfigError
 from trio_mcp_host.models import AnthropicModel, OpenAIModel, Price
 from trio_mcp_host.models._anthropic import SHORT_NAMES
 from trio_mcp_host.models._price_list import look_up
-from trio_mcp_host.models._prices import BUILT_IN_LISTINGS, context_window, find_listing
+from trio_mcp_host.models._prices import BUILT_IN_PRICE_SHEETS, context_window, find_price_sheet
 from trio_mcp_host.models._tokens import Tokens
 
 USAGE = {
@@ -21,7 +21,7 @@ USAGE = {
 
 
 async def cost(name, model=None, **usage):
-    listing = await find_listing(model, name)
+    listing = await find_price_sheet(model, name)
     return listing and listing.cost(Tokens.of(USAGE | usage))
 
 
@@ -40,7 +40,7 @@ async def test_the_carried_figures_agree_with_the_list_where_it_has_them(fresh):
 
 
 def test_every_short_name_is_carried():
-    assert set(SHORT_NAMES.values()) == set(BUILT_IN_LISTINGS)
+    assert set(SHORT_NAMES.values()) == set(BUILT_IN_PRICE_SHEETS)
 
 
 async def test_a_service_s_own_price_comes_before_the_maker_s():

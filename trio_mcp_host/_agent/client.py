@@ -57,7 +57,7 @@ class AgentClient:
         self.options = options or AgentOptions()
         self._shared_host = host
         self._block: contextlib.AbstractAsyncContextManager[None] | None = None
-        self._open: _Session | None = None
+        self._open: _ConnectedState | None = None
 
     async def __aenter__(self) -> Self:
         await self.connect()
@@ -97,7 +97,7 @@ class AgentClient:
     async def _connected(self, prompt: Prompt | None) -> AsyncIterator[None]:
         opening = open_conversation(snapshot(self.options), self._shared_host)
         async with opening as (conversation, delegation), hidden_nursery() as nursery:
-            session = self._open = _Session(conversation, delegation)
+            session = self._open = _ConnectedState(conversation, delegation)
             try:
                 nursery.start_soon(session.work, name="AgentClient")
                 if isinstance(prompt, AsyncIterable):
@@ -113,7 +113,7 @@ class AgentClient:
             nursery.cancel_scope.cancel()
 
     @property
-    def _session(self) -> "_Session":
+    def _session(self) -> "_ConnectedState":
         if self._open is None:
             raise ClosedError("the client is not connected; use `async with AgentClient(...)`")
         return self._open
@@ -161,11 +161,11 @@ class AgentClient:
         If a resumed conversation has a deferred call and the client has had no prompt, receiving
         decides on that call again.
         """
-        return _Messages(self._session, one_response=True)
+        return _MessageIterator(self._session, one_response=True)
 
     def receive_messages(self) -> AsyncIterator[Message]:
         """Iterate over the messages of every prompt, until the client disconnects."""
-        return _Messages(self._session, one_response=False)
+        return _MessageIterator(self._session, one_response=False)
 
     async def interrupt(self) -> None:
         """End the prompt that is under way, if there is one.
@@ -273,7 +273,7 @@ class AgentClient:
 
 
 @attrs.define
-class _Session:
+class _ConnectedState:
     """The state of a connected client: its conversation and its queue of prompts."""
 
     conversation: Conversation
@@ -340,10 +340,10 @@ class _Session:
 
 
 @attrs.define
-class _Messages:
+class _MessageIterator:
     """The iterator of `receive_response` and `receive_messages`."""
 
-    _session: _Session
+    _session: _ConnectedState
     _one_response: bool
     _over: bool = False
 

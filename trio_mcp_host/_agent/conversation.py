@@ -209,7 +209,7 @@ class Conversation:
         if self._denials != self.toolset.fleet.agent_policy(self.options.disallowed_tools):
             self.set_permission_mode(self.mode)
 
-    async def list_skills(self) -> None:
+    async def refresh_skills(self) -> None:
         self.follow_reload()
         await self.skills.refresh()
 
@@ -238,18 +238,18 @@ class Conversation:
         """Tell the model if `output_format` is not the one in the transcript, as on a resume."""
         transcript, name = self.transcript, builtins.STRUCTURED_OUTPUT
         known = None if name in transcript.gone else transcript.tools.get(name)
-        offer = self.output_format.offer if self.output_format else None
-        if offer == known:
+        record = self.output_format.tool_record if self.output_format else None
+        if record == known:
             return
-        if offer is None:
+        if record is None:
             transcript.add(
                 "notice", text=f"{name} is gone. Answer in text from now on.", gone=[name]
             )
         elif name in transcript.tools:
-            text = f"From now on, answer through this tool: {definition_text(offer['definition'])}"
-            transcript.add("notice", text=text, changed=[offer])
+            text = f"From now on, answer through this tool: {definition_text(record['definition'])}"
+            transcript.add("notice", text=text, changed=[record])
         else:
-            transcript.add("notice", text=f"From now on, answer through {name}.", tools=[offer])
+            transcript.add("notice", text=f"From now on, answer through {name}.", tools=[record])
 
     async def opening(self, found: Sequence[str] = ()) -> dict[str, Any]:
         """The fields of the entry that starts the conversation, or restarts it after a summary.
@@ -260,7 +260,7 @@ class Conversation:
         fixed = transcript.fixed_tools or has_fixed_tools(self.model)
         fields = await skill_notices.with_skills(await self.toolbox.opening(found), self.skills)
         if self.output_format:
-            fields["tools"] = [*fields["tools"], self.output_format.offer]
+            fields["tools"] = [*fields["tools"], self.output_format.tool_record]
         return {
             "cwd": self.journal.directory,
             "system_prompt": (transcript if transcript.entries else self.options).system_prompt,

@@ -22,7 +22,13 @@ import trio
 from .._errors import ConfigError
 from ..models import Model, ModelReply, ModelRequest, Price
 from ..models._client import ModelClient
-from ..models._prices import built_in_listing, cost_at, cost_of_searches, find_listing, is_amount
+from ..models._prices import (
+    built_in_price_sheet,
+    cost_at,
+    cost_of_searches,
+    find_price_sheet,
+    is_amount,
+)
 from ..models._tokens import Tokens, estimated_usage, searches_in
 
 _USAGE_KEYS = {
@@ -148,9 +154,9 @@ class Ledger:
         if price := self._prices.get(name):
             self._rates[name] = partial(cost_at, price)
         elif not _is_free(model):
-            if not (listing := await find_listing(model, name)):
+            if not (sheet := await find_price_sheet(model, name)):
                 raise _needs_price(name)
-            self._rates[name] = listing.cost
+            self._rates[name] = sheet.cost
 
     def needs_price_list(self, model: Model, name: str) -> bool:
         """Whether `charge` is sure to load `genai-prices`, so that it is worth loading early.
@@ -158,7 +164,7 @@ class Ledger:
         An application's own model may report no tokens, and then needs no price.
         """
         return isinstance(model, ModelClient) and not (
-            name in self._prices or built_in_listing(name)
+            name in self._prices or built_in_price_sheet(name)
         )
 
     def check(self) -> None:
@@ -237,8 +243,10 @@ class Ledger:
             charged = tokens if is_counted else Tokens.of(estimated_usage(request, reply))
             if price:
                 cost = cost_at(price, charged)
-            elif listing := await find_listing(model, answered) or await find_listing(model, name):
-                cost, window = listing.cost(charged), window or listing.context_window
+            elif sheet := await find_price_sheet(model, answered) or await find_price_sheet(
+                model, name
+            ):
+                cost, window = sheet.cost(charged), window or sheet.context_window
         searches = searches_in(reply)
         if cost is not None:
             cost += cost_of_searches(price, searches)

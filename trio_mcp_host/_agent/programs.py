@@ -1,7 +1,7 @@
 """This module connects code mode to a conversation.
 
-`_code` runs the program. The `Door` here says which tools a program may call, and turns its calls
-and their results into the conversation's messages.
+`_code` runs the program. The `ProgramAdapter` here says which tools a program may call, and turns
+its calls and their results into the conversation's messages.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from .._calls.caller import Call, Denied
 from .._calls.hook_outputs import AFTER_CALL
 from .._calls.local import text_result
 from .._calls.toolset import Toolset
-from .._code.door import Door
+from .._code.adapter import ProgramAdapter
 from .._code.report import excerpt_of
 from .._code.steps import ProgramCall
 from .._code.tool import RUN_CODE, code_tool
@@ -29,7 +29,7 @@ from .transcript.entries import new_id
 _FOR_PROGRAMS = (builtins.SEARCH, builtins.READ_OUTPUT, *builtins.RESOURCE_TOOLS)
 
 
-class ConversationDoor(Door):
+class ConversationAdapter(ProgramAdapter):
     """What a `RunCode` program may call in a conversation, and who is told of its calls."""
 
     search_name = builtins.SEARCH
@@ -117,5 +117,5 @@ class ConversationDoor(Door):
 def equip(conversation: Conversation) -> None:
     """Give the conversation the `RunCode` tool, if its options have `code_mode`."""
     if (options := conversation.options).code_mode:
-        door = ConversationDoor(conversation)
-        conversation.toolset.local[RUN_CODE] = code_tool(door, options.code_limits)
+        adapter = ConversationAdapter(conversation)
+        conversation.toolset.local[RUN_CODE] = code_tool(adapter, options.code_limits)

@@ -60,7 +60,7 @@ def of_reply(reply: Entry, session_id: str) -> AssistantMessage:
     )
 
 
-def of_deferral(waiting: Entry | None) -> DeferredToolUse | None:
+def deferred_tool_use(waiting: Entry | None) -> DeferredToolUse | None:
     if waiting is None:
         return None
     return DeferredToolUse(waiting["id"], waiting["name"], as_json(waiting["input"]))

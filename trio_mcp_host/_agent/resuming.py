@@ -77,7 +77,7 @@ async def _latest(project: Project) -> tuple[str, list[Entry]] | None:
     for session in await project.newest_first():
         id = session["session_id"]
         stored = await project.load(id, abridged=True)
-        if stored and not project.is_anothers(stored):
+        if stored and not project.belongs_elsewhere(stored):
             history = follow_parents(id, stored, abridged=project.abridges)
             if history and history[0]["cwd"] == project.directory:
                 return id, history

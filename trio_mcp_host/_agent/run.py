@@ -113,7 +113,7 @@ class Run:
     async def _to_finish(self, emit: Emit) -> Finish:
         """Emit `init`, run the prompt, and turn each expected failure into a `Finish`."""
         with self._listing_skills:
-            await self._conversation.list_skills()
+            await self._conversation.refresh_skills()
         # An empty stream that finds no deferred call must store nothing.
         if self._prompt or self._transcript.waiting:
             await self._conversation.catch_up()
@@ -249,7 +249,7 @@ class Run:
             result=None if finish.reason in _LIMITS else finish.error or finish.text,
             structured_output=json.loads(finish.text) if is_structured else None,
             permission_denials=self._loop.dispatch.denials,
-            deferred_tool_use=reports.of_deferral(waiting),
+            deferred_tool_use=reports.deferred_tool_use(waiting),
             errors=[finish.error] if finish.error else None,
             api_error_status=finish.status,
             uuid=new_id(),

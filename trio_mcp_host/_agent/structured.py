@@ -24,7 +24,7 @@ from .._tools.info import ToolInfo
 from .._tools.schemas import define
 from .._tools.validation import Checker
 from .builtins import STRUCTURED_OUTPUT
-from .transcript.entries import Offer
+from .transcript.entries import ToolRecord
 
 _MAX_FAULTS = 10
 _MAX_FAULT_LENGTH = 300
@@ -78,7 +78,7 @@ class OutputFormat:
             input_schema=schema,
         )
         self._definition = define(tool)
-        self.offer: Offer = {"definition": self._definition.wire}
+        self.tool_record: ToolRecord = {"definition": self._definition.wire}
 
     async def result_of(self, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
         """The fields of the `result` entry for a call of the tool."""

@@ -20,7 +20,7 @@ from .._tools.info import ToolInfo
 from .._tools.schemas import Definition, define
 from .._tools.view import ToolView
 from . import builtins, roster
-from .transcript.entries import Offer, Transcript, name_of
+from .transcript.entries import ToolRecord, Transcript, name_of
 from .transcript.render import definition_text
 
 # The built-in tools that depend on options, and so may come, change or go on a resume.
@@ -65,7 +65,7 @@ class Toolbox:
             known = self._definitions[tool.name] = tool, define(tool)
         return known[1]
 
-    def _offer(self, tool: ToolInfo) -> Offer:
+    def _tool_record(self, tool: ToolInfo) -> ToolRecord:
         return {"definition": self.definition(tool).wire, "server": tool.server, "tool": tool.tool}
 
     def load(self, tool: ToolInfo) -> None:
@@ -73,20 +73,20 @@ class Toolbox:
 
         Raises `HostError` if the model was given this name for a different tool.
         """
-        offer = self._transcript.tools.get(tool.name)
-        if offer is None:
+        record = self._transcript.tools.get(tool.name)
+        if record is None:
             # A tool that needs no search is announced by the next `add_news` instead.
             if not self._needs_no_search(tool) and not self._toolset.policy.hides(tool):
-                self._transcript.add("called", tools=[self._offer(tool)])
-        elif (offer["server"], offer["tool"]) != (tool.server, tool.tool):
+                self._transcript.add("called", tools=[self._tool_record(tool)])
+        elif (record["server"], record["tool"]) != (tool.server, tool.tool):
             raise HostError(f"The call did not run: {tool.name} is now the name of another tool.")
 
     def found(self, tools: Sequence[ToolInfo]) -> dict[str, Any]:
         """The fields of a search's `result` entry that load the tools which it found."""
-        new = [self._offer(tool) for tool in tools if tool.name not in self._transcript.tools]
+        new = [self._tool_record(tool) for tool in tools if tool.name not in self._transcript.tools]
         return {"found": [tool.name for tool in tools] or None, "tools": new or None}
 
-    def _local_offers(self, names: Sequence[str]) -> list[Offer]:
+    def _local_tool_records(self, names: Sequence[str]) -> list[ToolRecord]:
         toolset = self._toolset
         return [{"definition": toolset.local[n].definition} for n in names if toolset.has_local(n)]
 
@@ -120,19 +120,19 @@ class Toolbox:
     async def opening(self, found: Sequence[str]) -> dict[str, Any]:
         """The opening entry's tools and note of the servers. The tools in `found` stay loaded."""
         visible, statuses = await self._tools_and_statuses()
-        own = self._local_offers(self._builtins())
+        own = self._local_tool_records(self._builtins())
         note, servers = roster.note(statuses, visible, {}, searching=self.searching)
         kept = [visible[name] for name in found if name in visible]
         tools = self._tools_without_search(visible) + [
             tool for tool in kept if not self._needs_no_search(tool)
         ]
-        offers = await map_with_checkpoints(self._offer, tools)
+        records = await map_with_checkpoints(self._tool_record, tools)
         self._last_announced = visible, statuses
         return {
             "search": self.searching,
             "note": note,
             "servers": servers,
-            "tools": [*own, *offers],
+            "tools": [*own, *records],
         }
 
     def check_for_news_again(self) -> None:
@@ -153,29 +153,31 @@ class Toolbox:
             return
         transcript = self._transcript
         note, servers = roster.note(statuses, visible, transcript.servers, searching=self.searching)
-        given = {name: offer for name, offer in transcript.tools.items() if "server" in offer}
+        given = {name: record for name, record in transcript.tools.items() if "server" in record}
         wanted = {tool.name: tool for tool in self._tools_without_search(visible)}
         wanted |= {name: tool for name in given if (tool := visible.get(name))}
-        offers = {name_of(o): o for o in await map_with_checkpoints(self._offer, wanted.values())}
+        records = {
+            name_of(o): o for o in await map_with_checkpoints(self._tool_record, wanted.values())
+        }
         # A server that was added later may be the first to have resources.
         if resource_servers(self._toolset):
             missing = [name for name in builtins.RESOURCE_TOOLS if name not in transcript.tools]
-            offers |= {name_of(offer): offer for offer in self._local_offers(missing)}
-        given |= {name: offer for name in _FROM_OPTIONS if (offer := transcript.tools.get(name))}
-        offers |= {name_of(offer): offer for offer in self._local_offers(_FROM_OPTIONS)}
+            records |= {name_of(record): record for record in self._local_tool_records(missing)}
+        given |= {name: record for name in _FROM_OPTIONS if (record := transcript.tools.get(name))}
+        records |= {name_of(record): record for record in self._local_tool_records(_FROM_OPTIONS)}
         connecting = {status.name for status in statuses if status.status == "pending"}
         lists = {
-            "arrived": [name for name in offers if name not in given],
-            "back": [name for name in offers if name in transcript.gone],
+            "arrived": [name for name in records if name not in given],
+            "back": [name for name in records if name in transcript.gone],
             "gone": [
                 name
-                for name, offer in given.items()
-                if name not in offers
+                for name, record in given.items()
+                if name not in records
                 and name not in transcript.gone
-                and offer.get("server") not in connecting
+                and record.get("server") not in connecting
             ],
         }
-        changed = [offer for name, offer in offers.items() if given.get(name, offer) != offer]
+        changed = [record for name, record in records.items() if given.get(name, record) != record]
         parts = [note] if note else []
         parts += [f"{_HEADINGS[key]} {', '.join(its)}" for key, its in lists.items() if its]
         parts += [f"This tool has changed: {definition_text(o['definition'])}" for o in changed]
@@ -185,7 +187,7 @@ class Toolbox:
                 "notice",
                 text="\n\n".join([roster.NEWS, *parts]),
                 servers=servers or None,
-                tools=[offers[name] for name in lists["arrived"]] or None,
+                tools=[records[name] for name in lists["arrived"]] or None,
                 changed=changed or None,
                 back=lists["back"] or None,
                 gone=lists["gone"] or None,

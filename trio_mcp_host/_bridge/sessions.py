@@ -138,7 +138,7 @@ def _if_stored(
     async def read_if_stored(store: SqliteSessionStore) -> list[T]:
         project = Project(store, directory)
         stored = await project.load(session_id, abridged=True)
-        if not stored or project.is_anothers(stored):
+        if not stored or project.belongs_elsewhere(stored):
             return []
         return await read(store, session_id, directory, **page)
 

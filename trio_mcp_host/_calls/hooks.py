@@ -100,7 +100,7 @@ class Hooks:
             return await self._call_all(event, hooks, fields, None)
         # These hooks are shielded. If the caller is cancelled, each gets an equal share of the
         # grace.
-        grace = _Grace(cancel_grace / len(hooks))
+        grace = _HookDeadlines(cancel_grace / len(hooks))
         if fields.get("is_interrupt"):
             grace.begin()
             return await self._call_all(event, hooks, fields, grace)
@@ -115,7 +115,7 @@ class Hooks:
         event: HookEvent,
         hooks: Sequence[tuple[HookMatcher, HookCallback]],
         fields: dict[str, Any],
-        grace: "_Grace | None",
+        grace: "_HookDeadlines | None",
     ) -> HookAnswer:
         merged = HookAnswer()
         common = {"session_id": "", "transcript_path": "", "cwd": str(self._cwd)}
@@ -170,7 +170,7 @@ async def _call(
     matcher: HookMatcher,
     hook: HookCallback,
     given: dict[str, Any],
-    grace: "_Grace | None",
+    grace: "_HookDeadlines | None",
 ) -> HookAnswer:
     """Call one hook within its timeout. If it fails, return the answer that takes its place."""
     name = getattr(hook, "__qualname__", type(hook).__name__)
@@ -202,7 +202,7 @@ async def _call(
     return HookAnswer(decision="deny", reason=reason)
 
 
-class _Grace:
+class _HookDeadlines:
     """Shortens the deadlines of shielded hooks once their caller is cancelled.
 
     The hook that is running then gets `share` more seconds, and so does each hook after it.

@@ -31,7 +31,7 @@ _OUTCOMES = {"ok": "green", "denied": "yellow", "cancelled": "dim", "new": "yell
 _Json = dict[str, Any]
 
 
-class _Gateway:
+class _ControlClient:
     """A client for the `/status` and `/restart` endpoints of a gateway."""
 
     def __init__(self, url: str) -> None:
@@ -95,7 +95,7 @@ class _Gateway:
 
 
 async def restart(terminal: Terminal, sources: Sources, url: str, server: str) -> int:
-    gateway = _Gateway(url)
+    gateway = _ControlClient(url)
     async with gateway.client() as http, terminal.animating():
         terminal.show_busy(lambda: Text(f"Restarting {one_line(server)}"))
         reply = await gateway.ask(http, "/restart", {"server": server})
@@ -108,7 +108,7 @@ async def restart(terminal: Terminal, sources: Sources, url: str, server: str) -
 async def show_gateway(
     terminal: Terminal, sources: Sources, url: str, as_json: bool, once: bool
 ) -> int:
-    gateway = _Gateway(url)
+    gateway = _ControlClient(url)
     async with gateway.client() as http:
         status = await gateway.ask(http, "/status")
         if as_json:
@@ -121,7 +121,7 @@ async def show_gateway(
 
 
 async def _follow(
-    terminal: Terminal, gateway: _Gateway, http: httpx2.AsyncClient, status: _Json
+    terminal: Terminal, gateway: _ControlClient, http: httpx2.AsyncClient, status: _Json
 ) -> None:
     """Keep the live view up to date until Ctrl-C, even while the gateway restarts."""
     problem = ""

@@ -22,7 +22,7 @@ from .._concurrency import hidden_nursery
 from .._errors import CallError, HostError
 from .._json import JsonObject
 from .._tools.content import of_result, text_of
-from .door import Door
+from .adapter import ProgramAdapter
 from .limits import CodeLimits
 from .report import CallHistory, Fate
 from .steps import AwaitResult, Ended, ProgramCall, Sleep, Waiting
@@ -39,11 +39,13 @@ MAX_BATCH = 64
 class ProgramRunner:
     """The state of one running program. Afterwards, `record` says what became of its calls."""
 
-    def __init__(self, toolset: Toolset, call: Call, door: Door, limits: CodeLimits) -> None:
+    def __init__(
+        self, toolset: Toolset, call: Call, adapter: ProgramAdapter, limits: CodeLimits
+    ) -> None:
         self.record = CallHistory()
         self._toolset = toolset
         self._id = call.id or f"call_{uuid.uuid4().hex}"
-        self._door = door
+        self._adapter = adapter
         self._limits = limits
         self._made = 0  # How many calls have begun.
         self._queue: collections.deque[ProgramCall] = collections.deque()
@@ -65,13 +67,13 @@ class ProgramRunner:
         told whether they succeeded.
         """
         async with hidden_nursery() as nursery:
-            step = await worker.start(code, self._door.search_name)
+            step = await worker.start(code, self._adapter.search_name)
             while isinstance(step, Waiting):
                 self._enqueue(step)
                 answers = await self._next_answers(step, nursery)
                 step = Ended(self._stop) if self._stop else await worker.resume(answers)
             await worker.aclose()
-        await self._door.finish()
+        await self._adapter.finish()
         return step._replace(unawaited=step.unawaited + len(self._queue))
 
     def _enqueue(self, step: Waiting) -> None:
@@ -89,7 +91,7 @@ class ProgramRunner:
                 self._answers[heapq.heappop(self._alarms)[1]], self._is_urgent = None, True
             if self._toolset.caller.hooks.stop_reason is not None:
                 self._stop = "A hook has stopped it."
-            self._stop = self._stop or self._door.obstacle()
+            self._stop = self._stop or self._adapter.obstacle()
             ready = [id for id in self._answers if id in step.awaited]
             batch = min(len(self._queue) // QUEUED_PER_RESULT, MAX_BATCH)
             if self._stop or len(ready) > (0 if self._is_urgent else batch):
@@ -102,7 +104,7 @@ class ProgramRunner:
     def _begin_calls(self, nursery: trio.Nursery) -> None:
         """Start calls from the front of the queue, for as long as they may run together."""
         while self._queue:
-            company = self._toolset.company(self._door.issued(self._queue[0].name))
+            company = self._toolset.company(self._adapter.issued(self._queue[0].name))
             if self._running and (company != self._company or self._running >= company[1]):
                 return
             self._made, self._running, self._company = self._made + 1, self._running + 1, company
@@ -143,13 +145,13 @@ class ProgramRunner:
     ) -> JsonObject | HostError:
         outcome: JsonObject | HostError = HostError("The call was interrupted; it may have run.")
         try:
-            await self._door.announce(self._id, id, request, arguments)
-            call = await self._door.find(self._toolset, request, arguments, id)
+            await self._adapter.announce(self._id, id, request, arguments)
+            call = await self._adapter.find(self._toolset, request, arguments, id)
             outcome = await self._toolset.run(call._replace(within=self._id))
         except HostError as error:
             outcome = error
         finally:
-            self._door.conclude(self._id, id, outcome)
+            self._adapter.conclude(self._id, id, outcome)
         return outcome
 
     def _answer_for(self, request: ProgramCall, outcome: JsonObject | HostError) -> AwaitResult:

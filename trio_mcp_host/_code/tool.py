@@ -15,7 +15,7 @@ from .._concurrency import preload
 from .._errors import ConfigError
 from .._json import JsonObject
 from . import gaps
-from .door import Door
+from .adapter import ProgramAdapter
 from .limits import CodeLimits
 
 RUN_CODE = "RunCode"
@@ -62,13 +62,13 @@ def definition_for(example_name: str) -> Mapping[str, Any]:
     return define(RUN_CODE, description, ["code"], code=("string", "The program"))
 
 
-def code_tool(door: Door, limits: CodeLimits | None) -> LocalTool:
-    run = partial(_run, door, limits or CodeLimits())
-    return local_tool(definition_for(door.example_name), run, makes_calls=True)
+def code_tool(adapter: ProgramAdapter, limits: CodeLimits | None) -> LocalTool:
+    run = partial(_run, adapter, limits or CodeLimits())
+    return local_tool(definition_for(adapter.example_name), run, makes_calls=True)
 
 
 async def _run(
-    door: Door, limits: CodeLimits, toolset: Toolset, call: Call, code: str
+    adapter: ProgramAdapter, limits: CodeLimits, toolset: Toolset, call: Call, code: str
 ) -> JsonObject:
     # Imported late: they need the extra, and `check_code_mode` has loaded them.
     from .program import ProgramRunner
@@ -81,7 +81,7 @@ async def _run(
         return text_result(problem, is_error=True)
     toolset.fleet.check_open()
     user = toolset.caller.user or guess_user(toolset.fleet, {})
-    program = ProgramRunner(toolset, call, door, limits)
+    program = ProgramRunner(toolset, call, adapter, limits)
     async with slot_for(user.share), open_worker(limits, toolset.fleet.shared.guard) as worker:
         end = await program.run(worker, code)
     return result_of(code, end, program.record, "".join(worker.printed))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import mcp_types
     import pydantic
 
-Model = TypeVar("Model", bound="pydantic.BaseModel")
+Built = TypeVar("Built", bound="pydantic.BaseModel")
 
 BLOCKS: dict[str, type[mcp_types.ContentBlock]] = {}  # By their `type`. Empty until `load`.
 
@@ -101,16 +101,16 @@ class Notifications(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
         await self._changes.aclose()
 
 
-def _build(model: type[Model], fields: dict[str, Any]) -> Model:
-    built: Model = model.__pydantic_validator__.validate_python(fields, by_name=False)
+def _build(model: type[Built], fields: dict[str, Any]) -> Built:
+    built: Built = model.__pydantic_validator__.validate_python(fields, by_name=False)
     return built
 
 
-async def _build_in_batches(model: type[Model], result: JsonObject, key: str) -> Model:
+async def _build_in_batches(model: type[Built], result: JsonObject, key: str) -> Built:
     """Build a result whose list under `key` may be long, letting other tasks run meanwhile."""
     parts = result[key]
 
-    def batch(start: int) -> Model:
+    def batch(start: int) -> Built:
         return _build(model, result | {key: parts[start : start + ITEMS_PER_CHECKPOINT]})
 
     whole = batch(0)
@@ -120,5 +120,5 @@ async def _build_in_batches(model: type[Model], result: JsonObject, key: str) ->
     return whole
 
 
-async def _build_each(model: type[Model], entries: list[JsonObject]) -> list[Model]:
+async def _build_each(model: type[Built], entries: list[JsonObject]) -> list[Built]:
     return await map_with_checkpoints(lambda entry: _build(model, entry), entries)

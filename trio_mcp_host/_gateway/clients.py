@@ -29,7 +29,7 @@ def revision_in(message: JsonObject) -> object:
     return dig(message, "params", "_meta", f"{PREFIX}protocolVersion")
 
 
-class RemoteEndpoint(NamedTuple):
+class ClientAddress(NamedTuple):
     """The client's end of a TCP connection, which tells that connection from others."""
 
     address: object
@@ -43,7 +43,7 @@ class Client:
     What must last from one of those requests to the next is in `ClientState`.
     """
 
-    def __init__(self, account: Account, *, passing_on: RemoteEndpoint | None = None) -> None:
+    def __init__(self, account: Account, *, passing_on: ClientAddress | None = None) -> None:
         self.account = account
         self.passing_on = passing_on  # The connection, if this client lasts for only one request.
         self.addressed = ""  # The `Host` header of that one request.

@@ -31,7 +31,7 @@ from . import apps, instructions, messages
 from .addresses import VIEW_SCHEME
 from .calls import Calls, Handler
 from .changes import LISTS, Subscription
-from .clients import Client, RemoteEndpoint, Request
+from .clients import Client, ClientAddress, Request
 from .messages import CONNECTION_ERRORS, ProtocolError, Send, field, id_of
 from .offer import Offer
 from .programs import Programs
@@ -108,7 +108,7 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    def new_client(self, *, passing_on: RemoteEndpoint | None = None) -> Client:
+    def new_client(self, *, passing_on: ClientAddress | None = None) -> Client:
         return Client(self.account, passing_on=passing_on)
 
     def check_open(self) -> None:

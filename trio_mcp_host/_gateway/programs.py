@@ -5,7 +5,7 @@ import attrs
 from .._calls.caller import Call
 from .._calls.toolset import Toolset
 from .._code import steps
-from .._code.door import Door
+from .._code.adapter import ProgramAdapter
 from .._code.limits import CodeLimits
 from .._code.tool import RUN_CODE, code_tool, definition_for
 from .._json import JsonObject
@@ -18,7 +18,7 @@ from .search import FIND, READ, Search, entry_for
 _HOW_TO_READ = "Here, read it in another program, with read_result(path)."
 
 
-class _ClientDoor(Door):
+class _ClientAdapter(ProgramAdapter):
     """Lets a program call tools by their served names, and reports each call as progress."""
 
     search_name = FIND
@@ -53,12 +53,12 @@ class Programs:
     def __init__(self, search: Search, limits: CodeLimits | None) -> None:
         self._search = search
         self._limits = limits
-        self.entry = entry_for(definition_for(_ClientDoor.example_name))
+        self.entry = entry_for(definition_for(_ClientAdapter.example_name))
 
     async def call(self, toolset: Toolset, request: Request, arguments: JsonObject) -> JsonObject:
         # Progress must only rise, so the client gets the count of the program's calls, and not the
         # progress that each of those calls reports.
-        tool = code_tool(_ClientDoor(toolset.caller.on_progress), self._limits)
+        tool = code_tool(_ClientAdapter(toolset.caller.on_progress), self._limits)
         caller = attrs.evolve(toolset.caller, on_progress=None)
         toolset = Toolset(toolset.fleet, caller, [*self._search.local_tools(request), tool])
         call = await toolset.find(RUN_CODE, arguments)

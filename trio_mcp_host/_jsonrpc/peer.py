@@ -69,7 +69,7 @@ class Delivery:
 
 
 @attrs.define(eq=False)
-class _Request:
+class _PendingRequest:
     """A request that waits for its reply."""
 
     id: int
@@ -110,7 +110,7 @@ class Peer:
         self._endpoint = endpoint
         self._listener = listener
         self._last_id = 0
-        self._pending: dict[int, _Request] = {}
+        self._pending: dict[int, _PendingRequest] = {}
         self._abandoned_calls = collections.deque[int](maxlen=MAX_ABANDONED)
         self._log_lines = LogLines(endpoint)
         self._long_lines = LongLines()
@@ -139,7 +139,7 @@ class Peer:
         for the listener. Requests with the same `share` have one place in any queue.
         """
         self._last_id += 1
-        request = _Request(
+        request = _PendingRequest(
             self._last_id, method, headers, idle, on_progress, owner, share, delivery
         )
         # A subscription gets no span, as it lasts as long as the connection.
@@ -148,7 +148,9 @@ class Peer:
             return traced_request(self._endpoint, request.id, method, params, version, send)
         return self._exchange(request, params)
 
-    async def _exchange(self, request: _Request, params: Mapping[str, Any] | None) -> JsonObject:
+    async def _exchange(
+        self, request: _PendingRequest, params: Mapping[str, Any] | None
+    ) -> JsonObject:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self.lost:
             await trio.lowlevel.cancel_shielded_checkpoint()
@@ -168,7 +170,7 @@ class Peer:
             raise request.outcome
         return request.outcome
 
-    def _begin(self, request: _Request, params: Mapping[str, Any] | None) -> None:
+    def _begin(self, request: _PendingRequest, params: Mapping[str, Any] | None) -> None:
         if request.on_progress:
             request.progress = collections.deque(maxlen=MAX_PROGRESS_BACKLOG)
         if request.idle != math.inf:
@@ -187,7 +189,7 @@ class Peer:
             cause = f"the request is not JSON: {error}"
             self.settle(request.id, Fault(cause, kind="bad-request", may_have_run=False))
 
-    def _end(self, request: _Request) -> None:
+    def _end(self, request: _PendingRequest) -> None:
         self.idle.forget(request.id)
         if self._pending.pop(request.id, None):  # It was cancelled, or `on_progress` raised.
             may_have_run = self._abandon(request)
@@ -283,7 +285,7 @@ class Peer:
                 fault.cause += f", and this was taken for a log line: {request.skipped}"
             self.settle(number, fault)
 
-    def _abandon(self, request: _Request) -> bool:
+    def _abandon(self, request: _PendingRequest) -> bool:
         """Tell the server that we wait no longer. Return whether the request had left."""
         if self.transport.withdraw(request.id):
             return False

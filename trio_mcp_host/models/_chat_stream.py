@@ -29,7 +29,7 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{0,40}")
 
 
 @attrs.define
-class _Call:
+class _PartialCall:
     """A tool call whose pieces are still arriving. `extra` has more fields for its block."""
 
     id: str
@@ -45,9 +45,9 @@ class ChatStream(StreamTranslator):
         self._out = EventWriter()
         # The index and the type of the block that is being written.
         self._open: tuple[int, str] | None = None
-        self._calls: list[_Call] = []
+        self._calls: list[_PartialCall] = []
         # The latest call for each `index` that the server has used.
-        self._latest: dict[int | None, _Call] = {}
+        self._latest: dict[int | None, _PartialCall] = {}
         self._details: list[Json] = []
         self._has_reasoning_field = False
         self._thought = False
@@ -133,7 +133,9 @@ class ChatStream(StreamTranslator):
             failure.transient = True  # The model wrote no call at all. A retry may produce one.
             raise failure
         self._out.start_message({})
-        self._calls.append(_Call("", function["name"], [_as_text(function.get("arguments", {}))]))
+        self._calls.append(
+            _PartialCall("", function["name"], [_as_text(function.get("arguments", {}))])
+        )
         self._finish_reason, self.has_recovered = "tool_calls", True
         return self.finish(announced=True)
 
@@ -180,7 +182,7 @@ class ChatStream(StreamTranslator):
         # Some servers give every call the index 0, or no index. A new call then shows as a name
         # with a new id or, if there are no ids either, as a name after complete arguments.
         if call is None or (name and call.name and _begins_another(call, call_id)):
-            call = self._latest[piece.get("index")] = _Call(call_id)
+            call = self._latest[piece.get("index")] = _PartialCall(call_id)
             self._calls.append(call)
         call.id = call.id or call_id
         if name != call.name:  # A name may come in pieces, or whole with every piece.
@@ -225,7 +227,7 @@ def _as_text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else to_json(arguments)
 
 
-def _begins_another(call: _Call, call_id: str) -> bool:
+def _begins_another(call: _PartialCall, call_id: str) -> bool:
     if call_id:
         return call_id != call.id
     return parse_arguments("".join(call.arguments)) is not None

@@ -16,8 +16,8 @@ genai_prices.calc_price(genai_prices.Usage(), "gpt-4o")  # The first use reads t
 
 
 @attrs.frozen
-class _GenaiListing:
-    """A `PriceListing` that comes from `genai-prices`."""
+class _GenaiPriceSheet:
+    """A `PriceSheet` that comes from `genai-prices`."""
 
     _model: ModelInfo
     _provider: Provider
@@ -40,7 +40,7 @@ class _GenaiListing:
 
 
 @functools.lru_cache(maxsize=256)  # This is called after every reply.
-def look_up(name: str, url: str | None) -> _GenaiListing | None:
+def look_up(name: str, url: str | None) -> _GenaiPriceSheet | None:
     """Find the model at the service that `url` names, or else at its maker."""
     places = [(name, url)] if url else []
     for model_ref, api_url in (*places, (name, None), (name.rpartition("/")[2], None)):
@@ -48,5 +48,5 @@ def look_up(name: str, url: str | None) -> _GenaiListing | None:
             found = genai_prices.calc_price(
                 genai_prices.Usage(), model_ref, provider_api_url=api_url
             )
-            return _GenaiListing(found.model, found.provider)
+            return _GenaiPriceSheet(found.model, found.provider)
     return None

@@ -62,7 +62,7 @@ def cost_of_searches(price: Price | None, count: int) -> float:
     return (price.web_search if price else WEB_SEARCH_PRICE) * count / 1000
 
 
-class PriceListing(Protocol):
+class PriceSheet(Protocol):
     """A model's published figures."""
 
     @property
@@ -72,7 +72,7 @@ class PriceListing(Protocol):
 
 
 @attrs.frozen
-class _BuiltInListing:
+class _BuiltInPriceSheet:
     price: Price
     long_prompt: float = math.inf  # Past this many tokens, the whole request costs more.
     long_prompt_factor: float = 1
@@ -84,17 +84,17 @@ class _BuiltInListing:
 
 
 # Anthropic's list prices in December 2026.
-BUILT_IN_LISTINGS = {
-    "claude-sonnet-5-6": _BuiltInListing(
+BUILT_IN_PRICE_SHEETS = {
+    "claude-sonnet-5-6": _BuiltInPriceSheet(
         Price(input=2, output=10, cache_read=0.1, cache_write=2.5, cache_write_1h=4)
     ),
-    "claude-opus-5-6": _BuiltInListing(
+    "claude-opus-5-6": _BuiltInPriceSheet(
         Price(input=4, output=20, cache_read=0.2, cache_write=5, cache_write_1h=8)
     ),
-    "claude-fable-5-2": _BuiltInListing(
+    "claude-fable-5-2": _BuiltInPriceSheet(
         Price(input=8, output=40, cache_read=0.2, cache_write=10, cache_write_1h=16)
     ),
-    "claude-haiku-5-5": _BuiltInListing(
+    "claude-haiku-5-5": _BuiltInPriceSheet(
         Price(input=0.1, output=0.5, cache_read=0.01, cache_write=0.125, cache_write_1h=0.2),
         long_prompt=100_000,
         long_prompt_factor=5,
@@ -102,21 +102,21 @@ BUILT_IN_LISTINGS = {
 }
 
 
-def built_in_listing(name: str) -> PriceListing | None:
+def built_in_price_sheet(name: str) -> PriceSheet | None:
     """Return the built-in figures for a model's name, which may end in a date."""
-    return BUILT_IN_LISTINGS.get(re.sub(r"-\d{8}$", "", name))
+    return BUILT_IN_PRICE_SHEETS.get(re.sub(r"-\d{8}$", "", name))
 
 
-async def find_listing(model: object, name: str) -> PriceListing | None:
+async def find_price_sheet(model: object, name: str) -> PriceSheet | None:
     """The figures for `name` at the service that `model` calls, or else at its maker's."""
-    if listing := built_in_listing(name):
-        return listing
+    if sheet := built_in_price_sheet(name):
+        return sheet
     await preload(f"{__package__}._price_list")
     from ._price_list import look_up
 
     # A cloud or a gateway writes, say, "us.anthropic.claude-opus-5-6" or "x/claude-opus-5.6".
     within = re.search(r"claude-[a-z]+-\d+[-.]\d\b", name)
-    built_in = BUILT_IN_LISTINGS.get(within[0].replace(".", "-")) if within else None
+    built_in = BUILT_IN_PRICE_SHEETS.get(within[0].replace(".", "-")) if within else None
     return look_up(name, getattr(model, "_url", None)) or built_in
 
 
@@ -125,5 +125,5 @@ async def context_window(model: object) -> int | None:
     if type(given := getattr(model, "context_window", None)) is int:
         return given
     name = getattr(model, "name", None)
-    listing = await find_listing(model, name) if isinstance(name, str) else None
-    return listing.context_window if listing else None
+    sheet = await find_price_sheet(model, name) if isinstance(name, str) else None
+    return sheet.context_window if sheet else None

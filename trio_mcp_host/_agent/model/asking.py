@@ -27,7 +27,7 @@ from ..._errors import ModelError
 from ..._tools.content import Block, text_block
 from ...models import Model, ModelReply, ModelRequest
 from ...models._client import on_broken_reply
-from ...models._prices import find_listing
+from ...models._prices import find_price_sheet
 from ...models._protocol import OnEvent
 from ..conversation import Conversation, has_fixed_tools, name_of_model
 from ..tracing import traced_reply
@@ -93,7 +93,7 @@ class ModelAsker:
             else:
                 async with hidden_nursery() as nursery:
                     # Load the price list while waiting for the reply.
-                    nursery.start_soon(find_listing, model, name_of_model(model))
+                    nursery.start_soon(find_price_sheet, model, name_of_model(model))
                     reply = await self._timed_reply(model, request, on_event)
             await self._charge(model, request, reply)
         return reply

@@ -118,13 +118,13 @@ async def context_usage(conversation: Conversation) -> dict[str, Any]:
     request, total = render(entries), tokens_in_context(entries)
     tools = [
         {
-            "name": name_of(offer),
-            "serverName": offer["server"],
-            "tokens": estimate(offer["definition"]),
+            "name": name_of(record),
+            "serverName": record["server"],
+            "tokens": estimate(record["definition"]),
             "isLoaded": True,
         }
-        for offer in {name_of(o): o for e in entries for o in e.get("tools", ())}.values()
-        if "server" in offer
+        for record in {name_of(o): o for e in entries for o in e.get("tools", ())}.values()
+        if "server" in record
     ]
     sizes = {"System prompt": estimate(request.system), "Tools": estimate(request.tools)}
     sizes["Messages"] = max(total - sum(sizes.values()), 0)
@@ -464,10 +464,10 @@ def _is_unexplained(error: ModelError) -> bool:
 
 def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
     """Return the names of the tools last found or called, as many as fit in `share` tokens."""
-    offers = {name_of(offer): offer for entry in entries for offer in entry.get("tools", ())}
+    records = {name_of(record): record for entry in entries for record in entry.get("tools", ())}
     names = list(reversed(entries[0].get("found", ())))
     for entry in entries[1:]:
-        names += [name_of(offer) for offer in entry.get("tools", ())]
+        names += [name_of(record) for record in entry.get("tools", ())]
         names += entry.get("found", ())
         for block in entry["content"] if entry["type"] == "reply" else ():
             if block.get("type") == "tool_use":
@@ -475,8 +475,8 @@ def _found_tools(entries: Sequence[Entry], share: int) -> list[str]:
                 names.append(str(block["input"].get("name")) if wrapped else block["name"])
     kept: list[str] = []
     for name in dict.fromkeys(reversed(names)):
-        if "server" in offers.get(name, ()):
-            share -= estimate(offers[name]["definition"])
+        if "server" in records.get(name, ()):
+            share -= estimate(records[name]["definition"])
             if share < 0 and len(kept) >= MIN_TOOLS_KEPT:
                 break
             kept.append(name)

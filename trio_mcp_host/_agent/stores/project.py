@@ -78,7 +78,7 @@ class Project:
             key["abridged"] = True
         return await self.call("load", key) or []
 
-    def is_anothers(self, stored: list[Any]) -> bool:
+    def belongs_elsewhere(self, stored: list[Any]) -> bool:
         """Whether these entries belong to another folder that has the same `project_key`.
 
         Keys are made as in `claude_agent_sdk`, so the folders `a_b`, `a.b` and `a/b` share one.
@@ -98,7 +98,7 @@ class Project:
         """Return a conversation's checked entries. Raise if the folder does not have it."""
         check_id(session_id)
         stored = await self.load(session_id, abridged=abridged)
-        if not stored or self.is_anothers(stored):
+        if not stored or self.belongs_elsewhere(stored):
             raise SessionStoreError(
                 f"the session store has no conversation {session_id} for {self.directory}"
             )

@@ -9,7 +9,7 @@ from ..._errors import SessionStoreError
 from ..._marks import Holds
 from ..._records import also_dataclass
 from ..messages import DeferredToolUse
-from ..reports import of_deferral
+from ..reports import deferred_tool_use
 from ..transcript.entries import Entry, waiting_call
 from .project import (
     SESSION_ID,
@@ -105,7 +105,7 @@ async def list_sessions_from_store(
             break
         # Those before `offset` are loaded only to learn whose they are.
         stored = await project.load(session["session_id"], abridged=len(described) < offset)
-        if not project.is_anothers(stored):
+        if not project.belongs_elsewhere(stored):
             described.append(_describe(session["session_id"], stored, session["mtime"]))
     return described[offset:][:limit]
 
@@ -127,7 +127,7 @@ async def get_session_info_from_store(
     """
     project = Project(session_store, directory)
     stored = await project.load(session_id) if SESSION_ID.fullmatch(session_id) else []
-    if all(map(is_claim, stored)) or project.is_anothers(stored):
+    if all(map(is_claim, stored)) or project.belongs_elsewhere(stored):
         return None
     return _describe(session_id, stored)
 
@@ -249,7 +249,7 @@ async def delete_session_via_store(
     project = Project(session_store, directory)
     check_id(session_id)
     stored, key = await project.load(session_id, abridged=True), project.key(session_id)
-    if not project.is_anothers(stored):
+    if not project.belongs_elsewhere(stored):
         # Have the store check the folder again as it deletes, since a conversation of another
         # folder may take this id meanwhile.
         if project.is_transactional:
@@ -290,7 +290,7 @@ def _describe(id: str, stored: list[Any], mtime: int = 0) -> SDKSessionInfo:
         first_prompt=prompt,
         cwd=history[0]["cwd"],
         created_at=_time_of(history[0]),
-        deferred_tool_use=of_deferral(waiting_call(history)),
+        deferred_tool_use=deferred_tool_use(waiting_call(history)),
     )
 
 

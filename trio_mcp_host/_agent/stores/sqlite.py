@@ -104,7 +104,7 @@ class SqliteSessionStore:
             key: The conversation, or a `subpath` of it. If it is `abridged`, compacted entries and
                 dropped images are left out.
         """
-        file, reading = file_at(self.path), _Reading(key)
+        file, reading = file_at(self.path), _LoadProgress(key)
         while not await file.run(partial(reading.read_more, file)):
             pass
         return reading.newest_first[::-1] or None
@@ -248,7 +248,7 @@ def _require_entry(database: Database, project_key: str, session_id: str, uuid: 
         raise overtaken(session_id)
 
 
-class _Reading:
+class _LoadProgress:
     """The state of one load, which reads in short transactions so that writers get their turn.
 
     It reads from the newest entry back. An abridged load can then stop at the last compaction, and

@@ -79,7 +79,7 @@ from .turns import Turns
 Entry: TypeAlias = dict[str, Any]
 # A tool as it was offered to the model: its `definition` and, unless it is built in, its `server`
 # and its own name on that server (`tool`).
-Offer: TypeAlias = Mapping[str, Any]
+ToolRecord: TypeAlias = Mapping[str, Any]
 
 FORMAT = 2  # Format 1 lacked `begun` and a few fields. Its entries are read as they are.
 
@@ -142,7 +142,7 @@ class Transcript:
     def _clear(self) -> None:
         self.entries: list[Entry] = []
         self.system_prompt: str | None = None
-        self.tools: dict[str, Offer] = {}
+        self.tools: dict[str, ToolRecord] = {}
         self.gone: set[str] = set()
         self.servers: dict[str, Any] = {}
         self.call_ids = set(self.waited)
@@ -194,9 +194,9 @@ class Transcript:
         """Put an entry in `entries`, and update what is known of tools, servers and calls."""
         self.entries.append(entry)
         self.system_prompt = entry.get("system_prompt", self.system_prompt)
-        for offer in (*entry.get("tools", ()), *entry.get("changed", ())):
-            self.tools[name_of(offer)] = offer
-            self.gone.discard(name_of(offer))
+        for record in (*entry.get("tools", ()), *entry.get("changed", ())):
+            self.tools[name_of(record)] = record
+            self.gone.discard(name_of(record))
         self.gone.update(entry.get("gone", ()))
         self.gone.difference_update(entry.get("back", ()))
         for name, digest in entry.get("servers", {}).items():
@@ -357,9 +357,9 @@ def check_entry(entry: Any) -> None:
             raise ValueError("a block of its content has no type")
 
 
-def name_of(offer: Offer) -> str:
+def name_of(record: ToolRecord) -> str:
     """Return the name by which the model calls a tool."""
-    return str(offer["definition"]["name"])
+    return str(record["definition"]["name"])
 
 
 def call_ids(reply: Entry) -> list[str]:

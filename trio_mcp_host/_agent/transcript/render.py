@@ -15,7 +15,7 @@ from typing import Any
 from ..._tools.content import Block, text_block
 from ...models import ModelRequest
 from ...models._attachments import NO_ROOM, note, without_room
-from .entries import Entry, Offer, call_ids, last_answer, name_of
+from .entries import Entry, ToolRecord, call_ids, last_answer, name_of
 
 _THINKING = ("thinking", "redacted_thinking")
 # Thinking with these signatures is plain text that is not tied to earlier content. It is always
@@ -111,9 +111,9 @@ class _RequestBuilder:
     described in the text of a message, and the model calls it through `CallTool`.
     """
 
-    def __init__(self, opening: Iterable[Offer], call_tool: Mapping[str, Any] | None) -> None:
+    def __init__(self, opening: Iterable[ToolRecord], call_tool: Mapping[str, Any] | None) -> None:
         self.messages: list[dict[str, Any]] = []
-        self.tools = {name_of(offer): offer["definition"] for offer in opening}
+        self.tools = {name_of(record): record["definition"] for record in opening}
         self.deferred: set[str] = set()
         self.references: dict[str, list[str]] = {}
         self.additions: dict[int, list[str]] = {}
@@ -128,10 +128,10 @@ class _RequestBuilder:
         self._calls: dict[str, int] = {}
 
     def add(self, entry: Entry) -> None:
-        for offer in (*entry.get("tools", ()), *entry.get("changed", ())):
-            self._later[name := name_of(offer)] = offer["definition"]
+        for record in (*entry.get("tools", ()), *entry.get("changed", ())):
+            self._later[name := name_of(record)] = record["definition"]
             if not self._call_tool and name not in self.tools:
-                self.tools[name] = offer["definition"]
+                self.tools[name] = record["definition"]
                 self.deferred.add(name)
         match entry["type"]:
             case "prompt":
@@ -142,7 +142,7 @@ class _RequestBuilder:
             case "result" if entry["tool_use_id"] in self._calls:
                 self._add_result(entry)
             case "notice" if not is_withdrawn(entry):
-                arrived = [name_of(offer) for offer in entry.get("tools", ())]
+                arrived = [name_of(record) for record in entry.get("tools", ())]
                 self._extend("user", [text_block(entry["text"]), *self._describe(arrived)])
                 if arrived and not self._call_tool:
                     self.additions.setdefault(len(self.messages) - 1, []).extend(arrived)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import trio
 
-from ..clients import RemoteEndpoint
+from ..clients import ClientAddress
 from . import exchange
 from .exchange import Exchange, ResponseHeaders
 
@@ -35,7 +35,7 @@ class _AsgiExchange(Exchange):
         declared = self.headers.get("content-length", "")
         self.length = int(declared[:18]) if declared.isdecimal() else 0
         # A client with no address, as on a Unix socket, must not be taken for any other.
-        self.connection = RemoteEndpoint(*scope.get("client") or (None, object()))
+        self.connection = ClientAddress(*scope.get("client") or (None, object()))
         self.local_address = (scope.get("server") or [None])[0]
         self._receive = receive
         self._send = send

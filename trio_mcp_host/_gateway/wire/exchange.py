@@ -8,7 +8,7 @@ import abc
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from ..clients import RemoteEndpoint
+from ..clients import ClientAddress
 
 BODY_TIMEOUT = 10.0  # For the whole of a request's body.
 WRITE_TIMEOUT = 30.0  # For the client to take one write.
@@ -24,7 +24,7 @@ class Exchange(abc.ABC):
     query: bytes
     headers: Mapping[str, str]  # As `joined` gives them. They may lack `Content-Length`.
     length: int  # Of the body, or 0 if the request does not declare it.
-    connection: RemoteEndpoint  # The client's end.
+    connection: ClientAddress  # The client's end.
     local_address: object  # The IP address at which the client reached us.
     # For the app to keep what it has worked out from the attributes above. A server may leave it
     # in place for a connection's next request if none of them but `length` has changed.

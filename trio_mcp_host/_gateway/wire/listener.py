@@ -20,7 +20,7 @@ from urllib.parse import unquote
 import trio
 
 from ..._concurrency import hidden_nursery
-from ..clients import RemoteEndpoint
+from ..clients import ClientAddress
 from . import exchange, http1
 from .exchange import Exchange, ResponseHeaders
 
@@ -38,7 +38,7 @@ async def serve(
     app: Callable[[Exchange], Awaitable[None]], listeners: Sequence[trio.SocketListener]
 ) -> None:
     """Give each request that arrives to `app`, until cancelled."""
-    connections: set[_Connection] = set()
+    connections: set[_ClientConnection] = set()
     is_empty = trio.lowlevel.ParkingLot()
     limit = MAX_CONNECTIONS
     if sys.platform != "win32" and (descriptors := os.sysconf("SC_OPEN_MAX")) > 0:
@@ -54,7 +54,7 @@ async def serve(
             oldest.expire()
         # Trio's own socket would go round the event loop once more for each read and write.
         with socket.socket(fileno=stream.socket.detach()) as bare:
-            connections.add(connection := _Connection(bare))
+            connections.add(connection := _ClientConnection(bare))
             is_empty.unpark()
             try:
                 bare.setblocking(False)
@@ -87,7 +87,7 @@ async def serve(
         await trio.serve_listeners(handle, list(listeners))
 
 
-class _Connection(Exchange):
+class _ClientConnection(Exchange):
     """A client's connection. After `next_request`, it is the `Exchange` of that request."""
 
     def __init__(self, bare: socket.socket) -> None:
@@ -130,7 +130,7 @@ class _Connection(Exchange):
 
     def _take_head(self, head: http1.Head) -> None:
         if self._head is _NO_REQUEST:
-            self.connection = RemoteEndpoint(*self._socket.getpeername()[:2])
+            self.connection = ClientAddress(*self._socket.getpeername()[:2])
             self.local_address = self._socket.getsockname()[0]
         path, _, self.query = head.target.partition(b"?")
         self.method, self.path = head.method.decode(), unquote(path.decode())

@@ -51,7 +51,7 @@ class Page(NamedTuple):
     kind: bytes = b"text/html; charset=utf-8"
 
 
-class _Step(NamedTuple):
+class _BrowserReturn(NamedTuple):
     """What to do when a browser returns from another site, with this OAuth `state`, to `page`."""
 
     state: str
@@ -66,7 +66,7 @@ class SignInPages:
     def __init__(self, links: SignInLinks, directory: Directory) -> None:
         self._links = links
         self._directory = directory
-        self._steps: dict[SignInLink, _Step] = {}
+        self._steps: dict[SignInLink, _BrowserReturn] = {}
 
     @property
     def _cookie(self) -> tuple[str, str]:
@@ -188,7 +188,9 @@ class SignInPages:
     ) -> Page:
         """Redirect the browser to `url`. `take` runs when the browser returns to `page`."""
         self._steps = {other: step for other, step in self._steps.items() if other.is_open}
-        self._steps[link] = _Step(_fields(urlsplit(url).query)["state"], browser, page, take)
+        self._steps[link] = _BrowserReturn(
+            _fields(urlsplit(url).query)["state"], browser, page, take
+        )
         return Page(303, {**_HEADERS, "location": url})
 
     async def _come_back(self, page: str, query: str, browser: str) -> Page:

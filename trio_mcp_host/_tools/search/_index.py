@@ -122,7 +122,7 @@ class Index:
 
     def search(self, query: str, limit: int, visible: Visible = None) -> list[ToolInfo]:
         """Return the best matches for keywords and `+required` words, or the tools of `select:`."""
-        search = _Search(self._corpus(), visible)
+        search = _SearchSteps(self._corpus(), visible)
         if (names := _query.selected_names(query)) is not None:
             return search.named(names)
         ranked = search.rank(query, limit, search.required(query))
@@ -134,7 +134,7 @@ class Index:
         """Like `search`, in the order that `ranker` gives."""
         await trio.lowlevel.checkpoint()
         corpus = self._corpus()
-        search = _Search(corpus, visible)
+        search = _SearchSteps(corpus, visible)
         if (names := _query.selected_names(query)) is not None:
             return search.named(names)
         required = search.required(query)
@@ -147,7 +147,7 @@ class Index:
         ranked = await ranker.rank(query, tools, scores) if tools else ()
         # Whatever a ranker returns, a hidden tool stays hidden.
         kept = [offered[tool.name] for tool in ranked if tool.name in offered]
-        return _first(limit, _Search(self._corpus(), visible).named([query.strip()]) + kept)
+        return _first(limit, _SearchSteps(self._corpus(), visible).named([query.strip()]) + kept)
 
     def _corpus(self) -> "_Corpus":
         """Return what can be searched now: the own tools, layered over the parent's."""
@@ -218,7 +218,7 @@ class _Corpus:
 
 
 @attrs.frozen
-class _Search:
+class _SearchSteps:
     """The steps of one search, which share a corpus and a filter."""
 
     _corpus: _Corpus

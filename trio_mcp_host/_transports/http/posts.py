@@ -51,7 +51,7 @@ _NEVER_QUEUED = _SET_UP | {LISTEN, "tools/list"}
 
 
 @attrs.define(eq=False)
-class Exchange:
+class PostExchange:
     """One message's POST, including any GET that resumes its response.
 
     `request` is the message's id if a caller waits for the reply, and `None` for a notice.
@@ -83,9 +83,11 @@ class PostingTransport(Transport):
         self._context = contextvars.copy_context()
         self._nursery: trio.Nursery | None = None
         self._queue = FairQueue(endpoint.settings.max_connections)
-        self._queued: dict[int, Exchange] = {}
-        self._requests: dict[int, Exchange] = {}  # Those that are out of the queue.
-        self._notices: dict[Exchange, trio.Event] = {}  # Each event is set when its POST has ended.
+        self._queued: dict[int, PostExchange] = {}
+        self._requests: dict[int, PostExchange] = {}  # Those that are out of the queue.
+        self._notices: dict[
+            PostExchange, trio.Event
+        ] = {}  # Each event is set when its POST has ended.
         self._share = Share()  # This server's part of the process's budget of descriptors.
         self._notice_bytes = 0
         self._notice_limiter = trio.CapacityLimiter(MAX_OPEN_NOTICES)
@@ -95,7 +97,7 @@ class PostingTransport(Transport):
         self._greeted.set()
 
     @abc.abstractmethod
-    async def _deliver(self, exchange: Exchange) -> None:
+    async def _deliver(self, exchange: PostExchange) -> None:
         """Send one message, after `_wait_for_greeting`. Raise `Fault` to fail that message."""
 
     @property
@@ -124,7 +126,7 @@ class PostingTransport(Transport):
                 self._nursery = None
 
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
-        exchange = Exchange(message.get("method"), request, encode(message), headers)
+        exchange = PostExchange(message.get("method"), request, encode(message), headers)
         if exchange.method in _SET_UP:
             exchange.context = self._context
         if request is None:
@@ -137,7 +139,7 @@ class PostingTransport(Transport):
             self._queue.add(request, self._peer.share_of(request))
             self._admit()
 
-    def _send_notice(self, exchange: Exchange) -> None:
+    def _send_notice(self, exchange: PostExchange) -> None:
         if len(self._notices) < MAX_UNSENT_NOTICES and self._notice_bytes < MAX_UNSENT_BYTES:
             self._notice_bytes += len(exchange.body)
             exchange.scope.deadline = trio.current_time() + self._endpoint.settings.mcp_timeout
@@ -170,7 +172,7 @@ class PostingTransport(Transport):
                 if exchange.method != INITIALIZED:
                     await done.wait()
 
-    def _start(self, exchange: Exchange) -> None:
+    def _start(self, exchange: PostExchange) -> None:
         if nursery := self._nursery:
             start = exchange.context.copy().run
             start(nursery.start_soon, self._run_exchange, exchange)
@@ -187,11 +189,11 @@ class PostingTransport(Transport):
         self._greeted.set()
         await self._after_greeting()
 
-    async def _wait_for_greeting(self, exchange: Exchange) -> None:
+    async def _wait_for_greeting(self, exchange: PostExchange) -> None:
         while exchange.request and exchange.method not in HANDSHAKES and not self._greeted.is_set():
             await self._greeted.wait()
 
-    async def _run_exchange(self, exchange: Exchange) -> None:
+    async def _run_exchange(self, exchange: PostExchange) -> None:
         """Deliver one message, report any fault to the peer, and free the message's place."""
         try:
             with exchange.scope:
@@ -222,7 +224,7 @@ class PostingTransport(Transport):
                     self._queue.remove(exchange.request)
                     self._admit()
 
-    async def _deliver_with_retries(self, exchange: Exchange) -> None:
+    async def _deliver_with_retries(self, exchange: PostExchange) -> None:
         """Deliver a request, trying again if a busy server refuses the TCP connection.
 
         A server that is draining may be replaced in a moment, or may free a connection.
@@ -238,7 +240,7 @@ class PostingTransport(Transport):
             await pacer.wait()
         return await self._deliver(exchange)
 
-    def _is_fatal(self, fault: Fault, exchange: Exchange) -> bool:
+    def _is_fatal(self, fault: Fault, exchange: PostExchange) -> bool:
         """Whether one message's fault ends the connection, and with it every call in flight.
 
         A proxy can cut one request to a healthy server, and a server can refuse new connections

@@ -13,7 +13,7 @@ from ..._jsonrpc.framing import Event, EventParser, Overflow
 from ..._jsonrpc.transport import Endpoint, Receiver
 from .bodies import is_unknown_session, quoting, read_body
 from .client import origin_of, resolve
-from .posts import Exchange, PostingTransport
+from .posts import PostExchange, PostingTransport
 
 _POST = {"content-type": "application/json"}
 
@@ -65,7 +65,7 @@ class SseTransport(PostingTransport):
             if not self._peer.awaits(request):
                 exchange.wind_up()
 
-    async def _deliver(self, exchange: Exchange) -> None:
+    async def _deliver(self, exchange: PostExchange) -> None:
         if not self._announced.is_set():
             await self._announced.wait()
         await self._wait_for_greeting(exchange)
@@ -86,7 +86,7 @@ class SseTransport(PostingTransport):
                 self._post_urls = self._post_urls[1:]
         raise Fault("it keeps changing its endpoint")
 
-    async def _post(self, url: httpx2.URL, exchange: Exchange) -> None:
+    async def _post(self, url: httpx2.URL, exchange: PostExchange) -> None:
         accepted = False
         try:
             async with self._http.open(

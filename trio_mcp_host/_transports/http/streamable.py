@@ -36,7 +36,7 @@ from ..._jsonrpc.framing import Event, EventParser, Overflow
 from ..._jsonrpc.transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Grace, Receiver
 from ..._net.pacing import Pacer
 from .bodies import is_event_stream, is_unknown_session, quoting, read_body, read_start
-from .posts import Exchange, PostingTransport
+from .posts import PostExchange, PostingTransport
 
 _SESSION = "mcp-session-id"
 _VERSION = "mcp-protocol-version"
@@ -114,7 +114,7 @@ class HttpTransport(PostingTransport):
 
     # One message
 
-    async def _deliver(self, exchange: Exchange) -> None:
+    async def _deliver(self, exchange: PostExchange) -> None:
         events = EventParser(self._endpoint.max_message_size)
         request = exchange.request
         try:
@@ -126,7 +126,7 @@ class HttpTransport(PostingTransport):
             self._peer.note_begun(request)
             await self._resume(exchange, request, events)
 
-    async def _post(self, exchange: Exchange, events: EventParser) -> None:
+    async def _post(self, exchange: PostExchange, events: EventParser) -> None:
         await self._wait_for_greeting(exchange)
         session = self._session
         headers = {**_POST, **self._session_headers(), **exchange.headers}
@@ -151,7 +151,7 @@ class HttpTransport(PostingTransport):
             await self._post(exchange, events)
 
     async def _read(
-        self, response: httpx2.Response, exchange: Exchange, request: int, events: EventParser
+        self, response: httpx2.Response, exchange: PostExchange, request: int, events: EventParser
     ) -> None:
         """Pass a response's messages to the peer. Raises `Fault` for a body that has no reply."""
         body = await read_body(response, events, partial(self._take, exchange))
@@ -165,7 +165,7 @@ class HttpTransport(PostingTransport):
             empty = "" if body else ", empty"
             raise quoting(f"it answered HTTP {response.status_code}{empty}", body)
 
-    def _take(self, exchange: Exchange | None, event: Event | Overflow) -> None:
+    def _take(self, exchange: PostExchange | None, event: Event | Overflow) -> None:
         request = exchange.request if exchange else None
         if isinstance(event, Event) and event.name == b"endpoint":
             # A legacy SSE server took our POST for its GET.
@@ -179,7 +179,7 @@ class HttpTransport(PostingTransport):
     def _can_resume(self, events: EventParser) -> bool:
         return bool(events.last_id) and self._has_sessions
 
-    async def _resume(self, exchange: Exchange, request: int, events: EventParser) -> None:
+    async def _resume(self, exchange: PostExchange, request: int, events: EventParser) -> None:
         """Ask for the rest of a response. The request itself is never sent again."""
         polls, refusals = Pacer(longest=1), Pacer()
         fruitless = refused = 0

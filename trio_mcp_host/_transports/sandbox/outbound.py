@@ -42,7 +42,7 @@ class ConnectFailed(Exception):
 
 
 @attrs.frozen(repr=False)
-class Route:
+class Upstream:
     """An open stream to the destination or, if `via_proxy`, to the user's own HTTP proxy."""
 
     stream: trio.abc.Stream
@@ -68,7 +68,7 @@ class Outbound:
         self._on_refusal = on_refusal
         self._lookups = trio.CapacityLimiter(MAX_LOOKUPS)
 
-    async def open(self, destination: Destination, scheme: str | None) -> Route:
+    async def open(self, destination: Destination, scheme: str | None) -> Upstream:
         """Check `destination` against the rules, and connect to it.
 
         `scheme` is "http" or "https", and selects among the user's proxies. It is None for plain
@@ -99,7 +99,7 @@ class Outbound:
             raise self._refuse(destination, refusal)
         if proxy:
             return await self._open_proxy(proxy)
-        return Route(await _connect_to_any(permitted, destination.port))
+        return Upstream(await _connect_to_any(permitted, destination.port))
 
     def _refuse(self, destination: Destination, refusal: Refusal) -> Refused:
         self._on_refusal(destination, refusal)
@@ -136,7 +136,7 @@ class Outbound:
                 return proxy
         raise ConnectFailed("the host's proxy setting is not an http or https URL")
 
-    async def _open_proxy(self, proxy: "httpx2.Proxy") -> Route:
+    async def _open_proxy(self, proxy: "httpx2.Proxy") -> Upstream:
         import httpx2
 
         from ..._net.pool import default_ssl_context
@@ -155,7 +155,7 @@ class Outbound:
         if proxy.raw_auth:
             credentials = base64.b64encode(b":".join(proxy.raw_auth))
             headers.append((b"Proxy-Authorization", b"Basic " + credentials))
-        return Route(stream, via_proxy=True, proxy_headers=headers)
+        return Upstream(stream, via_proxy=True, proxy_headers=headers)
 
 
 def _alternate_families(addresses: Iterable[Address]) -> list[Address]:

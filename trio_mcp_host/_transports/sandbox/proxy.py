@@ -19,7 +19,7 @@ import trio
 
 from ..._config.domains import Destination
 from ..._net.budget import descriptor_limit
-from .outbound import ConnectFailed, Outbound, Refused, Route
+from .outbound import ConnectFailed, Outbound, Refused, Upstream
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -92,11 +92,11 @@ class SandboxProxy:
 
     async def _forward_port(self, client: trio.SocketStream, destination: Destination) -> None:
         with trio.fail_after(OPEN_TIMEOUT):
-            route = await self._outbound.open(destination, None)
+            upstream = await self._outbound.open(destination, None)
         try:
-            await _splice(client, route.stream)
+            await _splice(client, upstream.stream)
         finally:
-            await trio.aclose_forcefully(route.stream)
+            await trio.aclose_forcefully(upstream.stream)
 
     async def _answer(self, client: "_HttpStream") -> None:
         """Serve one request to the HTTP proxy, and send any failure as an HTTP error."""
@@ -110,14 +110,14 @@ class SandboxProxy:
             return await client.fail(400, f"the sandbox's proxy cannot read the request: {error}")
         try:
             with trio.fail_after(OPEN_TIMEOUT):
-                route = await self._outbound.open(destination, "http" if path else "https")
+                upstream = await self._outbound.open(destination, "http" if path else "https")
             try:
                 if path:
-                    await _relay(client, request, route, destination, path)
+                    await _relay(client, request, upstream, destination, path)
                 else:
-                    await _tunnel(client, route, destination)
+                    await _tunnel(client, upstream, destination)
             finally:
-                await trio.aclose_forcefully(route.stream)
+                await trio.aclose_forcefully(upstream.stream)
         except* Refused as errors:
             await client.fail(403, str(errors.exceptions[0]))
         except* ConnectFailed as errors:
@@ -186,17 +186,21 @@ def _forwarded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, byte
 
 
 async def _relay(
-    client: _HttpStream, request: h11.Request, route: Route, destination: Destination, path: str
+    client: _HttpStream,
+    request: h11.Request,
+    upstream: Upstream,
+    destination: Destination,
+    path: str,
 ) -> None:
     """Pass on one plain HTTP request and its response.
 
     The two bodies are copied at the same time, because either side may wait for the other.
     """
-    remote = _HttpStream(route.stream, h11.CLIENT)
+    remote = _HttpStream(upstream.stream, h11.CLIENT)
     host = str(destination).removesuffix(":80")
-    target = f"http://{host}{path}" if route.via_proxy else path
+    target = f"http://{host}{path}" if upstream.via_proxy else path
     headers = [(b"Host", host.encode()), *_forwarded(request.headers.raw_items())]
-    headers += [*route.proxy_headers, _CLOSE]
+    headers += [*upstream.proxy_headers, _CLOSE]
 
     async def send_body() -> None:
         with contextlib.suppress(trio.BrokenResourceError):  # The remote may have answered early.
@@ -221,21 +225,21 @@ async def _relay(
         nursery.cancel_scope.relative_deadline = LINGER
 
 
-async def _tunnel(client: _HttpStream, route: Route, destination: Destination) -> None:
+async def _tunnel(client: _HttpStream, upstream: Upstream, destination: Destination) -> None:
     """Answer a `CONNECT`, pass on the bytes that each side has sent early, and join the streams."""
     with trio.fail_after(OPEN_TIMEOUT):
-        early = await _ask_for_tunnel(route, destination) if route.via_proxy else b""
+        early = await _ask_for_tunnel(upstream, destination) if upstream.via_proxy else b""
         await client.send(h11.Response(status_code=200, reason="OK", headers=[]))
         await client.stream.send_all(early)
-        await route.stream.send_all(client.http.trailing_data[0])
-    await _splice(client.stream, route.stream)
+        await upstream.stream.send_all(client.http.trailing_data[0])
+    await _splice(client.stream, upstream.stream)
 
 
-async def _ask_for_tunnel(route: Route, destination: Destination) -> bytes:
+async def _ask_for_tunnel(upstream: Upstream, destination: Destination) -> bytes:
     """Send `CONNECT` to the user's proxy. Returns any bytes that came after its response."""
-    proxy = _HttpStream(route.stream, h11.CLIENT)
+    proxy = _HttpStream(upstream.stream, h11.CLIENT)
     target = str(destination).encode()
-    headers = [(b"Host", target), *route.proxy_headers]
+    headers = [(b"Host", target), *upstream.proxy_headers]
     await proxy.send(h11.Request(method="CONNECT", target=target, headers=headers))
     await proxy.send(h11.EndOfMessage())
     while not isinstance(response := await proxy.receive(), h11.Response):

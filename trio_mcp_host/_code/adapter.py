@@ -9,7 +9,7 @@ from .._json import JsonObject
 from .steps import ProgramCall
 
 
-class Door(abc.ABC):
+class ProgramAdapter(abc.ABC):
     """Connects a program to its caller: finds the tools that it calls, and reports those calls.
 
     For each call, `announce`, `find` and `conclude` are called in that order. In the methods, `id`
