@@ -20,7 +20,7 @@ from pathlib import Path
 
 import trio
 
-from trio_mcp_host._calls.toolset import FURTHER_MATCHES
+from trio_mcp_host._calls.visibility import FURTHER_MATCHES
 from trio_mcp_host._tools.info import ToolInfo
 from trio_mcp_host._tools.search import EmbeddingRanker, Index
 

@@ -12,7 +12,8 @@ from typing import Annotated, Any, Self
 import attrs
 import trio
 
-from .._concurrency import hidden_nursery, require_trio, values_of
+from .._concurrency import hidden_nursery, require_trio
+from .._context import values_of
 from .._errors import CallError, ClosedError, HostError
 from .._facade.host import Host
 from .._json import as_json

@@ -66,7 +66,7 @@ class Dispatch:
         tools = self._toolset.fleet.catalogue.tools
         called = {tool.server for use in uses if (tool := tools.get(use.name))}
         for (_, at_once), neighbours in itertools.groupby(
-            uses, lambda use: self._toolset.company(use.name)
+            uses, lambda use: self._toolset.concurrency_group(use.name)
         ):
             group = list(neighbours)
             if min(at_once, len(group)) > 1:

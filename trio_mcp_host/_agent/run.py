@@ -12,7 +12,7 @@ from functools import partial
 import trio
 
 from .. import _telemetry as telemetry
-from .._concurrency import values_of
+from .._context import values_of
 from .._errors import ModelError, SessionStoreError
 from .._json import as_json
 from .._tools.content import Block, text_block, text_of

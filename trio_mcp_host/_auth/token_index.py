@@ -14,7 +14,8 @@ from typing import Any
 
 import trio
 
-from .._concurrency import off_loop, preload, sqlite_connections
+from .._concurrency import off_loop, preload
+from .._forks import sqlite_connections
 
 STORE_TIMEOUT = 1.0
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from .._concurrency import calls_for_haste
+from .._concurrency import needs_immediate_stop
 from .._errors import ClosedError
 from .crossing import Crossing
 from .outcome import Outcome
@@ -59,7 +59,7 @@ class Block(Generic[T]):
         """
         if self._job.executor.is_from_before_fork:
             return
-        if (error is not None and calls_for_haste(error)) or not self._task.entered.is_done:
+        if (error is not None and needs_immediate_stop(error)) or not self._task.entered.is_done:
             await self._crossing.stop(self._job, error)
             return
         try:

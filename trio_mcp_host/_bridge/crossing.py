@@ -26,7 +26,8 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
-from .._concurrency import call_safely, callers_loop, hidden_nursery, logger
+from .._concurrency import call_safely, hidden_nursery, logger
+from .._context import callers_loop
 from .._errors import ClosedError
 from .._marks import is_on_trio
 from .exits import as_failure

@@ -1,4 +1,4 @@
-"""Who is calling, and what they are calling."""
+"""The values that describe a tool call (`Call`) and whoever makes it (`Caller`)."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import attrs
 
-from .._concurrency import context_key
+from .._context import context_key
 from .._errors import CallError
 from .._failure import Failure
 from .._host.fleet import Fleet
@@ -32,7 +32,10 @@ class Denied(CallError):
 
 
 class Deferred(Denied):
-    """A hook or a person will answer later. For a caller that cannot wait, that is a refusal."""
+    """A hook or a person will decide on the call later.
+
+    This is a kind of `Denied`, so that a caller which cannot wait treats it as a refusal.
+    """
 
     call: "Call"
 
@@ -41,24 +44,26 @@ _Refusal = TypeVar("_Refusal", bound=Denied)
 
 
 class Call(NamedTuple):
-    """One call, as far as it has come along the path. A step that changes it makes a new one."""
+    """The state of one tool call. It is immutable, so a step that changes it makes a copy."""
 
-    name: str  # A server's tool goes by its issued name.
-    # What the policy judges: a server's tool, a local tool, or for a local tool that reads from a
-    # server, `whole_server`.
+    name: str  # For a server's tool, the name that the host gave it, such as `mcp__db__query`.
+    # What the policy judges. This is the tool itself, except that for a local tool that reads from
+    # a server it is the `whole_server` entry of that server.
     tool: ToolInfo
     server: Supervisor | None
-    arguments: JsonObject  # Nobody else holds this object.
+    arguments: JsonObject  # The call's own copy, which no other code can change.
     id: str
-    waited: float = 0.0  # How much of the deadline has gone on waiting for the server's tools.
+    waited: float = 0.0  # Seconds of the deadline already spent waiting for the server's tools.
     is_local: bool = False
-    hooks_said: HookAnswer = HookAnswer()  # The `PreToolUse` hooks.
-    is_approved: bool = False  # With these arguments, and for this definition of the tool.
-    within: str = ""  # The id of the call that makes this one; see `LocalTool.makes_calls`.
-    # The start of the arguments as a program wrote them. A hook may add secrets to `arguments`.
+    hooks_said: HookAnswer = HookAnswer()  # The combined answer of the `PreToolUse` hooks.
+    is_approved: bool = False  # An approval covers only these arguments and this tool definition.
+    within: str = ""  # The id of the outer call that made this call; see `LocalTool.makes_calls`.
+    # The start of the arguments as a code-mode program wrote them. It is kept apart from
+    # `arguments`, to which a hook may add secrets.
     excerpt: str = ""
-    renamed: str = ""  # The id for hooks and approvals, if that must differ from `id`.
-    # If it was deferred, the arguments that it was shown with. They run unless a hook gives others.
+    renamed: str = ""  # The id to show to hooks and approvers, if that must differ from `id`.
+    # For a call that was deferred and is now resumed, the arguments that it was deferred with. The
+    # call runs with these, unless a hook supplies others.
     waited_with: JsonObject | None = None
     # Awaited once the call is permitted, before `Caller.on_start`. It may raise `Denied`.
     on_permitted: "Callable[[Call], Awaitable[None]] | None" = None
@@ -71,11 +76,13 @@ class Call(NamedTuple):
         return self.renamed or self.id
 
     def denied(self, message: str, *, interrupt: bool = False) -> Denied:
+        """Return the error to raise when this call is refused."""
         error = self._refusal(Denied, message)
         error.interrupt = interrupt
         return error
 
     def deferred(self, reason: str = "") -> Deferred:
+        """Return the error to raise when the decision on this call is put off."""
         why = f" ({reason})" if reason else ""
         error = self._refusal(
             Deferred,
@@ -97,35 +104,40 @@ class Call(NamedTuple):
 
 
 class Allow(NamedTuple):
-    arguments: JsonObject | None = None  # To run with, in place of the call's own.
+    """An approver's decision to let the call run."""
+
+    arguments: JsonObject | None = None  # If set, these replace the call's arguments.
 
 
 class Deny(NamedTuple):
+    """An approver's decision to refuse the call."""
+
     message: str
     interrupt: bool = False  # Whether the caller's other work should end too.
 
 
 class Defer(NamedTuple):
-    """The answer comes later, perhaps in another process."""
+    """An approver's decision to answer later, perhaps in another process."""
 
 
 @attrs.frozen(slots=False)
 class Approver:
-    """Decides the calls that the policy leaves open: the `PermissionRequest` hooks, then `ask`."""
+    """Decides the calls that need approval: first the `PermissionRequest` hooks, then `ask`."""
 
     ask: Callable[[Call], Awaitable[Allow | Deny | Defer]] | None
-    # Held while a question is open. With a lock, a person gets one question at a time.
+    # Entered for each question. Pass a lock so that a person gets one question at a time.
     turn: contextlib.AbstractAsyncContextManager[object] = _NO_LOCK
 
 
 class User(NamedTuple):
-    """Whom a request is made for."""
+    """The user on whose behalf a request is made."""
 
-    identity: object  # A server's question goes to a caller only if no other identity could own it.
-    share: Hashable  # Requests with the same share take one turn at a server's connections.
+    # A server's question is passed to a caller only if it cannot be meant for another identity.
+    identity: object
+    share: Hashable  # Requests with the same share wait as one group for a server's connections.
 
 
-ANYBODY = User(None, None)  # For a request on which nothing depends on its user.
+ANYBODY = User(None, None)  # Used for a request in which nothing depends on the user.
 
 
 class Instances(Protocol):
@@ -133,36 +145,38 @@ class Instances(Protocol):
 
     @property
     def fleet(self) -> Fleet:
-        """The host as that caller has it now."""
+        """The host's servers, with this caller's instances in place of the shared ones."""
 
     def own(self, server: Supervisor) -> Supervisor:
-        """The caller's instance, which this may start, or `server` if that is shared.
+        """Return the caller's instance of `server`, or `server` itself if it is shared.
 
-        Raises `CallError` if there is no room for another.
+        This may start the instance. Raises `CallError` if the limit on instances has been reached.
         """
 
 
-@attrs.frozen(kw_only=True, slots=False)  # Quicker to make, and the gateway makes one per request.
+# Without slots it is quicker to construct, and the gateway makes one for each request.
+@attrs.frozen(kw_only=True, slots=False)
 class Caller:
-    """A conversation, a client of the gateway, or the application itself."""
+    """Whoever makes calls: a conversation, a client of the gateway, or the application itself."""
 
     hooks: Hooks
     policy: Policy = attrs.field(factory=Policy)
-    user: User | None = None  # `None` where the entry point cannot say; see `guess_user`.
+    user: User | None = None  # `None` if the application has not named one; see `guess_user`.
     approver: Approver | None = None
     answerers: Mapping[str, Answerer] = attrs.field(factory=dict)  # For a server's questions.
     # Awaited once a call is permitted, and before it runs. If this raises, the call does not run.
     on_start: Callable[[Call], Awaitable[None]] | None = None
-    # Told of each call's result or exception, and of how many seconds it took. It must not raise.
+    # Called with each call's result or exception, and its duration in seconds. It must not raise.
     on_end: Callable[[Call, JsonObject | BaseException, float], None] | None = None
-    restarts: Restarts | None = None  # For a model. An application can watch the statuses.
+    # Set only when a model makes the calls. An application can watch the statuses for restarts.
+    restarts: Restarts | None = None
     instances: Instances | None = None
     # Whether a server that needs a login is tried again if a token has been stored since.
     retries_logins: bool = False
     on_progress: OnProgress | None = None
     meta: JsonObject | None = attrs.field(default=None, repr=False)  # Sent as `_meta`.
-    extensions: Mapping[str, JsonObject | None] | None = None  # As in `Origin`.
-    asks_together: bool = False  # Likewise.
+    extensions: Mapping[str, JsonObject | None] | None = None  # See `Origin.extensions`.
+    asks_together: bool = False  # See `Origin.asks_together`.
 
     @property
     def has_someone_to_ask(self) -> bool:
@@ -171,11 +185,11 @@ class Caller:
 
 
 def guess_user(fleet: Fleet, answerers: Mapping[str, Answerer]) -> User:
-    """The user of a call from the current task, where the application has not named one.
+    """Work out the user of a call from the current task, when the application has named none.
 
-    An application tells its users apart by child hosts, by callbacks or by context variables.
-    Calls count as one user's only if they are on the same host, and bring equal callbacks or,
-    having none, equal context variables.
+    An application tells its users apart by child hosts, by callbacks or by context variables. So
+    two calls have the same user only if they are on the same host and have equal callbacks. If they
+    have no callbacks, they must have equal context variables.
     """
     context = context_key(contextvars.copy_context())
     return User((fleet, answerers or context), share=fleet if fleet.parent else context)

@@ -1,9 +1,10 @@
-"""Keeping a model from relying on state that a server has lost.
+"""Keeps a model from relying on state that a server has lost.
 
-A model calls `use scratch`, the server restarts, and the model's `wipe` would reach the default
-database. So for each server we note the handshake under which the model's calls were sent. A
-restart, a stop when idle and a renewed session each end in another handshake. Until the model has
-been told of that, only its read-only calls are sent.
+Suppose that a model calls `use scratch`, the server restarts, and the model then calls `wipe`. That
+call would reach the default database. To prevent this, we record for each server the id of the
+handshake under which the model's calls were sent. A restart, an idle stop and a renewed session
+each lead to a new handshake. Once the id differs, only read-only calls are sent, until the model
+has been told that the state is gone.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -23,21 +24,29 @@ _ADVICE = (
 
 @attrs.define
 class Restarts:
-    """What one model, a conversation's or a gateway client's, takes its servers to remember."""
+    """Tracks, for one conversation or gateway client, which servers have lost their state."""
 
-    # By server, the id of the handshake under which it was called. A conversation stores this.
+    # For each server, the id of the handshake under which it was called. A conversation stores
+    # this.
     used: dict[str, str] = attrs.field(factory=dict)
-    # The handshake that was the latest when `mention` last spoke of each server.
+    # For each server, the id of its current handshake when `mention` last reported it.
     _mentioned: dict[str, str | None] = attrs.field(factory=dict)
+    # In the gateway, a copy of the records as they were when the request arrived.
     _used_on_arrival: Mapping[str, str] = attrs.field(factory=dict)
+    # In the gateway, the same as `used`, but for one connection of the client.
     _used_on_connection: dict[str, str] = attrs.field(factory=dict)
-    called: Supervisor | None = attrs.field(default=None, init=False)  # The last.
+    called: Supervisor | None = attrs.field(default=None, init=False)  # The server called last.
 
     def for_request(self, used_on_connection: dict[str, str]) -> "Restarts":
-        """For a gateway's request. It was written before any news that another request brings.
+        """Return a tracker for one request to the gateway, which shares this tracker's records.
 
-        Clients that have no session and the same name share `used`. So each of their connections
-        has a record too, and news that one of them takes does not free a call on another.
+        The request is checked against the records as they are now. Its model wrote it before
+        reading any notice that a concurrent request returns, so such a notice must not let it
+        through.
+
+        Clients that have no session and the same name share `used`. Each connection therefore has
+        its own record too, so that a notice sent on one connection does not unblock a call on
+        another.
         """
         on_arrival = self.used | used_on_connection
         return Restarts(self.used, self._mentioned, on_arrival, used_on_connection)
@@ -45,7 +54,11 @@ class Restarts:
     def guard(
         self, server: Supervisor, tool: ToolInfo, refusal: Callable[[str], Exception]
     ) -> Callable[[Agreement], None]:
-        """A check to make each time that one call is about to be sent."""
+        """Return a check to run just before each attempt to send one call.
+
+        The check raises `refusal(message)` if the server has lost its state, unless the tool is
+        read-only.
+        """
         name, is_first = server.config.name, False
 
         def check(agreement: Agreement) -> None:
@@ -55,7 +68,7 @@ class Restarts:
                 self.used.pop(name, None)  # It has no session, so a reconnection loses nothing.
                 return
             used = self._used_on_arrival.get(name) or self.used.get(name)
-            is_first |= used is None  # A first call that is sent again has left no state.
+            is_first |= used is None  # A first call relies on no state, even if it is resent.
             if is_first or used == agreement.id:
                 self._used_on_connection[name] = agreement.id
                 if is_first or name not in self.used:
@@ -69,7 +82,11 @@ class Restarts:
         return check
 
     def take_news(self, servers: Mapping[str, Supervisor] | None = None) -> str:
-        """What to tell the model of `servers`, or of the one called. Its later calls then run."""
+        """Return a notice for the model about servers that have lost state, and unblock them.
+
+        This covers `servers`, or by default the server called last. The notice is empty if no state
+        was lost.
+        """
         if servers is None:
             servers = {self.called.config.name: self.called} if self.called else {}
         lost = {}
@@ -80,9 +97,10 @@ class Restarts:
         return _news(lost)
 
     def mention(self) -> str:
-        """The news of the server called, once, to go with a result. The check stays.
+        """Return a notice to add to a result, if the server called last has lost its state.
 
-        A client may show its model only a result's `structuredContent`, so this may go unheard.
+        Each restart is mentioned once. Unlike `take_news`, this does not unblock calls, because a
+        client may show its model only the result's `structuredContent`, and so drop the notice.
         """
         if not (self.called and _has_lost(self.called, self.used)):
             return ""
@@ -94,7 +112,10 @@ class Restarts:
 
 
 def _has_lost(server: Supervisor, record: Mapping[str, str]) -> bool:
-    """A server that cannot be called is no news until it is back."""
+    """Return whether the server's handshake differs from the recorded one.
+
+    A server that cannot be called is not reported until it is back.
+    """
     used = record.get(server.config.name)
     can_be_called = server.status.status in ("connected", "pending")
     return used is not None and can_be_called and used != _handshake_of(server)

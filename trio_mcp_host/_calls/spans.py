@@ -1,4 +1,8 @@
-"""A call's span. A server's tool has one for both conventions: the request adds its attributes."""
+"""The OpenTelemetry span of a tool call.
+
+The GenAI conventions and the MCP conventions each define a span for a call. A server's tool gets a
+single span that follows both: this module starts it, and the request adds its own attributes.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +14,8 @@ from .caller import Call, Denied
 
 
 class CallSpan(telemetry.Operation):
+    """The span and the duration metric of one call, as a context manager."""
+
     def __init__(self, call: Call, meta: Mapping[str, Any] | None) -> None:
         is_remote = not call.is_local
         name = call.tool.tool if is_remote else call.name
@@ -35,7 +41,7 @@ class CallSpan(telemetry.Operation):
             self.note_arguments(error.denial["tool_input"])
         super().__exit__(kind, error, traceback)
 
-    # Both are recorded as the hooks left them, since a hook may have redacted them.
+    # Arguments and results are recorded after the hooks have run, since a hook may redact them.
 
     def note_arguments(self, arguments: JsonObject) -> None:
         if telemetry.wants_content():

@@ -1,24 +1,28 @@
-"""A host as one caller sees it, and the one path that every call takes.
+"""The steps that every tool call takes, whoever makes it.
 
-    find > span > PreToolUse > judge > approve > still the same tool? > deadline > run > PostToolUse
+    1. Find the tool, waiting for its server's list if necessary.
+    2. Open a telemetry span.
+    3. Run the `PreToolUse` hooks.
+    4. Apply the policy, and ask for approval if the call needs it.
+    5. Check that the tool has not changed during those waits.
+    6. Start the deadline, and run the tool.
+    7. Run the `PostToolUse` or `PostToolUseFailure` hooks.
 
-The agent, the gateway and `Host.call_tool` differ only in the `Caller` that they bring. All of the
-path runs in the caller's task. That is how hooks, progress, questions and in-process handlers get
-the right user's context variables, and why cancelling the caller stops them all.
+The agent, the gateway and `Host.call_tool` differ only in the `Caller` that they pass. Every step
+runs in the caller's task. So hooks, progress callbacks, questions and in-process handlers see the
+right user's context variables, and cancelling the caller stops them all.
 """
 
 import functools
-import logging
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import attrs
 import trio
 
 from .. import _telemetry as telemetry
-from .._concurrency import hidden_nursery
 from .._errors import CallError, HostError, UnknownNameError
 from .._hooks import HookEvent
 from .._host import requests
@@ -26,51 +30,48 @@ from .._host.fleet import Fleet, did_you_mean
 from .._host.listening import ChangeQueue, listen
 from .._host.supervisor import Supervisor
 from .._json import JsonObject
-from .._policy.permissions import KnownTools, has_denials, interpreted, rule_warnings
-from .._policy.policy import Policy, Verdict
-from .._policy.served import has_served_rules, respelt, unmatched_allowances
+from .._policy.policy import Verdict
 from .._protocol import methods
 from .._protocol.origin import Origin
 from .._protocol.session import Session
 from .._tools import content
 from .._tools.info import ToolInfo
 from .._tools.names import could_belong_to
-from .._tools.search import Ranker, selected_names
-from .._tools.view import ToolView
 from . import consent
 from .caller import ANYBODY, Call, Caller, Denied, guess_user
 from .hooks import OUTER_CANCEL_GRACE
 from .spans import CallSpan
-
-logger = logging.getLogger("trio_mcp_host")
+from .visibility import Visibility
 
 T = TypeVar("T")
 
-MAX_SEARCH_RESULTS = 50
-MAX_TOGETHER = 10  # Read-only calls of one reply or program.
-FURTHER_MATCHES = 10  # Those after a search's hits, which are named and not loaded.
-MAX_APPROVALS = 4  # Of one call, whose tool changes each time that somebody approves it.
-REFRESH_WAIT = 2.0  # For the new list of a server that has said that its tools changed.
-DETAIL = "trio-mcp-host/detail"  # The key of what a local tool's result holds for our own code.
+MAX_CONCURRENT_READS = 10  # How many read-only calls of one reply or program may run at once.
+MAX_APPROVALS = 4  # How often one call may be put up for approval, if its tool keeps changing.
+REFRESH_WAIT = 2.0  # Seconds to wait for the new list of a server that has reported a change.
+DETAIL = "trio-mcp-host/detail"  # The key, in a local tool's result, of data for our own code.
 
 
 @attrs.frozen
 class LocalTool:
-    """A tool that the host itself provides. Only those of `_policy/web.py` need a rule."""
+    """A tool that the host itself provides, such as tool search.
+
+    Local tools run without a permission rule, except for those in `_policy/web.py`.
+    """
 
     definition: Mapping[str, Any]  # Its `name`, `description` and `input_schema`.
     run: Callable[["Toolset", Call], Awaitable[JsonObject]]
-    # From a call's arguments, the name of a server to read from, whose rules and hooks then apply.
+    # For a tool that reads from a server, gets that server's name from the call's arguments. The
+    # server's rules and hooks then apply to the call.
     server_of: Callable[[JsonObject], object] | None = None
-    # Whether it makes calls of its own. Each of those takes the whole path, with `within` set.
+    # Whether this tool calls other tools. Each inner call takes every step, with `Call.within` set.
     makes_calls: bool = False
-    at_once: int = 1  # How many neighbouring calls of it in one reply may run together.
+    at_once: int = 1  # How many consecutive calls of this tool in one reply may run at once.
     runs_with_reads: bool = False  # Whether its calls may run together with read-only calls.
     has_effect: bool = False  # Whether a call costs money or acts outside this process.
     has_long_results: bool = False  # Whether the limit on a result's size must be applied.
-    # What the policy judges for a call with these arguments, where a rule can depend on them.
+    # For a tool whose rules depend on its arguments, returns the `ToolInfo` that the policy judges.
     judged_as: Callable[[ToolInfo, JsonObject], ToolInfo] | None = None
-    # The `DETAIL` for a result whose blocks a hook has rewritten. Without this, it is dropped.
+    # Rebuilds `DETAIL` after a hook rewrites the result. If this is `None`, `DETAIL` is dropped.
     rewrite_detail: Callable[[Call, JsonObject, list[content.Block]], object] | None = None
 
     @property
@@ -83,158 +84,63 @@ class LocalTool:
         return ToolInfo(name=name, server="", tool=name, annotations={"readOnlyHint": True})
 
 
-class Matches(NamedTuple):
-    """What a search has found, best first."""
+class Toolset(Visibility):
+    """Runs one caller's tool calls, and its other requests to the host's servers."""
 
-    hits: list[ToolInfo]
-    further: list[ToolInfo]  # The next best, which a model hears of only in brief.
-
-
-class Toolset:
     def __init__(self, fleet: Fleet, caller: Caller, local: Sequence[LocalTool] = ()) -> None:
         self.fleet = fleet
-        self.caller = caller  # If it is replaced, calls that have yet to run are judged anew.
+        self.caller = caller  # If this is replaced, calls that have not yet run are judged again.
         self.local = {tool.name: tool for tool in local} if local else {}
-        self._visible: tuple[ToolView, Policy, ToolView] | None = None
-        self._interpreted: tuple[Policy, ToolView | None, frozenset[str], Policy] | None = None
-        self.warned: set[str] = set()
-
-    # What the caller may see
-
-    @property
-    def policy(self) -> Policy:
-        """The caller's policy. What a rule means can depend on the servers and tools there are."""
-        policy = self.caller.policy
-        if not policy.clauses:
-            return policy
-        names, last = self.fleet.names, self._interpreted
-        if last and last[0] is policy and last[2] is names:
-            if last[1] is None or last[1] is self.fleet.catalogue.view:
-                return last[3]
-        now, tools = policy, None
-        if has_served_rules(policy):
-            now, tools = self._respelt(), self.fleet.catalogue.view
-        now = _among(now, names)
-        if has_denials(policy):
-            now, tools = interpreted(now, self._listed()), self.fleet.catalogue.view
-        self._interpreted = policy, tools, names, now
-        return now
-
-    def reuse_policy_of(self, other: "Toolset") -> None:
-        """Working out what rules mean takes a pass over all tools, too much for each request."""
-        if other.fleet is self.fleet and other.policy.clauses:
-            self._interpreted = other._interpreted
-
-    def _respelt(self) -> Policy:
-        return respelt(self.caller.policy, self.fleet.catalogue.view, self.fleet.prefixes)
-
-    def _listed(self) -> KnownTools:
-        fleet = self.fleet
-        taken_away = {name: s.restricted.taken_away for name, s in fleet.servers.items()}
-        return KnownTools(fleet.catalogue.view, fleet.names, taken_away)
-
-    def servers(self) -> dict[str, Supervisor]:
-        """The servers of which the caller may see anything. No other is started for it."""
-        policy = self.policy
-        return {
-            name: server
-            for name, server in self.fleet.servers.items()
-            if not (policy.hides_all_of(name) or server.config.policy.hides_all_of(name))
-        }
-
-    def sees_whole(self, name: str) -> bool:
-        """Whether there is such a server, and the caller may see its resources and prompts."""
-        server = self.fleet.servers.get(name)
-        return bool(server and server.whole and not self.policy.hides(server.whole))
+        self._visible = None
+        self._interpreted = None
+        self.warned = set()
 
     def has_local(self, name: str) -> bool:
+        """Return whether this local tool exists and the rules do not hide it."""
         return name in self.local and not self.policy.hides(self.local[name].info)
 
     def makes_calls(self, call: Call) -> bool:
         return call.is_local and self.local[call.name].makes_calls
 
-    def company(self, name: str) -> tuple[str, int]:
-        """Neighbouring calls of equal company may run together, as many at once as it says."""
+    def concurrency_group(self, name: str) -> tuple[str, int]:
+        """Return a key and a limit that say which calls may run concurrently with this tool's.
+
+        Consecutive calls for which this returns the same pair may run together, up to the limit.
+        """
         if (local := self.local.get(name)) and local.at_once > 1:
             return local.name, local.at_once
         tool = self.fleet.catalogue.tools.get(name)
         is_read_only = local.runs_with_reads if local else (tool is not None and tool.read_only)
-        return "", MAX_TOGETHER if is_read_only else 1
-
-    def could_run(self, tool: ToolInfo) -> bool:
-        """Whether a call of `tool` has any chance of being permitted."""
-        verdict, caller = self.policy.judge(tool), self.caller
-        if verdict in (Verdict.ASK, Verdict.CONFIRM):
-            return caller.has_someone_to_ask or bool(caller.hooks.matching("PreToolUse"))
-        return verdict is Verdict.ALLOW
-
-    async def visible(self) -> ToolView:
-        """The servers' tools that the caller may see. It is the same object until they change."""
-        tools, policy = self.fleet.catalogue.view, self.policy.hiding()
-        if not (self._visible and self._visible[0] is tools and self._visible[1] == policy):
-            self._visible = tools, policy, await tools.without(policy.hides, key=policy)
-        return self._visible[2]
-
-    def warn_of_doubtful_rules(self) -> None:
-        """Say once what each misspelt rule was taken for."""
-        policy, listed = self._respelt(), self._listed()
-        idle = unmatched_allowances(policy, listed, self.fleet.prefixes)
-        for doubt in (*rule_warnings(policy, listed), *idle):
-            if doubt not in self.warned:
-                self.warned.add(doubt)
-                logger.warning("%s", doubt)
-
-    async def search(self, query: str, limit: int, ranker: Ranker | None) -> Matches:
-        """The best matches. If there is none, cached remote servers are asked for new tools."""
-        before, limit = self.fleet.catalogue.view, min(limit, MAX_SEARCH_RESULTS)
-        if not (found := await self._search_listed(query, limit + FURTHER_MATCHES, ranker)):
-            async with hidden_nursery() as nursery:
-                for server in self.servers_to_recheck():
-                    nursery.start_soon(server.recheck_tools)
-            if self.fleet.catalogue.view is not before:
-                found = await self._search_listed(query, limit + FURTHER_MATCHES, ranker)
-        if selected_names(query) is not None:  # Each was asked for, so no limit applies.
-            return Matches(found, [])
-        return Matches(found[:limit], found[limit:])
-
-    def servers_to_recheck(self) -> list[Supervisor]:
-        """Those whose lists are fetched again after a search that finds nothing."""
-        return [server for server in self.servers().values() if server.may_have_unlisted_tools]
-
-    async def _search_listed(self, query: str, limit: int, ranker: Ranker | None) -> list[ToolInfo]:
-        index = self.fleet.catalogue.index
-        visible = await self.visible()
-
-        def may_see(tool: ToolInfo) -> bool:
-            return tool.name in visible
-
-        if ranker:
-            try:
-                with trio.fail_after(self.fleet.shared.settings.mcp_timeout):
-                    return await index.search_with(ranker, query, limit, may_see)
-            except Exception as error:
-                logger.warning("the ranker failed, so keywords alone decide: %r", error)
-        return index.search(query, limit, may_see)
+        return "", MAX_CONCURRENT_READS if is_read_only else 1
 
     async def list_again(self, name: str) -> None:
-        """A server that has stayed connected may have changed this tool and not said so."""
+        """Fetch the list of this tool's server again, in case the tool has changed unannounced."""
         tool = self.fleet.catalogue.tools.get(name)
         if tool and (session := (server := self.fleet.server(tool.server)).session):
             session.tools_changed.set()
             await requests.wait_for_tools(server, f"Tool {tool.tool!r}", 0.0)
 
     async def wait_for_list(self, server: Supervisor, name: str, waited: float) -> float:
-        """Wait for a server's tools, within the deadline of a call of `name`. Returns how long."""
+        """Wait for a server's tools, within the deadline of a call of `name`.
+
+        Returns the number of seconds that this took.
+        """
         return await requests.wait_for_tools(server, f"Tool {name[:200]!r}", waited)
 
-    # The path
+    # Tool calls
 
     async def call(self, name: str, arguments: JsonObject, *, id: str = "") -> JsonObject:
-        """The tool's result. Raises `UnknownNameError`, or `CallError` if there is no result."""
+        """Find a tool, run it and return its result.
+
+        Raises `UnknownNameError` if there is no such tool, and `CallError` if there is no result.
+        """
         return await self.run(await self.find(name, arguments, id=id))
 
     async def find(self, name: str, arguments: JsonObject, *, id: str = "") -> Call:
-        """The first step, for a caller that must see the tool before it hands the call to `run`."""
+        """Look up a tool, and return the `Call` to pass to `run`.
+
+        This is separate from `call` for callers that must inspect the tool before it runs.
+        """
         if not id and self.caller.hooks.layers:
             id = f"call_{uuid.uuid4().hex}"
         if name in self.local:
@@ -242,10 +148,10 @@ class Toolset:
         tool = self.fleet.catalogue.tools.get(name)
         if tool and (server := self.fleet.server(tool.server)).session:
             return Call(name, tool, server, arguments, id)
-        return await self._wait_for_tool(Call(name, _unlisted(name), None, arguments, id))
+        return await self._wait_for_tool(Call(name, _placeholder_tool(name), None, arguments, id))
 
     async def run(self, call: Call) -> JsonObject:
-        """Take a call that `find` has returned along the rest of the path."""
+        """Take a call from `find` through the remaining steps, and return its result."""
         caller = self.caller
         began = trio.current_time() - call.waited if caller.on_end else 0.0
         try:
@@ -256,8 +162,8 @@ class Toolset:
                 or call.waited_with is not None
                 or (caller.policy.clauses and self._needs_approval(call))
             ):
-                result = await self._run_guarded(call, None)
-            else:  # No hook and no person has a say, so the steps that wait for them are skipped.
+                result = await self._run_with_checks(call, None)
+            else:  # The fast path: there is no hook to run and nobody to ask.
                 if call.on_permitted:
                     await call.on_permitted(call)
                 if caller.on_start:
@@ -272,6 +178,7 @@ class Toolset:
         return result
 
     def _find_local(self, local: LocalTool, arguments: JsonObject, id: str) -> Call:
+        """Make the `Call` for a local tool, with the server that it reads from, if there is one."""
         tool, name = local.info, local.server_of(arguments) if local.server_of else None
         if not (name and isinstance(name, str) and self.has_local(tool.name)):
             return Call(tool.name, tool, None, arguments, id, is_local=True)
@@ -283,15 +190,15 @@ class Toolset:
         return Call(tool.name, server.whole, server, arguments, id, is_local=True)
 
     async def _wait_for_tool(self, call: Call) -> Call:
-        """The call with its tool as that is listed now, once the server has had time to say."""
+        """Return the call with its tool's current definition, waiting for the list if necessary."""
         fleet, name, waited = self.fleet, call.name, call.waited
         if not (tool := fleet.catalogue.tools.get(name)):
             await trio.lowlevel.checkpoint()
         elif self.caller.policy.clauses and not (server := fleet.server(tool.server)).session:
-            # Rules must not go by the hints in an old list. But no server is started for a call
-            # that could not run anyway.
+            # The server is not connected, so its list may be out of date, and rules must not rely
+            # on old annotations. Wait for a fresh list, unless the call could not run anyway.
             if self.could_run(tool):
-                server = self._own(server)
+                server = self._instance_for_caller(server)
                 waited += await requests.wait_for_tools(server, f"Tool {tool.tool!r}", waited)
                 fleet = self.fleet
         if not (tool := fleet.catalogue.find(name)):
@@ -303,19 +210,23 @@ class Toolset:
         return self._with_tool(call._replace(waited=waited), tool)
 
     async def _refuse_unknown(self, call: Call, owners: list[Supervisor]) -> NoReturn:
+        """Raise the error for a name that no server lists: `Denied` or `UnknownNameError`."""
         name, policy = call.name, self.policy
         named = (server for server in self.fleet.servers if could_belong_to(name, server))
-        if not owners and any(map(policy.hides_all_of, named)):  # Whatever tools it may have.
+        if not owners and any(map(policy.hides_all_of, named)):  # A rule hides the whole server.
             raise call.denied(f"Permission to use {name[:200]} is denied.")
         for server in self.fleet.servers.values():
             if reason := server.restricted.reasons.get(name):
-                raise _withheld(call, reason)
+                raise _withheld_error(call, reason)
         visible = await self.visible()
         known = (tool.name for s in owners for tool in s.status.tools if tool.name in visible)
         raise UnknownNameError(f"there is no tool named {name[:200]!r}{did_you_mean(name, known)}")
 
     def _with_tool(self, call: Call, tool: ToolInfo) -> Call:
-        """An approval holds only for the tool and the server that it was given for."""
+        """Return the call with a newer definition of its tool.
+
+        An approval is kept only if both the definition and the server are unchanged.
+        """
         server = self.fleet.server(tool.server)
         if call.server and (tool.server, tool.tool) != (call.tool.server, call.tool.tool):
             raise call.denied(f"{call.name} did not run: it is now the name of another tool.")
@@ -325,10 +236,11 @@ class Toolset:
 
     async def _run_in_span(self, call: Call) -> JsonObject:
         with CallSpan(call, self.caller.meta) as span:
-            span.note_result(result := await self._run_guarded(call, span))
+            span.note_result(result := await self._run_with_checks(call, span))
             return result
 
-    async def _run_guarded(self, call: Call, span: CallSpan | None) -> JsonObject:
+    async def _run_with_checks(self, call: Call, span: CallSpan | None) -> JsonObject:
+        """Run a call with its hooks and its approval."""
         hooks = self.caller.hooks
         if hooks.layers:
             said = await consent.fire(hooks, "PreToolUse", call)
@@ -337,7 +249,7 @@ class Toolset:
             call = consent.with_arguments(call, call.waited_with)
         if self._needs_approval(call):
             call = await self._approved(call)
-        # Unless it is denied after all, the call now ends in exactly one of two events.
+        # From here, unless the call is denied, it fires either PostToolUse or PostToolUseFailure.
         began = trio.current_time()
 
         async def end(event: HookEvent, **fields: Any) -> JsonObject | None:
@@ -348,7 +260,7 @@ class Toolset:
 
         try:
             if hooks.layers or call.is_approved:  # Otherwise no time has passed since `find`.
-                call = await self._still_approved(call)
+                call = await self._recheck_approval(call)
             if call.on_permitted:
                 await call.on_permitted(call)
             if span:
@@ -364,8 +276,8 @@ class Toolset:
         except Exception as error:
             text = str(error) or type(error).__name__
             rewritten = await end("PostToolUseFailure", error=text, is_interrupt=False)
-            if rewritten and isinstance(error, HostError):  # Any other is the application's own.
-                _reword(error, content.text_of(content.of_result(rewritten)))
+            if rewritten and isinstance(error, HostError):  # Other errors are the application's.
+                _replace_error_text(error, content.text_of(content.of_result(rewritten)))
             raise
         except BaseException:
             await end("PostToolUseFailure", error="The call was interrupted.", is_interrupt=True)
@@ -379,23 +291,32 @@ class Toolset:
         return rewritten or result
 
     def _needs_approval(self, call: Call) -> bool:
-        """Raises `Denied` if the policy or a hook forbids the call."""
+        """Return whether the call needs approval.
+
+        Raises `Denied` if a rule or a hook forbids it.
+        """
         policy, tool = self.policy, call.tool
         if call.is_local and (judged_as := self.local[call.name].judged_as):
             tool = judged_as(tool, call.arguments)
         verdict = policy.judge(tool)
         if verdict is Verdict.HIDE and (reason := policy.reason_to_hide(tool)):
-            raise _withheld(call, reason)
+            raise _withheld_error(call, reason)
         return consent.needs_approval(call, verdict)
 
     async def _approved(self, call: Call) -> Call:
+        """Wait for the approver to be free, and ask for approval if the call still needs it."""
         async with self.caller.approver.turn if self.caller.approver else nullcontext():
-            # The answer before this one may have cancelled the caller, or changed its policy.
+            # While we waited, an earlier answer may have cancelled the caller or changed its
+            # policy.
             await trio.lowlevel.checkpoint_if_cancelled()
             return await consent.approved(self.caller, call) if self._needs_approval(call) else call
 
-    async def _still_approved(self, call: Call) -> Call:
-        """An answer may take hours, in which the tool or the policy may have changed."""
+    async def _recheck_approval(self, call: Call) -> Call:
+        """Check the call again after a wait, and ask again if its approval no longer holds.
+
+        A hook or a person may take hours to answer, and the tool or the policy may change
+        meanwhile.
+        """
         for approvals_left in reversed(range(MAX_APPROVALS)):
             if call.server and not call.is_local:
                 if call.is_approved:
@@ -409,28 +330,29 @@ class Toolset:
         raise call.denied(f"{call.name} did not run: it changed each time that it was approved.")
 
     def _execute(self, call: Call) -> Awaitable[JsonObject]:
+        """Start a permitted call. This returns the awaitable, which saves a coroutine per call."""
         if call.is_local:
             return self.local[call.name].run(self, call)
         assert call.server
-        server = self._own(call.server)
+        server = self._instance_for_caller(call.server)
         what, origin = f"Tool {call.tool.tool!r}", self._origin(server)
         origin.next_session = functools.partial(requests.next_session, server, what)
         if restarts := self.caller.restarts:
             origin.before_call = restarts.guard(server, call.tool, call.denied)
 
         def send(session: Session) -> Awaitable[JsonObject]:
-            # The last look, with no wait between it and the request. The server may have
-            # reconnected with a new list, or the policy may have changed.
+            # Check once more, with no `await` between this check and the request. The server may
+            # have reconnected with a new list, or the policy may have changed.
             if self.caller.policy.clauses or server.config.pins:
                 tool = self.fleet.catalogue.tools.get(call.name)
                 if not tool and (reason := server.restricted.reasons.get(call.name)):
-                    raise _withheld(call, reason)
+                    raise _withheld_error(call, reason)
                 now = call if tool is call.tool else tool and self._with_tool(call, tool)
                 if not now or self._needs_approval(now):
                     raise call.denied(f"{call.name} did not run: it has changed. Call it again.")
             return methods.call_tool(session, call.tool.tool, call.arguments, origin)
 
-        # The deadline starts last, as the time that a hook or a person takes is not the server's.
+        # The deadline starts only now, so that time spent in hooks or on approval does not count.
         return requests.request(server, what, send, origin.delivery, call.waited)
 
     # Other requests
@@ -443,11 +365,15 @@ class Toolset:
         *arguments: object,
         is_call: bool = True,
     ) -> T:
-        """Send one of `methods` as this caller, within a call's deadline. No hook sees it."""
-        self._check_whole(server)
+        """Send a request other than a tool call, using a function from `_protocol/methods.py`.
+
+        The request has the same deadline as a call, but no hook runs for it. `what` names the
+        request in error messages.
+        """
+        self._check_server_visible(server)
         if self.caller.retries_logins:
             await server.retry_if_signed_in()
-        server = self._own(server)
+        server = self._instance_for_caller(server)
         origin = self._origin(server)
         return await requests.request(
             server,
@@ -458,28 +384,36 @@ class Toolset:
         )
 
     def subscribe(self, name: str, uris: Sequence[str]) -> AbstractAsyncContextManager[ChangeQueue]:
-        """Changes to a server's lists of resources and prompts, and to `uris`."""
-        self._check_whole(server := self.fleet.server(name))
-        return listen(self._own(server), uris, self.fleet.shared.settings.mcp_timeout)
+        """Subscribe to changes in a server's lists of resources and prompts, and in `uris`."""
+        self._check_server_visible(server := self.fleet.server(name))
+        return listen(
+            self._instance_for_caller(server), uris, self.fleet.shared.settings.mcp_timeout
+        )
 
-    def _own(self, server: Supervisor) -> Supervisor:
-        """Where this caller's requests for `server` go. Ask only when one is about to be sent."""
+    def _instance_for_caller(self, server: Supervisor) -> Supervisor:
+        """Return the caller's own instance of `server`, or `server` itself if it is shared.
+
+        This may start an instance, so call it only when a request is about to be sent.
+        """
         if instances := self.caller.instances:
             server, self.fleet = instances.own(server), instances.fleet
         return server
 
-    def _check_whole(self, server: Supervisor) -> None:
+    def _check_server_visible(self, server: Supervisor) -> None:
+        """Raise `UnknownNameError` unless the caller may see the server's resources and prompts."""
         if not server.whole or self.policy.hides(server.whole):
             name = server.config.name
             raise UnknownNameError(f"a rule denies all of server {name!r}, its resources too")
 
     def _origin(self, server: Supervisor) -> Origin:
+        """Describe the caller to the protocol layer, for one request to `server`."""
         caller, answerers = self.caller, self.fleet.answerers
         if caller.answerers:
             answerers = {**answerers, **caller.answerers} if answerers else caller.answerers
-        # A server's own process has no queue, so there the user matters only to a question.
-        matters = server.is_remote or answerers or self.fleet.takes_questions
-        user = caller.user or (guess_user(self.fleet, answerers) if matters else ANYBODY)
+        # Working out the user takes time, so skip it where nothing depends on the user. It decides
+        # the order in a remote server's queue, and who is asked a server's questions.
+        needs_user = server.is_remote or answerers or self.fleet.takes_questions
+        user = caller.user or (guess_user(self.fleet, answerers) if needs_user else ANYBODY)
         return Origin(
             user=user.identity,
             share=user.share,
@@ -492,21 +426,20 @@ class Toolset:
         )
 
 
-def _withheld(call: Call, reason: str) -> Denied:
+def _withheld_error(call: Call, reason: str) -> Denied:
     return call.denied(f"Permission to use {call.name} is denied. {reason}.")
 
 
-def _unlisted(name: str) -> ToolInfo:
+def _placeholder_tool(name: str) -> ToolInfo:
+    """Return a placeholder for a tool that has not been found yet."""
     return ToolInfo(name=name, server="", tool=name)
 
 
-@functools.lru_cache(maxsize=256)
-def _among(policy: Policy, servers: frozenset[str]) -> Policy:
-    return policy.among(servers)
+def _replace_error_text(error: HostError, text: str) -> None:
+    """Replace an error's text with a hook's version.
 
-
-def _reword(error: HostError, text: str) -> None:
-    """The hook may have redacted the error, so none of the server's own words may stay."""
+    The hook may have redacted the text, so everything else that the server said is removed too.
+    """
     error.args, error.__notes__ = (text,), []
     if isinstance(error, CallError):
         error.failure = attrs.evolve(error.failure, cause=text, data=None, stderr="", stdout="")

@@ -50,7 +50,8 @@ class ProgramRunner:
         self._made = 0  # How many calls have begun.
         self._queue: collections.deque[ProgramCall] = collections.deque()
         self._running = 0
-        self._company = "", 0  # Which calls may join those that are running; see `Toolset.company`.
+        # Which calls may join those that are running; see `Toolset.concurrency_group`.
+        self._group = "", 0
         self._alarms: list[tuple[float, int]] = []  # A heap: when each sleep ends, and its id.
         self._slept = 0.0
         self._answers: dict[int, AwaitResult] = {}
@@ -104,10 +105,10 @@ class ProgramRunner:
     def _begin_calls(self, nursery: trio.Nursery) -> None:
         """Start calls from the front of the queue, for as long as they may run together."""
         while self._queue:
-            company = self._toolset.company(self._adapter.issued(self._queue[0].name))
-            if self._running and (company != self._company or self._running >= company[1]):
+            group = self._toolset.concurrency_group(self._adapter.issued(self._queue[0].name))
+            if self._running and (group != self._group or self._running >= group[1]):
                 return
-            self._made, self._running, self._company = self._made + 1, self._running + 1, company
+            self._made, self._running, self._group = self._made + 1, self._running + 1, group
             nursery.start_soon(self._run_call, self._queue.popleft(), f"{self._id}/{self._made}")
 
     async def _wait(self) -> None:

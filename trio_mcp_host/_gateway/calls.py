@@ -1,4 +1,8 @@
-"""A client's calls, and its reads of resources and prompts. Each takes the host's one path."""
+"""Handles a gateway client's tool calls, resource reads, prompts and completions.
+
+Each request gets a `Toolset` whose `Caller` stands for that client. So the gateway's calls go
+through the same rules, hooks and deadlines as every other call on the host.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -39,6 +43,8 @@ Handler: TypeAlias = Callable[[Request, Toolset], Awaitable[JsonObject]]
 
 @attrs.frozen
 class Calls:
+    """The handlers of the client requests that are passed on to a server."""
+
     _offer: Offer
     _search: Search | None
     _programs: Programs | None
@@ -48,7 +54,11 @@ class Calls:
     async def answer(
         self, handler: Handler, request: Request, ask: Ask, on_progress: OnProgress
     ) -> JsonObject:
-        """`handler` is one of the methods below. `ask` puts a question to the request's client."""
+        """Run `handler` for a request, and record the request in the activity log.
+
+        `handler` is one of the public methods below. `ask` sends a question to the request's
+        client.
+        """
         recorder = Recorder(
             request.account.activity,
             request.account.masking,
@@ -76,6 +86,7 @@ class Calls:
         on_progress: OnProgress,
         recorder: Recorder,
     ) -> Toolset:
+        """Build the `Toolset` for one request, with questions and progress routed to its client."""
         fleet, relays = state.fleet, Relay.all_for(request, ask)
         answerers: dict[str, Answerer] = {**relays}
         recorded = state.recorded or request.client
@@ -110,6 +121,7 @@ class Calls:
         return Toolset(fleet, caller, self._search.local_tools(request) if self._search else ())
 
     async def call_tool(self, request: Request, toolset: Toolset) -> JsonObject:
+        """Answer `tools/call`, adding a notice to the result if the server has lost its state."""
         name = field(request.params, "name", str)
         arguments = field(request.params, "arguments", dict, {})
         tell: Callable[[Restarts], str]
@@ -126,13 +138,15 @@ class Calls:
                     result = await fitting_its_schema(result, call, toolset.caller.hooks)
                 result = await served_result(result, "content", call.tool.server, request.revision)
         except CallError as error:
-            if error.code == URL_REQUIRED and request.is_modern:  # Its revision has no such code.
+            # Revision 2026-07-28 has no such error code. The client gets an error result instead,
+            # or a missing-capability error if it cannot open URLs.
+            if error.code == URL_REQUIRED and request.is_modern:
                 elicit = toolset.caller.answerers["elicitation"]
                 assert isinstance(elicit, Relay)
                 elicit.require("url", str(error))
             elif error.code is not None and error.code not in CONNECTION_ERRORS:
                 raise
-            # The client's model can read this, and go on.
+            # Return the failure as a tool result, which the client's model can read and act on.
             result, tell = local.text_result(str(error), is_error=True), Restarts.take_news
         else:
             tell = Restarts.mention
@@ -143,7 +157,10 @@ class Calls:
     async def _find_with_apps(
         self, request: Request, toolset: Toolset, name: str, arguments: JsonObject
     ) -> Call:
-        """The call may come from a view, which knows its server's tools by their own names."""
+        """Find a tool for a client that supports MCP Apps.
+
+        The call may come from a view, which uses its server's own tool names and not the gateway's.
+        """
         for_apps = self._offer.for_apps
         if toolset.fleet is not for_apps.fleet:
             for_apps = self._offer.over(toolset.fleet).for_apps
@@ -161,10 +178,12 @@ class Calls:
         return call
 
     async def read_resource(self, request: Request, toolset: Toolset) -> JsonObject:
+        """Answer `resources/read`."""
         asked = field(request.params, "uri", str)
         found = read_uri(asked)
         if request.has_apps and found and await self._is_view_of_a_tool(*found):
-            # It is served with its tool, even if rules serve nothing else of its server.
+            # A tool's view is served with the tool, even if rules hide the server's other
+            # resources.
             toolset.caller = attrs.evolve(toolset.caller, policy=Policy())
         elif request.has_apps and not (found and found[0] in toolset.fleet.names):
             server = await self._offer.find_for_view(asked)
@@ -173,7 +192,8 @@ class Calls:
             found = self._offer.find_resource(asked, has_apps=request.has_apps)
         read = await _read(toolset, reads.READ_RESOURCE, server=found[0], uri=found[1])
         read = await served_result(read, "contents", found[0], request.revision)
-        is_view = found[1].startswith(VIEW_SCHEME)  # A client expects its HTML and nothing else.
+        # A client expects only HTML in a view, so add no notice.
+        is_view = found[1].startswith(VIEW_SCHEME)
         if not is_view and (notice := self._states.of(request).notice_for_read(found[0])):
             read["contents"].append({"uri": NOTICE_URI, "mimeType": "text/plain", "text": notice})
         return read
@@ -183,6 +203,7 @@ class Calls:
         return uri in (await apps.Apps.of(self._offer.for_apps)).views.get(server, ())
 
     async def get_prompt(self, request: Request, toolset: Toolset) -> JsonObject:
+        """Answer `prompts/get`."""
         server, name = self._offer.find_prompt(field(request.params, "name", str))
         given = field(request.params, "arguments", dict, {})
         prompt = await _read(toolset, reads.GET_PROMPT, server=server, name=name, arguments=given)
@@ -192,6 +213,7 @@ class Calls:
         return prompt
 
     async def complete(self, request: Request, toolset: Toolset) -> JsonObject:
+        """Answer `completion/complete`."""
         ref, argument = field(request.params, "ref", dict), field(request.params, "argument", dict)
         if ref.get("type") == "ref/prompt":
             server, name = self._offer.find_prompt(field(ref, "name", str))
@@ -210,6 +232,7 @@ class Calls:
 
 
 async def _read(toolset: Toolset, tool: LocalTool, **arguments: object) -> JsonObject:
+    """Read a resource or a prompt through its local tool, so that rules and hooks apply."""
     result = await toolset.call(tool.name, arguments)
     if result["isError"]:
         raise HostError(text_of(result["content"]))

@@ -23,7 +23,8 @@ import trio
 from mcp_types.version import LATEST_HANDSHAKE_VERSION
 from typing_extensions import TypeVar
 
-from .._concurrency import leaves_of, on_callers_loop
+from .._concurrency import leaves_of
+from .._context import on_callers_loop
 from .._errors import ConfigError
 from .._json import JsonObject, to_utf8
 from .._jsonrpc.codes import METHOD_NOT_FOUND

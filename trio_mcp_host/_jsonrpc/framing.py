@@ -1,4 +1,4 @@
-"""Lines and server-sent events out of a byte stream, in linear time and bounded memory."""
+"""Splits a byte stream into lines or server-sent events, in linear time and bounded memory."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,23 +8,28 @@ import attrs
 
 from .wire import EDGE, Unreadable, ends_with_a_message
 
-# A line that is over the limit is read on to its end, which may hold its id, but not for ever.
-OVERRUN = 4  # At this many times the limit, we stop waiting for the id.
-ENDLESS = 64  # And at this many, we give up the connection.
-_SMALLEST_UNIT = 1024 * 1024
+# A line that is over the size limit is still read to its end, since its id may come last. These two
+# multiples of the limit bound that reading.
+MAX_OVERRUN_FOR_ID = 4  # At this multiple, we stop waiting for the id.
+MAX_OVERRUN = 64  # At this multiple, we close the connection.
+_SMALLEST_UNIT = 1024 * 1024  # A smaller limit counts as this size in those multiples.
 _OPENERS = (b"{", b"{\r")  # How the first line of pretty-printed JSON ends.
 
 
 @attrs.frozen
 class Overflow:
-    """A line is over the limit. Reported when it gets there, and again with `final` set."""
+    """Reports a line that is over the size limit.
+
+    It is reported once when the line passes the limit. It is reported again, with `final` set, when
+    the line ends or we stop waiting for its end.
+    """
 
     ends: Unreadable
     final: bool
 
 
 class MessageLimit:
-    """The size of the largest message that a connection takes now. `int()` gives it."""
+    """A connection's current limit on the size of a message. `int()` gives its value."""
 
     def __init__(self, usual: int) -> None:
         self._sizes = [usual]
@@ -34,7 +39,7 @@ class MessageLimit:
 
     @contextlib.contextmanager
     def at_least(self, size: int) -> Iterator[None]:
-        """Make room for a reply that is known to be large."""
+        """Raise the limit to `size` within the block, for a reply that is known to be large."""
         self._sizes.append(size)
         try:
             yield
@@ -50,16 +55,18 @@ class Lines:
         self._margin = margin
         self._limit = int(limit) + margin
         self._buffer = bytearray()
-        self._size = 0  # Of the current line, kept or not.
-        self._head = b""
+        self._size = 0  # The length of the current line, including bytes that were discarded.
+        self._head = b""  # The start of the current line, set only once it is over the limit.
+        # Whether the final `Overflow` of the current line has been reported.
         self._given_up = False
 
     @property
     def overrun(self) -> float:
-        """The length of the current line, in limits."""
+        """The length of the current line, as a multiple of the limit."""
         return self._size / max(self._limit, _SMALLEST_UNIT)
 
     def feed(self, chunk: bytes) -> list[bytes | Overflow]:
+        """Take the next bytes of the stream, and return the lines that they complete."""
         found: list[bytes | Overflow] = []
         self._limit = int(self._given_limit) + self._margin
         *ended, rest = chunk.split(b"\n")
@@ -82,7 +89,7 @@ class Lines:
             self._head = bytes(self._buffer[:EDGE])
             found.append(Overflow(Unreadable(self._head), final=False))
         self._buffer = self._buffer[-EDGE:]
-        if self.overrun > OVERRUN and not self._given_up:
+        if self.overrun > MAX_OVERRUN_FOR_ID and not self._given_up:
             self._given_up = True
             found.append(Overflow(Unreadable(self._head), final=True))
 
@@ -96,27 +103,32 @@ class Lines:
 
 
 class Messages(Lines):
-    """Lines, except that pretty-printed JSON is one, from its lone `{` to the end of its indent."""
+    """Splits bytes into lines, but keeps a pretty-printed JSON object together as one line.
 
-    _indented = False
-    _at_margin = False
+    Such an object starts at a line that ends with its only `{`, and goes on while the following
+    lines are indented.
+    """
+
+    _indented = False  # Whether we are inside a pretty-printed object.
+    _at_line_start = False  # Whether the next byte starts a line of that object.
 
     @property
     def unfinished(self) -> bytes:
-        """What has come since the last whole line, unless it is over the limit."""
+        """The bytes since the last whole line, or nothing if they are over the limit."""
         return b"" if self._head else bytes(self._buffer)
 
     def flush(self) -> list[bytes | Overflow]:
+        """End the current line as if its newline had arrived, and return it."""
         found: list[bytes | Overflow] = []
-        self._indented = self._at_margin = False
+        self._indented = self._at_line_start = False
         super()._newline(found)
         return found
 
     def _add(self, piece: bytes, found: list[bytes | Overflow]) -> None:
-        if self._at_margin and piece:
-            self._at_margin = False
+        if self._at_line_start and piece:
+            self._at_line_start = False
             self._indented = piece[0] in b' \t\r"'
-            if not self._indented and not piece.startswith(b"}"):  # It was never closed.
+            if not self._indented and not piece.startswith(b"}"):  # The object was never closed.
                 super()._newline(found)
         super()._add(piece, found)
 
@@ -124,19 +136,21 @@ class Messages(Lines):
         opens = not self._head and self._buffer.endswith(_OPENERS)
         if self._indented or (opens and self._buffer.count(b"{") == 1):
             super()._add(b"\n", found)
-            self._indented = self._at_margin = True
+            self._indented = self._at_line_start = True
         else:
             super()._newline(found)
 
 
 @attrs.frozen
 class Event:
+    """One server-sent event."""
+
     name: bytes
     data: bytes
 
 
 class EventParser:
-    """The `text/event-stream` format. `last_id` and `retry` say how to resume the stream."""
+    """Parses `text/event-stream`. `last_id` and `retry` say how to resume the stream."""
 
     def __init__(self, limit: SupportsInt) -> None:
         self.last_id: str | None = None
@@ -151,8 +165,8 @@ class EventParser:
     def restart(self) -> None:
         """Begin a new response, dropping what the last one left unfinished."""
         self.lines = Lines(self._limit, len(b"data: "))
-        self._after_cr = False
-        self._refusing = False
+        self._after_cr = False  # Whether the last chunk ended with CR, perhaps half of a CRLF.
+        self._refusing = False  # Whether the current overlong line is being reported.
         self._reset()
 
     def _reset(self) -> None:
@@ -171,20 +185,24 @@ class EventParser:
         return [item for item in map(self._take, lines) if item]
 
     def finish(self) -> list[Event | Overflow]:
-        """The stream has ended. Servers often leave out the last event's blank line.
+        """Return the last event of a stream that has ended.
 
-        An event that was cut short does not count, and nor does its id, so it can be sent again.
+        Servers often leave out the blank line after their last event, so a whole message is
+        accepted without it. A truncated event is dropped together with its id, so that the server
+        sends it again when the stream is resumed.
         """
         last_id, next_id = self.last_id, self._id
         found = self.feed(b"\n\n")
         whole = [e for e in found if isinstance(e, Overflow) or ends_with_a_message(e.data)]
-        if not whole or next_id is None:  # Or the id is on the last line, and may be half of one.
+        # An id that was on the unfinished last line may be truncated, so it is dropped too.
+        if not whole or next_id is None:
             self.last_id = last_id
         return whole
 
     def _take(self, line: bytes | Overflow) -> Event | Overflow | None:
+        """Handle one line, and return any event that it completes or overflow that it causes."""
         if isinstance(line, Overflow):
-            if not line.final:  # An event is refused once, and only for its data.
+            if not line.final:  # Report only a `data` line, and only once for each event.
                 self._refusing = line.ends.head.startswith(b"data:") and not self._overflowed
             if not self._refusing:
                 return None

@@ -1,9 +1,11 @@
-"""Our end of a JSON-RPC connection: it matches replies to requests, and fails those left over.
+"""Our end of a JSON-RPC connection, which matches replies to requests.
 
-`request` numbers a request, hands it to the transport and waits. The transport gives whatever
-arrives to `receive`, which settles the request that it answers or passes it to the listener.
-Nothing but `request` ever waits, so no server can hold up a deadline. What is not a proper
-message is judged in `strays.py`.
+`request` numbers a request, hands it to the transport and waits. The transport passes whatever
+arrives to `receive`, which either settles the request that it answers or calls the listener. When
+the connection closes, every pending request fails.
+
+Only `request` ever waits, and it can always be cancelled, so no server can delay a deadline.
+`strays.py` decides what to do with input that is not a proper message.
 """
 
 import collections
@@ -34,28 +36,38 @@ OnProgress: TypeAlias = Annotated[
     Callable[[float, float | None, str | None], Awaitable[object]], Holds.CALLBACK
 ]
 
-MAX_PROGRESS_BACKLOG = 256
-MAX_ABANDONED = 4096
+MAX_PROGRESS_BACKLOG = 256  # Progress updates queued for one request. The oldest are dropped.
+MAX_ABANDONED = 4096  # Cancelled tool calls that are remembered, in case a reply still comes.
 
 
 class Listener(Protocol):
-    """Takes what a server sends unasked, and how requests end. None of these may block."""
+    """Receives a server's own requests and notifications, and learns when our requests end.
+
+    None of these methods may block.
+    """
 
     def on_request(
         self, request: object, method: str, params: JsonObject | None, reply_to: int | None
     ) -> None:
-        """`reply_to` is the request of ours on whose response it came, if the wire says so."""
+        """Handle a request from the server, whose id is `request`.
+
+        If it arrived in the HTTP response to one of our requests, `reply_to` is that request's id.
+        """
 
     def on_notification(self, method: str, params: JsonObject) -> None: ...
 
     def on_ended(self, request: int, method: str, owner: object, *, abandoned: bool) -> None:
-        """A request that may have run is over. This comes before the next message is routed."""
+        """Note the end of a request that may have run, before the next message is routed."""
 
     def on_late_reply(self, request: int, call_result: JsonObject | None) -> None:
-        """The reply to a request that is over, with its result if it was an abandoned tool call."""
+        """Handle a reply to a request that has already ended.
+
+        `call_result` is the result if the request was a tool call that we abandoned, or else
+        `None`.
+        """
 
     def on_gap(self) -> None:
-        """Notifications may have been missed."""
+        """Note that notifications may have been missed."""
 
 
 class Delivery:
@@ -82,9 +94,12 @@ class _PendingRequest:
     delivery: Delivery | None
     progress: collections.deque[tuple[float, float | None, str | None]] | None = None
     outcome: JsonObject | Fault | None = None
-    has_begun: bool = False  # The server has shown that it is at work on it, as by progress.
-    skipped: str = ""  # A log line that quoted a reply with its id, and may have been the reply.
-    waiter: trio.lowlevel.Task | None = None  # The task that waits for its outcome, or progress.
+    # The server has shown, by progress for example, that it is working on this.
+    has_begun: bool = False
+    # A line that was skipped as a log line, but may have been this request's reply.
+    skipped: str = ""
+    # The task that is waiting for the outcome or for progress.
+    waiter: trio.lowlevel.Task | None = None
 
     def wake(self) -> None:
         if task := self.waiter:
@@ -92,11 +107,14 @@ class _PendingRequest:
             trio.lowlevel.reschedule(task)
 
     def stop_waiting(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        """Let Trio cancel the waiter. This is the `abort_func` of `wait_task_rescheduled`."""
         self.waiter = None
         return trio.lowlevel.Abort.SUCCEEDED
 
 
 class Peer:
+    """One JSON-RPC connection to a server, over any transport."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -131,12 +149,14 @@ class Peer:
         share: Hashable = None,
         delivery: Delivery | None = None,
     ) -> Awaitable[JsonObject]:
-        """Send a request. Await this at once: it gives the result, or raises a `Fault`.
+        """Send a request. The caller must await the return value at once.
 
-        If the wait is cancelled, the server is told so.
+        Awaiting it gives the result or raises a `Fault`. If the wait is cancelled, the server is
+        sent a cancellation.
 
-        `on_progress` runs in this task, and what it raises comes out as it is. `owner` is kept
-        for the listener. Requests with the same `share` have one place in any queue.
+        `idle` is the idle timeout in seconds. `on_progress` runs in the caller's task, and its
+        exceptions propagate unchanged. `owner` is passed back to the listener. Requests with the
+        same `share` wait as one group in a transport's queue.
         """
         self._last_id += 1
         request = _PendingRequest(
@@ -151,6 +171,7 @@ class Peer:
     async def _exchange(
         self, request: _PendingRequest, params: Mapping[str, Any] | None
     ) -> JsonObject:
+        """Send the request and wait for its outcome, running `on_progress` meanwhile."""
         await trio.lowlevel.checkpoint_if_cancelled()
         if self.lost:
             await trio.lowlevel.cancel_shielded_checkpoint()
@@ -171,11 +192,13 @@ class Peer:
         return request.outcome
 
     def _begin(self, request: _PendingRequest, params: Mapping[str, Any] | None) -> None:
+        """Build the message, and hand it to the transport."""
         if request.on_progress:
             request.progress = collections.deque(maxlen=MAX_PROGRESS_BACKLOG)
         if request.idle != math.inf:
             self.idle.watch(request.id, request.idle)
         message: JsonObject = {"jsonrpc": "2.0", "id": request.id, "method": request.method}
+        # Progress resets the idle timeout, so it is requested even if there is no callback.
         if request.on_progress or request.idle != math.inf:
             meta = {"progressToken": request.id}
             if params and "_meta" in params:
@@ -190,6 +213,7 @@ class Peer:
             self.settle(request.id, Fault(cause, kind="bad-request", may_have_run=False))
 
     def _end(self, request: _PendingRequest) -> None:
+        """Clean up after a request, however it ended, and record whether it may have run."""
         self.idle.forget(request.id)
         if self._pending.pop(request.id, None):  # It was cancelled, or `on_progress` raised.
             may_have_run = self._abandon(request)
@@ -201,7 +225,10 @@ class Peer:
     def send_request(
         self, method: str, params: Mapping[str, Any] | None, headers: Mapping[str, str]
     ) -> None:
-        """Send a request whose reply nobody waits for. It travels as a notification does."""
+        """Send a request without waiting for its reply.
+
+        The transport treats it as a notification.
+        """
         self._last_id += 1
         self.last_abandoned = trio.current_time()
         self._send({"id": self._last_id, "method": method}, params, headers)
@@ -213,6 +240,7 @@ class Peer:
         self._send({"method": method}, params, headers)
 
     def answer(self, request: object, outcome: JsonObject | ErrorReply) -> None:
+        """Reply to the server's request whose id is `request`."""
         if isinstance(outcome, ErrorReply):
             data = {} if outcome.data is None else {"data": outcome.data}
             body = {"error": {"code": outcome.code, "message": outcome.cause, **data}}
@@ -243,9 +271,10 @@ class Peer:
         return self._pending[request].share
 
     def awaited(self) -> list[int]:
-        """The requests that the server owes a reply: those that have left, and any handshake.
+        """Return the ids of the requests that the server should reply to.
 
-        A subscription is owed none: it just stays open.
+        These are the requests that have been sent, and any handshake even if it is still queued. A
+        subscription is left out, because it stays open without a reply.
         """
         return [
             request.id
@@ -255,7 +284,7 @@ class Peer:
         ]
 
     def note_begun(self, request: int) -> None:
-        """The server has shown that it is at work on the request."""
+        """Record that the server has started work on the request, so the request may have run."""
         self._pending[request].has_begun = True
 
     def settle(self, request: int, outcome: JsonObject | Fault) -> None:
@@ -270,7 +299,7 @@ class Peer:
                 self._listener.on_ended(request, pending.method, pending.owner, abandoned=False)
 
     def close(self, cause: ConnectionLost) -> None:
-        """Fail every request in flight, and all later ones. The first cause stands."""
+        """Fail every pending request, and all later ones. Only the first cause is kept."""
         if self.lost:
             return
         for number in list(self._pending):
@@ -279,6 +308,7 @@ class Peer:
         self.closed.set()
 
     def _give_up(self, number: int, cause: Fault) -> None:
+        """Cancel a pending request at the server, and fail it with `cause`."""
         if request := self._pending.get(number):
             fault = cause.for_request(may_have_run=self._abandon(request))
             if request.skipped:
@@ -286,7 +316,7 @@ class Peer:
             self.settle(number, fault)
 
     def _abandon(self, request: _PendingRequest) -> bool:
-        """Tell the server that we wait no longer. Return whether the request had left."""
+        """Withdraw a request, or cancel it if it was sent. Return whether it was sent."""
         if self.transport.withdraw(request.id):
             return False
         if request.skipped:
@@ -294,7 +324,7 @@ class Peer:
             logger.warning("%r sent no reply, unless in this log line: %r", name, request.skipped)
         if request.method == "tools/call":
             self._abandoned_calls.append(request.id)
-        if request.method not in HANDSHAKES:  # The protocol forbids cancelling those.
+        if request.method not in HANDSHAKES:  # The protocol forbids cancelling a handshake.
             if request.method != LISTEN:
                 self.last_abandoned = trio.current_time()
                 self._listener.on_ended(request.id, request.method, request.owner, abandoned=True)
@@ -306,10 +336,11 @@ class Peer:
     def receive(
         self, data: bytes | Overflow, reply_to: int | None = None, *, last: bool = False
     ) -> bool:
-        """Route one line, event or body, and return whether it held anything of the protocol.
+        """Handle one line, event or HTTP body, and return whether it held any JSON-RPC message.
 
-        `reply_to` is the one request that it can answer, where the wire says so, and `last` says
-        that no other answer can follow.
+        If the data came in the HTTP response to one request, `reply_to` is that request's id.
+        `last` means that no more data will follow in that response, so a reply that looks like a
+        log line is accepted.
         """
         if isinstance(data, Overflow):
             self._receive_overflow(data, reply_to)
@@ -317,6 +348,7 @@ class Peer:
         if message := decode_plain(data):
             number: Any = message.get("id")
             result: Any = message.get("result")
+            # A fast path, with the same effect as `route`.
             is_result = type(result) is dict and len(message) == 3 and type(number) is int
             if is_result and number in self._pending:  # A short cut, to where `route` would lead.
                 self._without_id.note_reply(number)
@@ -350,7 +382,7 @@ class Peer:
         identifier, params = message.get("id"), message.get("params")
         params = params if isinstance(params, dict) else None
         ours = self._pending.get(_as_number(identifier))
-        if ours and ours.method == method:  # An echo: a terminal's, or a log line that quotes us.
+        if ours and ours.method == method:  # Our own request, echoed by a terminal or a log line.
             if "result" in message:
                 self._receive_reply(message, reply_to)
         elif isinstance(identifier, int | float | str):
@@ -359,6 +391,7 @@ class Peer:
             self._receive_notification(method, params or {})
 
     def gap(self) -> None:
+        """Tell the listener that notifications may have been missed."""
         self._listener.on_gap()
 
     def _receive_notification(self, method: str, params: JsonObject) -> None:
@@ -384,6 +417,7 @@ class Peer:
             request.wake()
 
     def _receive_reply(self, message: JsonObject, reply_to: int | None) -> None:
+        """Settle the request that a reply is for, or handle a reply that is late or has no id."""
         number = self._issued(message.get("id"))
         if reply_to and number not in self._pending:
             number = reply_to
@@ -399,9 +433,13 @@ class Peer:
         elif fault := self._without_id.fault_in(outcome, len(self._possible_owners())):
             self._fail(None, fault)
 
-    # What is not a proper message
+    # Input that is not a proper message
 
     def _is_the_reply(self, quoted: Quoted, line: bytes) -> bool:
+        """Return whether to accept a reply that looks like a log line.
+
+        If it is not accepted, an excerpt is kept to explain a later failure of its request.
+        """
         request = self._pending.get(_as_number(quoted.reply.get("id")))
         if request and self._log_lines.is_the_reply(quoted, request.method):
             return True
@@ -410,6 +448,7 @@ class Peer:
         return False
 
     def _receive_overflow(self, line: Overflow, reply_to: int | None) -> None:
+        """Handle a message that is over the size limit."""
         only_one = len(self._possible_owners()) == 1 and self.last_abandoned == -math.inf
         if self._long_lines.is_due(line, is_addressed=bool(reply_to), has_one_owner=only_one):
             self._refuse(line.ends, reply_to, too_large(int(self._endpoint.max_message_size)))
@@ -418,18 +457,19 @@ class Peer:
         """Fail the request that an unreadable reply is for, or refuse an unreadable request."""
         if message.could_be_reply:
             self._fail(reply_to or self._issued(message.id), fault)
-        elif message.id is not None:  # One of our requests may be waiting for this answer.
+        elif message.id is not None:  # The server may not finish our request until we answer this.
             self.answer(message.id, ErrorReply("The request could not be read", PARSE_ERROR))
 
     def _fail(self, owner: int | None, fault: Fault) -> None:
-        """Fail the request `owner`, or if that is unknown, each that the bad reply may be for."""
+        """Fail the request whose id is `owner`. If that is `None`, fail every possible owner."""
         for number in self._possible_owners() if owner is None else [owner]:
             self.settle(number, fault.for_request(may_have_run=True))
 
     def _possible_owners(self) -> list[int]:
         """Return the requests that a reply with no id could be for."""
         pending = self._pending.items()
-        # Discovery is sent first and is the likeliest to be refused. `initialize` may yet succeed.
+        # If discovery is pending, blame only that: it is sent first, and is the request most likely
+        # to be refused. `initialize` may still succeed.
         discoveries = [number for number, request in pending if request.method == DISCOVER]
         return discoveries or self.awaited()
 
@@ -440,7 +480,10 @@ class Peer:
 
 
 def _as_number(value: object) -> int:
-    """Read one of our ids, which may come back as a string or a float. 0 means none of ours."""
+    """Convert an id from a server to an int, or return 0 if it cannot be one of ours.
+
+    Some servers return our integer ids as strings or floats.
+    """
     if type(value) is int:
         return value
     if isinstance(value, str) and value.isdecimal() and len(value) < 20:
@@ -449,6 +492,7 @@ def _as_number(value: object) -> int:
 
 
 def _outcome(reply: JsonObject) -> JsonObject | Fault:
+    """Return a reply's result, or the `Fault` that it stands for."""
     error, result = reply.get("error"), reply.get("result")
     # Beside a result, some servers write an error whose members are all empty.
     if error and not (result and isinstance(error, dict) and not any(error.values())):

@@ -1,4 +1,4 @@
-"""The seam between a JSON-RPC peer and a wire."""
+"""The interface between a JSON-RPC `Peer` and a transport, such as stdio or HTTP."""
 
 import abc
 import itertools
@@ -18,19 +18,21 @@ from .failures import ConnectionLost, Fault
 from .framing import MessageLimit, Overflow
 from .wire import encode
 
-LISTEN = "subscriptions/listen"  # A request that stays open, as the standing stream of 2026.
+# In revision 2026-07-28, a request that stays open to carry notifications.
+LISTEN = "subscriptions/listen"
 DISCOVER = "server/discover"
 HANDSHAKES = ("initialize", DISCOVER)
 
-# Requests are bounded by their callers, who wait. Nobody waits for a "notice", by which we mean any
-# other message, so those would pile up for a server that keeps asking and never reads.
+# Unsent requests need no limit, because each has a caller that waits for it. Nobody waits for the
+# other messages, called "notices" here. Without a limit they would pile up for a server that keeps
+# sending requests and never reads our replies.
 MAX_UNSENT_NOTICES = 1024
 MAX_UNSENT_BYTES = 4 * 1024 * 1024  # A reply repeats its request's id, which can be any size.
 
 
 @attrs.frozen
 class Grace:
-    """How long a server gets to leave when asked to, and then when told to."""
+    """The seconds that a server gets to exit after its input is closed, and then after TERM."""
 
     close: float
     term: float
@@ -42,13 +44,13 @@ class Grace:
 
 @attrs.frozen
 class HostFiles:
-    """The host's own files, as a sandbox must know them."""
+    """The host's own files, which a sandbox must protect from servers."""
 
-    config: tuple[Path, ...] = ()  # No server may change these,
-    locks: tuple[Path, ...] = ()  # nor make or change these,
-    secret_files: tuple[Path, ...] = ()  # nor read these.
+    config: tuple[Path, ...] = ()  # A server must not change these.
+    locks: tuple[Path, ...] = ()  # A server must not create or change these.
+    secret_files: tuple[Path, ...] = ()  # A server must not read these.
     secret_folders: tuple[Path, ...] = ()
-    copied_files: tuple[Path, ...] = ()  # Secret too, with their rotated copies and backups.
+    copied_files: tuple[Path, ...] = ()  # Also secret, as are their rotated copies and backups.
     cache: Path | None = None
 
 
@@ -63,11 +65,12 @@ class Endpoint:
     ssl_context: ssl.SSLContext | None = None
     on_stderr: Callable[[str], object] | None = None
     host_files: Callable[[], HostFiles] = HostFiles
-    on_refused_host: Callable[[str, str], object] = lambda host, reason: None  # By its sandbox.
+    # Called when the server's sandbox refuses a connection to a host.
+    on_refused_host: Callable[[str, str], object] = lambda host, reason: None
 
 
 class Receiver(Protocol):
-    """All that a transport may ask of the `Peer` above it."""
+    """The part of `Peer` that a transport may use. The methods are documented there."""
 
     lost: ConnectionLost | None
     last_abandoned: float  # When we last told the server to stop some work.
@@ -86,9 +89,9 @@ class Receiver(Protocol):
 
 
 class Transport(abc.ABC):
-    """Carries one connection's messages, and hands what arrives to `peer`.
+    """Carries one connection's messages, and passes what arrives to `peer`.
 
-    Sending never waits, so that no server can hold up a deadline or a cancellation.
+    Sending never waits, so that no server can delay a deadline or a cancellation.
     """
 
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
@@ -97,46 +100,55 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     async def run(self) -> None:
-        """Open the wire and serve it until cancelled, which releases everything at once.
+        """Open the connection and serve it. Cancelling this releases all its resources at once.
 
-        When the wire fails, close the peer with the cause.
+        If the connection fails, close the peer with the cause.
         """
 
     @abc.abstractmethod
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
-        """Accept a message, even before the wire is open. `request` is its id, if it is awaited."""
+        """Accept a message to send, even if the connection is not open yet.
+
+        `request` is the message's id if a caller waits for its reply, and otherwise `None`.
+        """
 
     @abc.abstractmethod
     def holds(self, request: int) -> bool:
-        """Whether none of a request has left yet."""
+        """Return whether the request is still queued, with no part of it sent."""
 
     @abc.abstractmethod
     def withdraw(self, request: int) -> bool:
-        """Give up on a request. Return true if none of it has left, or ever will."""
+        """Give up on a request. Return true if no part of it has been sent, or ever will be."""
 
     @abc.abstractmethod
     async def stop(self, grace: Grace) -> None:
-        """Take leave of the server, while `run` goes on. May be cancelled and called again."""
+        """Close the connection gracefully, while `run` is still running.
+
+        This may be cancelled and then called again.
+        """
 
     def last_output(self) -> tuple[str, str]:
-        """The end of a process's stderr, and of its stray stdout, which may explain its failure."""
+        """Return the end of a process's stderr and of its stray stdout, to explain a failure."""
         return "", ""
 
 
 class QueueingTransport(Transport):
-    """A transport with one outgoing stream, which one writer task owns.
+    """A transport with one outgoing stream, whose messages are queued for a writer task.
 
-    Only that task writes, so a caller's cancellation never leaves half a message on the wire.
+    Callers never wait on the stream themselves, so cancelling a caller cannot leave half a message
+    on it.
     """
 
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
-        self._unsent: dict[int, bytes] = {}  # Requests by id; the rest by negative numbers.
+        # A request's key is its id, and a notice's is negative.
+        self._unsent: dict[int, bytes] = {}
         self._notice_keys = itertools.count(-1, -1)
         self._notices = 0
         self._notice_bytes = 0
+        # The writer task parks here while the queue is empty.
         self._writer = trio.lowlevel.ParkingLot()
-        self._flushers = trio.lowlevel.ParkingLot()
+        self._flushers = trio.lowlevel.ParkingLot()  # Tasks in `_flush` park here.
 
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
         self._enqueue(request, encode(message))
@@ -149,9 +161,11 @@ class QueueingTransport(Transport):
 
     @property
     def _idle(self) -> bool:
+        """Whether the writer task is waiting, with nothing left to write."""
         return bool(self._writer)
 
     def _enqueue(self, request: int | None, data: bytes) -> None:
+        """Queue a message. A notice is dropped if too many are queued already."""
         if request is None:
             if self._notices >= MAX_UNSENT_NOTICES or self._notice_bytes >= MAX_UNSENT_BYTES:
                 return
@@ -162,7 +176,7 @@ class QueueingTransport(Transport):
         self._writer.unpark()
 
     async def _next_unsent(self) -> tuple[int | None, bytes]:
-        """For the writer: the next message, and its id if it is a request."""
+        """Wait for the next message to write, and return its id (`None` for a notice) and bytes."""
         await trio.lowlevel.checkpoint()
         while not self._unsent:
             self._flushers.unpark_all()
@@ -176,5 +190,6 @@ class QueueingTransport(Transport):
         return None, data
 
     async def _flush(self) -> None:
+        """Wait until the writer task has written everything in the queue."""
         if not self._idle:
             await self._flushers.park()

@@ -20,13 +20,15 @@ import attrs
 
 from .._json import JsonObject, to_utf8
 
-BARE = "trio-mcp-host/bare"  # A result that was not an object travels on under this key.
-EDGE = 256  # How much of each end of an unreadable message is enough to say whose it was.
-MAX_DEPTH = 128  # Checked here once, so that nothing downstream can run out of stack.
-# These two keep one line from holding the event loop.
+BARE = "trio-mcp-host/bare"  # A result that is not an object is wrapped under this key.
+EDGE = 256  # How much of each end of an unreadable message is kept, to find its id.
+# The limit on nesting. It is checked here, so that later code cannot overflow the stack.
+MAX_DEPTH = 128
+# These two limits keep a single line from blocking the event loop for long.
 MAX_OBJECTS = 1024
 MAX_FALSE_STARTS = 16
-MAX_PLAIN = 4096  # What the short cut refuses is parsed twice, so it takes only small messages.
+# The size limit of `decode_plain`. It is small, as a message that fails there is parsed again.
+MAX_PLAIN = 4096
 _NOT_JSON = "is not valid JSON"
 
 
@@ -37,18 +39,20 @@ def _finite(text: str) -> float | None:
 
 # A value that contains itself raises `RecursionError`, so there is no need to look for one.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
-# Servers leave control characters unescaped, and write NaN, which nothing downstream would take.
+# Some servers leave control characters unescaped, so those are accepted. Some write NaN or
+# Infinity, which later code could not encode, so those become `None`.
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _OBJECT_START = re.compile(r'\{\s*+"')
 
 _JSON_RPC_KEYS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
 _LOG_KEYS = frozenset("level levelname severity time timestamp ts msg message event logger".split())
-_PADDING = "\ufeff\x00\x1e[, \t\r\n"  # What may stand before a message: see RFC 7464, and batches.
+# Characters that may precede a message, as in RFC 7464 and in batches.
+_PADDING = "\ufeff\x00\x1e[, \t\r\n"
 _TERMINAL_ESCAPE = re.compile(r"\x1b\[[0-?]*+[@-~]")
 
-# To read the members of an object from its two ends, with no parser: the outermost ones are those
-# before its first nested value, and those after its last.
+# These patterns read an object's top-level members from its two ends, without parsing it. They
+# match the members before the first nested value, and those after the last.
 _SCALAR = rb'"[^"\\]*+"|[\w.+-]++'
 _MEMBER = rb'\s*+"\w++"\s*+:\s*+(?:%s)\s*+' % _SCALAR
 _LEADING_MEMBERS = re.compile(rb'[^\w{]*+\{(?:%s,)*+(?:\s*+"\w++"\s*+:)?' % _MEMBER)
@@ -58,9 +62,10 @@ _KEY_AND_VALUE = re.compile(rb'"(\w++)"\s*+:\s*+(%s)?' % _SCALAR)
 
 @attrs.frozen
 class Quoted:
-    """What reads as a reply, but is more likely a log line, and so must not settle a request.
+    """Something that looks like a reply, but is more likely a log line that quotes one.
 
-    `wrapping` is what sets it apart from a proper reply: the text before it, and its other keys.
+    It does not settle a request unless the peer decides to trust it. `wrapping` holds what makes it
+    differ from a proper reply: the text before it, and its extra keys.
     """
 
     reply: JsonObject
@@ -69,7 +74,7 @@ class Quoted:
 
 @attrs.frozen
 class Unreadable:
-    """The two ends of a message that cannot be taken, and what is wrong with it."""
+    """The first and last bytes of a message that is invalid or too large, and the reason."""
 
     head: bytes
     tail: bytes = b""
@@ -90,11 +95,13 @@ class Unreadable:
 
     @property
     def is_json_rpc(self) -> bool:
+        """Whether the visible keys suggest a JSON-RPC message, and not a structured log line."""
         keys = self._members().keys()
-        telling = keys & {"result", "method"} or keys >= {"id", "error"}
-        return "jsonrpc" in keys or bool(telling and not keys & _LOG_KEYS)
+        has_rpc_keys = keys & {"result", "method"} or keys >= {"id", "error"}
+        return "jsonrpc" in keys or bool(has_rpc_keys and not keys & _LOG_KEYS)
 
     def _members(self) -> dict[str, bytes]:
+        """Return the top-level members found at the two ends, with undecoded values."""
         ends = (_TRAILING_MEMBERS.search(self.tail), _LEADING_MEMBERS.match(self.head))
         members = (member for end in ends if end for member in _KEY_AND_VALUE.findall(end[0]))
         return {key.decode(): value for key, value in members}
@@ -105,7 +112,10 @@ def encode(message: JsonObject) -> bytes:
 
 
 def decode_plain(data: bytes) -> JsonObject | None:
-    """A short cut for a small, proper message with nothing around it. `decode` agrees with it."""
+    """Decode a small, proper message quickly, or return `None` if `decode` is needed.
+
+    Whenever this returns a message, `decode` would return the same message.
+    """
     if len(data) > MAX_PLAIN or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         return None
     text = data.decode(errors="replace")
@@ -119,26 +129,30 @@ def decode_plain(data: bytes) -> JsonObject | None:
 
 
 def decode(data: bytes) -> list[JsonObject | Quoted | Unreadable]:
-    """The messages in one line, event or body. Each `{"` in it is tried as the start of one."""
+    """Return the messages in one line, event or body.
+
+    Each `{"` in the data is tried as the start of a message.
+    """
     text = data.decode(errors="replace")
     found: list[JsonObject | Quoted | Unreadable] = []
     position = false_starts = 0
-    introduction = ""  # The words of a log line, if that is what this is.
-    interrupted = False  # An object was begun and never closed, as other output cut into it.
+    log_prefix = ""  # The text before the object, if that text looks like a log line's prefix.
+    interrupted = False  # Whether an earlier object was left unclosed because other output cut in.
     for _ in range(MAX_OBJECTS):
         opening = _OBJECT_START.search(text, position)
         if not opening or false_starts == MAX_FALSE_STARTS:
             return found
         start = opening.start()
-        words = _words_in(text[position:start]) if start else ""
+        words = _visible_text(text[position:start]) if start else ""
         if words:
-            introduction = words if _introduces(words) and not interrupted else ""
+            log_prefix = words if _is_log_prefix(words) and not interrupted else ""
         try:
             value, position = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             broken = _ends_of(text[start:], too_deep=isinstance(error, RecursionError))
-            if broken.is_json_rpc and not words:  # Log lines often quote only a part.
-                # One that was cut short takes the next with it, whoever's that was.
+            if broken.is_json_rpc and not words:  # Log lines often quote only part of a message.
+                # If a truncated message runs into another, the two ends belong to different
+                # messages. Neither id can be trusted then, so none is reported.
                 return [*found, Unreadable(b"") if text.count('"jsonrpc"', start) > 1 else broken]
             position, false_starts = start + 1, false_starts + 1
             interrupted = text.count("{") > text.count("}")
@@ -148,8 +162,8 @@ def decode(data: bytes) -> list[JsonObject | Quoted | Unreadable]:
         source = text[start:position]
         if not _is_too_deep(value, source):
             message = _without_lone_surrogates(value, source)
-            found.append(_as_quoted(message, introduction) or message)
-        elif not introduction:
+            found.append(_as_quoted(message, log_prefix) or message)
+        elif not log_prefix:
             found.append(_ends_of(source, too_deep=True))
         if position == len(text):
             return found
@@ -159,40 +173,49 @@ def decode(data: bytes) -> list[JsonObject | Quoted | Unreadable]:
 
 
 def ends_with_a_message(data: bytes) -> bool:
-    """Whether this can be taken as it is, though whatever should end it has not come."""
+    """Return whether `data` ends with a whole message, although no terminator has arrived."""
     return any(not isinstance(last, Unreadable) for last in decode(data)[-1:])
 
 
-def _words_in(text: str) -> str:
-    """What stands before an object, unless a terminal would show nothing of it."""
+def _visible_text(text: str) -> str:
+    """Return the text without terminal escapes, or "" if only padding is left."""
     text = _TERMINAL_ESCAPE.sub("", text)
     return text if text.strip(_PADDING) else ""
 
 
-def _introduces(words: str) -> bool:
-    """A log line sets apart what it quotes, as in `got {` or `reply={`. A banner does not."""
+def _is_log_prefix(words: str) -> bool:
+    """Return whether `words` looks like the start of a log line that quotes the next object.
+
+    A log line puts a separator before what it quotes, as in `got {` or `reply={`. A banner that
+    merely lacks its newline does not.
+    """
     return words[-1] in " \t:=>|,'\"`([" and not words.rstrip().endswith(("...", "…"))
 
 
 def _is_message(value: JsonObject) -> bool:
+    """Return whether an object looks like JSON-RPC, even if it lacks the `jsonrpc` member."""
     if "jsonrpc" in value or ("id" in value and isinstance(value.get("result"), dict)):
         return True
     return len(value) > 1 and value.keys() <= _JSON_RPC_KEYS
 
 
-def _as_quoted(message: JsonObject, introduction: str) -> Quoted | None:
-    """A reply is in doubt if a log line introduces it, or it lacks `jsonrpc` and fits badly."""
-    if not introduction and "jsonrpc" in message:
+def _as_quoted(message: JsonObject, log_prefix: str) -> Quoted | None:
+    """Return a `Quoted` if the message may be only a log line, or `None` if it can be trusted.
+
+    A reply is doubtful if a log line's prefix comes before it. It is also doubtful if it lacks
+    `jsonrpc` and has unexpected keys, or an id unlike ours.
+    """
+    if not log_prefix and "jsonrpc" in message:
         return None
     if message.get("method") and message.get("result") is None and not message.get("error"):
-        return None  # Taking a request or a notification for real cannot give a wrong answer.
+        return None  # Trusting a request or a notification cannot give a call a wrong result.
     other_keys = frozenset(message.keys() - _JSON_RPC_KEYS)
-    if not introduction:
+    if not log_prefix:
         is_tool_result = other_keys and "content" in message["result"]
         fits = not other_keys or (is_tool_result and not other_keys & _LOG_KEYS)
         if fits and re.fullmatch(r"[\d.]+|None", str(message.get("id"))):
             return None
-    return Quoted(message, (introduction, other_keys))
+    return Quoted(message, (log_prefix, other_keys))
 
 
 def _ends_of(text: str, *, too_deep: bool) -> Unreadable:
@@ -211,7 +234,10 @@ def _is_too_deep(message: JsonObject, source: str) -> bool:
 
 
 def _without_lone_surrogates(message: JsonObject, source: str) -> JsonObject:
-    """Cutting a JavaScript string can split an emoji, and half of one is not valid text."""
+    """Replace unpaired surrogates, which are not valid text.
+
+    A JavaScript server produces them when it cuts a string in the middle of an emoji.
+    """
     if _SURROGATE_ESCAPE.search(source):
         message = json.loads(to_utf8(json.dumps(message, ensure_ascii=False)))
     return message

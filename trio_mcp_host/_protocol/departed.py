@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import trio
 
-from .._concurrency import context_key
+from .._context import context_key
 
 MAX_REMEMBERED = 4096
 

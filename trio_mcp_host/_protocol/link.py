@@ -1,12 +1,13 @@
-"""Sending requests under the terms that a handshake agreed, and agreeing them again when needed.
+"""Sends requests as the handshake agreed, and repeats the handshake if the server forgets it.
 
-A server may forget the terms: it restarts, is rolled back, or changes a tool's headers. However it
-says so, the cure is a new handshake on the same connection. That runs in a task of the
-connection's, so that no caller's cancellation can leave it half done.
+A server forgets the agreement when it restarts, is rolled back, or changes the headers that a tool
+needs. In each case we make a new handshake on the same connection, which is called a renewal. It
+runs in a task that the connection owns, so that cancelling a caller cannot leave it half done.
 
-A tool can raise any error, with any code and any words, after it has done its work. So an error
-alone never shows that a call did not run. It takes a second sign: an HTTP status, a refusal of a
-request that runs no tool, or a change in the very thing that the server objected to.
+After a renewal, a tool call is sent again only if it is known not to have run. An error alone never
+proves that, because a tool can raise any error, with any code and text, after doing its work. A
+second sign is needed: an HTTP status, the same refusal of a request that runs no tool, or a change
+in the revision or the headers that the server objected to.
 """
 
 import contextlib
@@ -32,8 +33,8 @@ from .paging import read_pages
 from .repair import dig
 from .roots import RootsUptake
 
-# Legacy servers have no agreed code for this. The second phrase is all that the Python SDK says to
-# a request that comes before `initialize`.
+# Legacy servers have no standard error code for "not initialized", so the text is matched. The
+# second phrase is all that the Python SDK says to a request that comes before `initialize`.
 _NOT_INITIALIZED = re.compile(r"initiali[sz]|^Invalid request parameters$", re.IGNORECASE)
 _NO_SESSION = re.compile(r"\bsession", re.IGNORECASE)
 _SAFE_TO_REPEAT = frozenset(
@@ -44,6 +45,12 @@ _SAFE_TO_REPEAT = frozenset(
 
 
 class Link:
+    """Holds one connection's handshake, and adds the agreed metadata and headers to requests.
+
+    A "modern" server speaks revision 2026-07-28, and a "legacy" server speaks an earlier one.
+    `sole_client` returns the gateway client that has this server to itself, if there is one.
+    """
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -58,17 +65,18 @@ class Link:
         self.agreement = Agreement("", {}, None, None)
         self.is_modern = False
         self.sole_client = sole_client
-        self.has_clients_roots = False  # Whether the handshake offered those of the sole client.
+        self.has_clients_roots = False  # Whether the handshake offered the sole client's roots.
         self.roots_uptake = RootsUptake()
-        self.nursery: trio.Nursery | None = None  # The connection's, for as long as it is open.
+        self.nursery: trio.Nursery | None = None  # The connection's nursery, while it is open.
         self._on_renewed = on_renewed
         self._answerers = answerers_for(options.on_elicitation, options.on_sampling)
+        # By tool, the arguments to copy into HTTP headers.
         self._mirrors: dict[str, envelope.Mirrors] = {}
-        self._renewed = trio.Event()
+        self._renewed = trio.Event()  # Unset while a renewal is under way.
         self._renewed.set()
-        self._turned_away_with = ""
+        self._probe_refusal = ""  # The error text with which the server last refused our probe.
 
-    # The terms
+    # The handshake
 
     async def greet(self, greeting: Greeting) -> None:
         """Make the handshake. Raises `HandshakeError`."""
@@ -84,14 +92,14 @@ class Link:
             self.roots_uptake.expect()
 
     def answerer(self, kind: str, origin: Origin | None = None) -> Answerer | None:
-        """Who answers a kind of question: the origin, the sole client, or else the host."""
+        """Return who answers a kind of question: the caller, the sole client, or else the host."""
         if origin and (own := origin.answerers.get(kind)):
             return own
         client = self.sole_client()
         return (client.answerer(kind) if client else None) or self._answerers.get(kind)
 
     def _capabilities(self, is_modern: bool, origin: Origin | None = None) -> JsonObject:
-        """A capability is declared only if it is served."""
+        """Return the client capabilities to declare, which are only those that we can serve."""
         offered: JsonObject = {}
         for kind in ("sampling", "elicitation"):
             if (answerer := self.answerer(kind, origin)) and answerer.capability is not None:
@@ -106,13 +114,15 @@ class Link:
         declared = {**(self.options.extensions or {}), **((caller and caller.extensions) or {})}
         extensions |= {name: dict(value) for name, value in declared.items() if value is not None}
         if any(pin.accepted and not pin.accepted.has_views for pin in self.endpoint.config.pins):
-            extensions.pop(envelope.APPS_EXTENSION, None)  # A tool that gained a view is withheld.
+            # The lock accepted this server without views. If we declared MCP Apps, its tools could
+            # gain views and then be withheld as changed.
+            extensions.pop(envelope.APPS_EXTENSION, None)
         if extensions:
             offered["extensions"] = extensions
         return offered
 
     async def ask_for_logs(self) -> None:
-        """From revision 2026-07-28 the level travels in each request's `_meta` instead."""
+        """Set a legacy server's log level. A modern server gets it in each request's `_meta`."""
         if (level := self._log_level()) and self.agreement.offers("logging") and not self.is_modern:
             with contextlib.suppress(Fault), trio.move_on_after(1):
                 await self._send_once("logging/setLevel", {"level": level})
@@ -127,7 +137,10 @@ class Link:
     async def read_tools(
         self, send: Callable[..., Awaitable[JsonObject]]
     ) -> tuple[list[JsonObject], float]:
-        """The tools, and for how long the list holds. It notes the headers that each asks for."""
+        """List the tools, and return them with the seconds for which the list is valid.
+
+        This also records which arguments each tool wants copied into HTTP headers.
+        """
         offers = self.agreement.offers
         found: dict[str, JsonObject] = {}
         mirrors: dict[str, envelope.Mirrors] = {}
@@ -140,7 +153,7 @@ class Link:
                 found[tool["name"]] = tool
 
         ttl = 0.0
-        # A server that declares nothing at all may have tools all the same.
+        # A server that declares no capability at all may still have tools.
         if offers("tools") or not (offers("resources") or offers("prompts")):
             try:
                 fetch = partial(send, "tools/list")
@@ -151,7 +164,7 @@ class Link:
         self._mirrors = mirrors
         return list(found.values()), ttl
 
-    # The envelope
+    # Metadata and headers
 
     def send_and_forget(self, method: str, params: JsonObject) -> None:
         self.peer.send_request(method, *self._wrap(method, params))
@@ -159,6 +172,7 @@ class Link:
     def _send_once(
         self, method: str, params: JsonObject | None, owner: object = None
     ) -> Awaitable[JsonObject]:
+        """Send a request under the current agreement, with no recovery."""
         if not isinstance(owner, Origin):
             return self.peer.request(method, *self._wrap(method, params), owner=owner)
         if owner.before_call and method == "tools/call":
@@ -178,6 +192,7 @@ class Link:
     def _wrap(
         self, method: str, params: JsonObject | None, origin: Origin | None = None
     ) -> tuple[JsonObject | None, Mapping[str, str]]:
+        """Return a request's params and headers, with what the agreed revision requires added."""
         if not self.is_modern:
             return params or None, {"mcp-protocol-version": self.agreement.version}
         params = params or {}
@@ -195,9 +210,13 @@ class Link:
     async def send(
         self, method: str, params: JsonObject | None, owner: object = None
     ) -> JsonObject:
-        """One request and its reply. After a renewal it is sent once more, if that is safe.
+        """Send a request and return its result.
 
-        `owner` is an `Origin`, or whatever else should be given what the server says about it.
+        If the server has forgotten the agreement, renew it, and then send the request once more if
+        that is safe.
+
+        `owner` is the caller's `Origin`, or another object to which the server's messages about
+        this request should be routed.
         """
         if not self._renewed.is_set():
             await self._renewed.wait()
@@ -206,64 +225,75 @@ class Link:
             return await self._send_once(method, params, owner)
         except Fault as fault:
             is_mismatch = _is_mismatch(fault, agreement)
-            if not (is_mismatch or await self._has_forgotten(fault, agreement)):
+            if not (is_mismatch or await self._has_lost_session(fault, agreement)):
                 raise
             refusal = fault
-        if self._still_holds(agreement) and (nursery := self.nursery):
+        if self._is_current(agreement) and (nursery := self.nursery):
             self._renewed = trio.Event()
             renegotiate = self.is_modern or _code(refusal) == UNSUPPORTED_VERSION
             greeting = Greeting.EITHER if renegotiate else Greeting.LEGACY
-            # The session is everyone's, so it must not be made with this caller's credentials.
+            # All callers share the session, so renew it in the connection's context, where this
+            # caller's credentials are not visible.
             nursery.parent_task.context.copy().run(nursery.start_soon, self._renew, greeting)
         is_safe = method in _SAFE_TO_REPEAT
         if not is_safe and refusal.may_have_run and not (is_mismatch and _is_in_doubt(refusal)):
             raise refusal
         await self._renewed.wait()
         if is_mismatch and not is_safe:
+            # If the renewal changed nothing, the error may have been the tool's own.
             tool = str(dig(params, "name"))
             has_same_headers = self._mirrors.get(tool, {}) == mirrors.get(tool, {})
             if has_same_headers and self.agreement.version == agreement.version:
                 raise refusal
         return await self._send_once(method, params, owner)
 
-    def _still_holds(self, agreement: Agreement) -> bool:
-        """Whether no other request has begun a renewal since this was agreed."""
+    def _is_current(self, agreement: Agreement) -> bool:
+        """Return whether `agreement` is current, and no renewal has begun."""
         return self.agreement is agreement and self._renewed.is_set()
 
-    async def _has_forgotten(self, fault: Fault, agreement: Agreement) -> bool:
-        """Whether `fault` shows that. If so, its `may_have_run` is put right."""
+    async def _has_lost_session(self, fault: Fault, agreement: Agreement) -> bool:
+        """Return whether `fault` means that the server has forgotten our session.
+
+        This may send a probe, and it corrects `fault.may_have_run` by what the probe shows.
+        """
         if isinstance(fault, SessionExpired):
             return True
-        if agreement.version == MODERN or not _sounds_forgetful(fault):
+        if agreement.version == MODERN or not _suggests_lost_session(fault):
             return False
         was_refused = _is_internal_404(fault) and not (fault.may_have_run or fault.had_begun)
-        fault.may_have_run |= was_refused  # Until the second sign, it may be the tool's own error.
-        # A tool can say the same of a session of its own, and renewing would cost it its state.
-        # So see whether a request that runs no tool is turned away too.
-        if self._still_holds(agreement):
+        # Until the probe confirms it, this may be the tool's error.
+        fault.may_have_run |= was_refused
+        # A tool can report such an error about a session of its own, and a needless renewal would
+        # lose the server's state. So probe with a request that runs no tool, and see if that is
+        # refused too.
+        if self._is_current(agreement):
             second = None
             try:
                 with trio.move_on_after(self.endpoint.settings.mcp_timeout):
                     await self._send_once("tools/list", None)
             except Fault as refusal:
                 second = refusal
-            if second and (isinstance(second, SessionExpired) or _sounds_forgetful(second)):
-                self._turned_away_with = second.said
-            elif self._still_holds(agreement):
+            if second and (isinstance(second, SessionExpired) or _suggests_lost_session(second)):
+                self._probe_refusal = second.said
+            elif self._is_current(agreement):
                 return False
-        # A session can end while its tool runs. A server that was never initialized ran nothing.
+        # A session can end while a tool runs, so a lost session does not prove that the call never
+        # ran. A server that was not initialized, or refused both requests alike with a 404, ran
+        # nothing.
         is_uninitialized = _NOT_INITIALIZED.search(fault.said) and _is_in_doubt(fault)
-        if (is_uninitialized or was_refused) and fault.said == self._turned_away_with:
+        if (is_uninitialized or was_refused) and fault.said == self._probe_refusal:
             fault.may_have_run = False
         return True
 
     async def _renew(self, greeting: Greeting) -> None:
+        """Make a new handshake, or close the connection if that fails."""
         try:
             with trio.fail_after(self.endpoint.settings.mcp_timeout):
                 await self.greet(greeting)
                 await self.ask_for_logs()
                 if greeting is Greeting.EITHER:
-                    with contextlib.suppress(Fault):  # The call that waits needs its headers.
+                    # The waiting call needs its tool's new headers.
+                    with contextlib.suppress(Fault):
                         await self.read_tools(self._send_once)
         except (HandshakeError, trio.TooSlowError) as error:
             why = error if isinstance(error, HandshakeError) else "it timed out (MCP_TIMEOUT)"
@@ -283,25 +313,30 @@ def _is_mismatch(fault: Fault, agreement: Agreement) -> bool:
     """Whether the server objects to our revision or our headers."""
     if _code(fault) not in (UNSUPPORTED_VERSION, HEADER_MISMATCH):
         return False
-    # Before 2026-07-28 these codes were free for any use, and renewing costs a server its state.
+    # Before 2026-07-28 a server could use these codes for anything, and a needless renewal loses
+    # its state. So a legacy server must give a further sign.
     lists_revisions = isinstance(fault, ErrorReply) and dig(fault.data, "supported")
     return bool(agreement.version == MODERN or fault.status == 400 or lists_revisions)
 
 
 def _is_in_doubt(fault: Fault) -> bool:
-    """Whether nothing on the wire shows if the request ran, as an HTTP status or progress would."""
+    """Return whether there is neither an HTTP status nor progress to show if the request ran."""
     return not (fault.had_begun or fault.status)
 
 
 def _is_internal_404(fault: Fault) -> bool:
-    """Some servers answer so for an unknown session, and some for a tool that found nothing."""
+    """Return whether this is a 404 with an internal error.
+
+    Some servers send that for an unknown session, and others for a tool that found nothing.
+    """
     return fault.status == 404 and _code(fault) == INTERNAL_ERROR
 
 
-def _sounds_forgetful(fault: Fault) -> bool:
+def _suggests_lost_session(fault: Fault) -> bool:
+    """Return whether the error suggests, without proving, that the server lost our session."""
     if _is_internal_404(fault):
         return True
-    # One user's expired login, or a limit on sessions, says nothing about ours.
+    # These statuses may mention a session, but mean one user's expired login or a rate limit.
     if isinstance(fault, ConnectionLost) or fault.status in (401, 403, 429):
         return False
     return bool(_NOT_INITIALIZED.search(fault.said) or _NO_SESSION.search(fault.said))

@@ -23,7 +23,7 @@ from contextvars import Context
 import attrs
 import trio
 
-from .._concurrency import context_key
+from .._context import context_key
 from .._errors import HostError
 from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND

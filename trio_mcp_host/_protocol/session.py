@@ -1,7 +1,12 @@
-"""The Model Context Protocol over one connection. A request raises `Fault` when it fails.
+"""The Model Context Protocol over one connection.
 
-A request passes through `Session.request` (its rounds of questions), `Link.send` (its envelope, and
-recovery if the server has forgotten us) and `Peer.request`. `methods.py` has each kind of request.
+A request passes through three layers, and raises `Fault` if it fails:
+
+    `Session.request`  answers the server's questions, and repeats the request with the answers
+    `Link.send`        adds metadata and headers, and recovers if the server has lost our session
+    `Peer.request`     sends the JSON-RPC message, and waits for its reply
+
+`methods.py` has a function for each kind of request.
 """
 
 import contextlib
@@ -27,6 +32,7 @@ from .origin import Origin, SoleClient
 from .questions import ServerQuestions
 from .subscriptions import ServerSubscription, ServerSubscriptions
 
+# Notifications that are forwarded to a gateway client that has this server to itself.
 _FOR_THE_SOLE_CLIENT = (
     "notifications/message",
     "notifications/prompts/list_changed",
@@ -46,7 +52,7 @@ class FollowedTask(Protocol):
 
 @attrs.frozen(kw_only=True)
 class Listing:
-    """What a server says of itself and its tools. This is what the cache holds."""
+    """A server's tools and its description of itself, as they are stored in the cache."""
 
     tools: list[JsonObject]
     server_info: dict[str, str] | None
@@ -58,6 +64,8 @@ class Listing:
 
 
 class Session:
+    """One MCP connection. It sends callers' requests, and routes what the server sends back."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -69,7 +77,7 @@ class Session:
         self.link = Link(endpoint, self.peer, options, self._on_renewed, sole_client)
         self.questions = ServerQuestions(self.link)
         self.subscriptions = ServerSubscriptions(self.link)
-        self.tools_changed = trio.Event()
+        self.tools_changed = trio.Event()  # Set when the tools should be listed again.
         self.tasks: set[FollowedTask] = set()
         self.task_only_tools: set[str] = set()
         self._endpoint = endpoint
@@ -90,24 +98,24 @@ class Session:
                 await self.peer.closed.wait()
             finally:
                 self.link.nursery = None
-                self.subscriptions.reopen()  # They find the connection closed, and end.
+                self.subscriptions.reopen()  # This wakes them, so they see the close and end.
             nursery.cancel_scope.cancel()
 
     def _on_renewed(self) -> None:
         self.tools_changed.set()
         self.subscriptions.reopen()
 
-    # What the peer reports
+    # The `Listener` methods, which the peer calls
 
     def on_request(
         self, request: object, method: str, params: JsonObject | None, reply_to: int | None
     ) -> None:
         if self.link.is_modern:
-            return  # A modern server must not send requests, nor a client responses.
+            return  # A modern server must not send requests, and a client must not answer them.
         if method == "ping":
             self.peer.answer(request, {})
         else:
-            # Between two polls, a task has no request open.
+            # A task has no open request between polls, so find its caller by the task's id.
             related = repair.dig(params, "_meta", f"{envelope.PREFIX}related-task", "taskId")
             polling = [task.origin for task in self.tasks if task.id == related]
             self.questions.start(request, method, params or {}, reply_to, polling)
@@ -145,6 +153,7 @@ class Session:
         self.subscriptions.report_everything()
 
     def _masked(self, data: object, depth: int = 0) -> Any:
+        """Return a copy of JSON data from the server, with secrets redacted."""
         if isinstance(data, dict) and depth < 16:
             redact = self._endpoint.redact
             return {redact(key): self._masked(value, depth + 1) for key, value in data.items()}
@@ -153,7 +162,7 @@ class Session:
         return self._endpoint.redact(str(data)) if isinstance(data, str | list | dict) else data
 
     async def keep_listening(self) -> None:
-        """Hear of changes to the tools, if the server will tell."""
+        """Subscribe to changes in the tool list, if the server offers that."""
         if self.agreement.offers("tools", "listChanged"):
             changes = ServerSubscription(["tools"], [], lambda *_: self.tools_changed.set())
             with contextlib.suppress(Fault):
@@ -162,9 +171,10 @@ class Session:
     # Requests
 
     async def request(self, method: str, params: JsonObject | None, origin: Origin) -> JsonObject:
-        """The result of a caller's request, unchecked, however many rounds of questions it takes.
+        """Send a caller's request, answer any rounds of questions, and return the final result.
 
-        `params` is plain JSON that nobody will change.
+        The result is not validated. `params` must be plain JSON, and must not be changed
+        afterwards.
         """
         if self.link.roots_uptake.is_pending:
             await self.link.roots_uptake.wait()
@@ -180,7 +190,8 @@ class Session:
                     result = await self.link.send(method, sent, origin)
                 except Fault as fault:
                     if not (isinstance(fault, ErrorReply) and fault.code == URL_REQUIRED):
-                        # Whatever became of this round, an earlier one ran.
+                        # If there was an earlier round, the request ran then, whatever this fault
+                        # says.
                         raise fault.for_request(may_have_run=True) if rounds else fault from None
                     rounds = rounds or Rounds(self.questions, origin)
                     await rounds.visit(fault)
@@ -194,6 +205,7 @@ class Session:
             self.questions.origin_left(origin, answered=answered)
 
     async def list_tools(self) -> Listing:
+        """Fetch the server's tools, and note when the list expires."""
         self.tools_changed = trio.Event()
         entries, ttl = await self.link.read_tools(self.link.send)
         self.task_only_tools = {
@@ -201,7 +213,7 @@ class Session:
             for tool in entries
             if repair.dig(tool, "execution", "taskSupport") == "required"
         }
-        # A legacy server says nothing of how long its list holds.
+        # A legacy server gives no `ttlMs`, so its list does not expire.
         self._tools_expire = trio.current_time() + ttl if ttl or self.link.is_modern else math.inf
         return Listing(
             tools=entries,
@@ -214,7 +226,7 @@ class Session:
         )
 
     def expire_tools(self) -> None:
-        """Have the tools listed again, if the list's `ttlMs` has passed."""
+        """Set `tools_changed` if the list's `ttlMs` has passed."""
         if trio.current_time() >= self._tools_expire:
             self._tools_expire = math.inf
             self.tools_changed.set()

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._concurrency import callers_loop, is_instance_of, leaves_of, on_callers_loop, preload
+from .._concurrency import is_instance_of, leaves_of, preload
+from .._context import callers_loop, on_callers_loop
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost
 from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver

@@ -31,7 +31,8 @@ from typing import Any
 
 import trio
 
-from .._concurrency import FORK_WAIT, is_clock_mocked
+from .._concurrency import is_clock_mocked
+from .._forks import FORK_WAIT
 from .._net.pacing import Pacer
 from .._values import original_environ
 

@@ -1,4 +1,9 @@
-"""A server that is a child process, with one message to a line."""
+"""The stdio transport: the server is a child process, and each message is one line.
+
+Separate tasks write the server's stdin, read its stdout and read its stderr, so that a full pipe
+never blocks the others. A graceful stop closes stdin, then sends TERM, and then kills the server
+and its children, with a time limit on each step.
+"""
 
 import contextlib
 import errno
@@ -12,7 +17,7 @@ import trio
 from .._concurrency import call_safely
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost, too_large
-from .._jsonrpc.framing import ENDLESS, Lines, Messages, Overflow
+from .._jsonrpc.framing import MAX_OVERRUN, Lines, Messages, Overflow
 from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
 from .._jsonrpc.wire import Unreadable, decode, encode, ends_with_a_message
 from . import platform
@@ -21,13 +26,20 @@ logger = logging.getLogger("trio_mcp_host")
 
 STDERR_KEPT = 8 * 1024
 MAX_STDERR_LINE = 64 * 1024
-LINES_PER_CHECKPOINT = 128  # One read can hold 65,000, and a deadline must not wait for them all.
-LAST_WORDS = 0.1  # From the first sign of a server's end to the rest: exit code, output, stderr.
-TIME_TO_READ = 0.04  # For a cancellation: many servers drop unread input at end of file.
-TIME_TO_DIE = 0.05  # For the server's children, once they are killed.
-TIME_FOR_NEWLINE = 0.02  # Some servers end a message without one.
-_REST = 0  # In place of an id, for the rest of a message that must be finished whatever happens.
-# By then we have found the file, so the system's own words would mislead.
+# One read can hold 65,000 lines, and a deadline must not wait for them all.
+LINES_PER_CHECKPOINT = 128
+# After the first sign that a server has ended, how long to wait for its exit code and last output.
+EXIT_WAIT = 0.1
+# How long a server gets to read a cancellation before its stdin closes. Many servers drop unread
+# input at end of file.
+CANCELLATION_WAIT = 0.04
+KILL_WAIT = 0.05  # How long to wait for the server's children to go once they are killed.
+# How long to wait for a newline, since some servers end a message without one.
+NEWLINE_WAIT = 0.02
+# The queue key for the rest of a half-written message. No request has this id, so it cannot be
+# withdrawn.
+_REST = 0
+# These errors come after the program's file has been found, so the system's text would mislead.
 _SPAWN_FIXES = {
     errno.ENOENT: "the file is there, so check the interpreter on its #! line, and its line ends",
     errno.ENOEXEC: "give it a #! line, or make its interpreter the command",
@@ -35,6 +47,8 @@ _SPAWN_FIXES = {
 
 
 class StdioTransport(QueueingTransport):
+    """Starts a server's process, and exchanges messages with it over its pipes."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver, guard: platform.Guard) -> None:
         super().__init__(endpoint, peer)
         self._guard = guard
@@ -43,12 +57,13 @@ class StdioTransport(QueueingTransport):
         self._guarded = trio.CancelScope()
         self._stderr = b""
         self._stray_output = b""
-        self._ending = trio.Event()
+        self._ending = trio.Event()  # Set at the first sign of the end: an exit or a closed pipe.
         self._stdout_closed = trio.Event()
         self._stderr_closed = trio.Event()
 
-    # Ctrl-C must not fall between starting the process and taking charge of it, nor end the tasks
-    # that will tell the server. Where they are protected, Trio takes it to the main task.
+    # Ctrl-C must not land between starting the process and entering the `try` that cleans it up.
+    # Nor may it end the tasks that a graceful stop needs. So these methods are protected, and Trio
+    # delivers the `KeyboardInterrupt` to the main task instead.
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         try:
@@ -64,7 +79,8 @@ class StdioTransport(QueueingTransport):
                 nursery.start_soon(self._read_stderr, process.stderr)
                 nursery.start_soon(self._report_end, process)
                 nursery.start_soon(self._keep_guard)
-                # The pipe alone will not tell: a child of the server may hold it open.
+                # End of file is not a reliable sign of an exit: a child of the server may keep the
+                # pipe open.
                 await process.wait()
                 self._guarded.cancel()
                 self._ending.set()
@@ -74,10 +90,12 @@ class StdioTransport(QueueingTransport):
 
     @trio.lowlevel.enable_ki_protection
     async def _keep_guard(self) -> None:
+        """Keep the guard, which kills servers if the host dies, alive while this server runs."""
         with self._guarded:
             await self._guard.keep_alive()
 
     async def _spawn(self) -> trio.Process:
+        """Start the process, or raise `ConnectionLost` with the reason."""
         config = self._endpoint.config
         if config.cwd and not os.path.isdir(config.cwd):  # noqa: ASYNC240  # One stat.
             raise ConnectionLost(f"its cwd {config.cwd!r} is not a folder", kind="cwd-not-found")
@@ -100,6 +118,7 @@ class StdioTransport(QueueingTransport):
             self._guard.release(process)
 
     def send(self, message: JsonObject, headers: Mapping[str, str], request: int | None) -> None:
+        """Write the message at once if the writer task is idle, and queue whatever does not fit."""
         line = encode(message) + b"\n"
         written = 0
         if self._idle and self._process and self._process.stdin:
@@ -120,32 +139,35 @@ class StdioTransport(QueueingTransport):
 
     @trio.lowlevel.enable_ki_protection
     async def _read(self, stdout: trio.abc.ReceiveStream) -> None:
+        """Pass each line of stdout to the peer, until end of file."""
         limit = self._endpoint.max_message_size
         messages = Messages(limit)
-        patience = TIME_FOR_NEWLINE
+        newline_wait = NEWLINE_WAIT
         chunk = await platform.read(stdout)
         while chunk:
             for count, line in enumerate(messages.feed(chunk), 1):
                 self._receive(line)
-                patience = TIME_FOR_NEWLINE
+                newline_wait = NEWLINE_WAIT
                 if not count % LINES_PER_CHECKPOINT:
                     await trio.lowlevel.checkpoint()
             if overrun := messages.overrun:
-                if overrun > ENDLESS:
+                if overrun > MAX_OVERRUN:
                     self._peer.close(too_large(int(limit)).as_drop())
                     break
+                # This may be a whole message without its newline. If no more comes soon, try it as
+                # it is.
                 if chunk.rstrip().endswith(b"}"):
-                    with trio.move_on_after(patience):
+                    with trio.move_on_after(newline_wait):
                         chunk = await platform.read(stdout)
                         continue
                     if ends_with_a_message(messages.unfinished):
                         self._receive(*messages.flush())
-                        patience = TIME_FOR_NEWLINE
-                    else:  # Or a message that trickles in would be parsed at every pause.
-                        patience *= 2
+                        newline_wait = NEWLINE_WAIT
+                    else:  # Back off, or a message that trickles in would be parsed at every pause.
+                        newline_wait *= 2
             chunk = await platform.read(stdout)
         else:
-            # A message that the exit cut short is best explained by the exit.
+            # End of file. Drop a truncated last message, as the exit is the more useful error.
             for line in messages.flush():
                 if isinstance(line, bytes) and not _is_cut_short(line):
                     self._receive(line)
@@ -153,6 +175,7 @@ class StdioTransport(QueueingTransport):
         self._ending.set()
 
     def _receive(self, line: bytes | Overflow) -> None:
+        """Pass a line to the peer. If it held no message, keep it for `last_output`."""
         if not self._peer.receive(line) and isinstance(line, bytes) and line.strip():
             self._stray_output = (self._stray_output + line + b"\n")[-STDERR_KEPT:]
 
@@ -166,11 +189,13 @@ class StdioTransport(QueueingTransport):
         self._stderr_closed.set()
 
     async def _pass_on_stderr(self, lines: Lines, chunk: bytes) -> None:
+        """Give each whole line of stderr, redacted, to the debug log and the `stderr` callback."""
         callback = self._endpoint.on_stderr
         if not callback and not logger.isEnabledFor(logging.DEBUG):
             return
         for count, line in enumerate(lines.feed(chunk), 1):
-            if isinstance(line, Overflow):  # Its start alone might end in half a secret.
+            # Show none of it: a secret cut in half would escape redaction.
+            if isinstance(line, Overflow):
                 text = "" if line.final else f"[a line over the limit of {MAX_STDERR_LINE} bytes]"
             else:
                 text = self._endpoint.redact(line.decode(errors="replace").rstrip())
@@ -183,8 +208,9 @@ class StdioTransport(QueueingTransport):
 
     @trio.lowlevel.enable_ki_protection
     async def _report_end(self, process: trio.Process) -> None:
+        """Close the peer when the server ends, with its exit code if that arrives in time."""
         await self._ending.wait()
-        await self._wait_until_gone(process, LAST_WORDS)
+        await self._wait_until_gone(process, EXIT_WAIT)
         if (code := process.returncode) is None:
             self._peer.close(ConnectionLost("it closed its input or output"))
         else:
@@ -203,7 +229,7 @@ class StdioTransport(QueueingTransport):
             return
         assert process.stdin
         with trio.move_on_after(grace.close):
-            with trio.move_on_at(self._peer.last_abandoned + TIME_TO_READ):
+            with trio.move_on_at(self._peer.last_abandoned + CANCELLATION_WAIT):
                 await process.wait()
             if not self._ending.is_set():
                 await self._flush()
@@ -213,10 +239,13 @@ class StdioTransport(QueueingTransport):
         self._guard.terminate(process)
         await self._wait_until_gone(process, grace.term)
         self._kill(process)
-        await self._wait_until_gone(process, TIME_TO_DIE)
+        await self._wait_until_gone(process, KILL_WAIT)
 
     async def _wait_until_gone(self, process: trio.Process, limit: float) -> None:
-        """Nothing can wait for a process group, but its pipes close with its last member."""
+        """Wait up to `limit` seconds for the server and its children to exit.
+
+        There is no way to wait for a process group, but the pipes close when its last member exits.
+        """
         with trio.move_on_after(limit):
             await process.wait()
             await self._stdout_closed.wait()
@@ -224,7 +253,7 @@ class StdioTransport(QueueingTransport):
 
 
 class UnconfinableTransport(StdioTransport):
-    """For a server that must run in a sandbox, on a system that has none."""
+    """Fails to start, for a server that must run in a sandbox on a system that has none."""
 
     async def _start_process(self) -> trio.Process:
         await trio.lowlevel.checkpoint()
@@ -236,7 +265,8 @@ class UnconfinableTransport(StdioTransport):
 
 
 def _as_text(kept: bytes) -> str:
-    if len(kept) == STDERR_KEPT:  # The cut may have left the end of a secret.
+    # Drop the first word, which may be the end of a secret that was cut.
+    if len(kept) == STDERR_KEPT:
         kept = b"".join(kept.split(None, 1)[1:])
     return kept.decode(errors="replace").strip()
 
@@ -246,11 +276,11 @@ def _is_cut_short(data: bytes) -> bool:
 
 
 def find_program(command: str, env: Mapping[str, str], cwd: str | None) -> str:
-    """Resolve as the server's own shell would: through its `PATH`, and `PATHEXT` on Windows."""
+    """Find a command as a shell would, with the server's `PATH` and, on Windows, `PATHEXT`."""
     if os.path.dirname(command):
         path = os.path.join(cwd or "", command)
         if os.path.exists(path):
-            return path  # If it cannot be run, starting it says why.
+            return path  # If it is not executable, the attempt to start it reports that.
         found = shutil.which(path)
     else:
         folders = (os.path.join(cwd or "", folder) for folder in os.get_exec_path(env))

@@ -19,7 +19,7 @@ import attrs
 import httpx2
 import trio
 
-from .._concurrency import on_callers_loop
+from .._context import on_callers_loop
 from .._errors import ConfigError
 from .._json import to_utf8
 from ._endpoint import ApiEndpoint

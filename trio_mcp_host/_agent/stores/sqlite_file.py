@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import trio
 
-from ..._concurrency import create_private_file, off_loop, preload, require_trio, sqlite_connections
+from ..._concurrency import off_loop, preload, require_trio
 from ..._errors import SessionStoreError
+from ..._forks import create_private_file, sqlite_connections
 
 if TYPE_CHECKING:
     import sqlite3

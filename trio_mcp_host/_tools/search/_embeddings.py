@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
-from ..._concurrency import importing, map_with_checkpoints, off_loop
+from ..._concurrency import map_with_checkpoints, off_loop
 from ..._errors import ConfigError
+from ..._forks import importing
 from ..._marks import runs_on_trio
 from ..info import ToolInfo
 from ._query import MAX_QUERY

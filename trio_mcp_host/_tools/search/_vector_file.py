@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ..._concurrency import create_private_file, sqlite_connections
+from ..._forks import create_private_file, sqlite_connections
 
 logger = logging.getLogger("trio_mcp_host")
 

@@ -12,7 +12,7 @@ import httpx2
 import trio
 
 from ..._jsonrpc.failures import AuthNeeded, ErrorReply, Fault, too_large
-from ..._jsonrpc.framing import ENDLESS, Event, EventParser, Overflow
+from ..._jsonrpc.framing import MAX_OVERRUN, Event, EventParser, Overflow
 from ..._jsonrpc.wire import Quoted, decode, ends_with_a_message
 from ..._net.pacing import retry_after
 
@@ -65,7 +65,7 @@ async def read_body(
                         await trio.lowlevel.checkpoint()
                     for event in events.feed(chunk[start : start + _SLICE]):
                         take(event)
-                if events.lines.overrun > ENDLESS:
+                if events.lines.overrun > MAX_OVERRUN:
                     raise too_large(events.limit)
     except httpx2.RemoteProtocolError:
         if streaming or not ends_with_a_message(bytes(body)):

@@ -22,7 +22,8 @@ from typing import TypeVar, cast
 
 import httpx2
 
-from ..._concurrency import context_key, is_instance_of
+from ..._concurrency import is_instance_of
+from ..._context import context_key
 from ..._jsonrpc.failures import AuthNeeded, Fault
 from ..._jsonrpc.transport import Endpoint
 from ..._net.pool import ON_SEND, Pool

@@ -16,7 +16,7 @@ from ..._concurrency import off_loop
 from ..._jsonrpc.failures import ConnectionLost
 from ..._jsonrpc.transport import Endpoint, Receiver
 from .. import platform
-from ..stdio import TIME_TO_DIE, StdioTransport, find_program
+from ..stdio import KILL_WAIT, StdioTransport, find_program
 from . import packages, protected, seccomp
 from .arguments import bubblewrap_options
 from .network import Network
@@ -69,7 +69,7 @@ class SandboxedTransport(StdioTransport):
                     nursery.cancel_scope.cancel()
             finally:
                 await self._network.end_launcher()
-                with trio.move_on_after(TIME_TO_DIE, shield=True):
+                with trio.move_on_after(KILL_WAIT, shield=True):
                     await self._wait_until_empty()
                 if self._watch:
                     with trio.move_on_after(TIME_TO_FAIL, shield=True):
