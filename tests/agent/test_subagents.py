@@ -618,6 +618,7 @@ async def test_a_subagent_that_fills_its_window_compacts(autojump_clock):
         ({"a": helper(tools="mcp__s")}, "tools must be a list"),
         ({"a": helper(tools=["Skill(pdf)"])}, "list their names in skills"),
         ({"a": helper(memory="user")}, "memory cannot be followed"),
+        ({"a": helper(model="haiku")}, r"agents\['a'\] has a model of its own: no key"),
         ({"a": helper(effort=3)}, "effort is 3"),
         ({"a": helper(permissionMode="auto")}, "permissionMode is 'auto'"),
         ({"a": helper(maxTurns=0)}, "maxTurns is 0"),

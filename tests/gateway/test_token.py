@@ -136,6 +136,18 @@ def test_the_entry_that_a_terminal_shows_works_as_it_is_pasted():
 
 @linux_only
 @pytest.mark.slow
+def test_a_teams_gateway_shows_an_entry_that_can_be_forwarded():
+    Path("servers.json").write_text(json.dumps({"s": entry()}))
+    invoke("users", "add", "dev", "--users", "users.json")
+    flags = ["--users", "users.json", "--public-url", "https://mcp.example.com"]
+    with on_terminal("serve", "--http", "0", "--config", "servers.json", *flags) as screen:
+        shown = json.loads(screen.expect(r'(\{"mcpServers".*)\n')[1])["mcpServers"]["all"]
+    assert shown["url"] == "https://mcp.example.com/mcp"
+    assert shown["headers"] == {"Authorization": "Bearer TOKEN"}
+
+
+@linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--no-token"]])
 async def test_a_log_gets_the_way_to_the_token_and_not_the_token(flags):
     Path("servers.json").write_text("{}")

@@ -37,6 +37,14 @@ def write_notes(description):
     )
 
 
+async def test_the_advice_for_a_server_that_fails_names_its_sandbox(shell):
+    need_bubblewrap()
+    shell.env["PATH"] = os.environ["PATH"]
+    Path("mcp.json").write_text(json.dumps({"s": {"command": "false"}}))
+    done = await type_in(shell, "trio-mcp-host status --config mcp.json --sandbox")
+    assert "its sandbox allows the folders" in done.stdout
+
+
 async def test_the_sandboxed_server_has_the_project_without_its_secrets(shell):
     need_bubblewrap()
     (shell.bin / "mcp-server-git").write_text(f"#!{sys.executable}\n{SERVER}")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from .._code.tool import check_code_mode
 from .._concurrency import hidden_nursery, preload
 from .._config.settings import read_settings
+from .._errors import ConfigError
 from .._facade.host import Host, read_servers
 from .._host.fleet import open_fleet
 from .._policy.permissions import Allowances
@@ -57,8 +58,11 @@ async def open_conversation(
         web.check(options, model)
         fallback = await models.get(options.fallback_model) if options.fallback_model else None
         compact_model = await models.get(options.compact_model) if options.compact_model else None
-        for agent in (options.agents or {}).values():
-            its = await models.get(given) if (given := own_model(agent)) else model
+        for name, agent in (options.agents or {}).items():
+            try:
+                its = await models.get(given) if (given := own_model(agent)) else model
+            except ConfigError as error:
+                raise ConfigError(f"agents[{name!r}] has a model of its own: {error}") from None
             await Ledger(options.prices, agent.maxBudgetUsd).admit(its, name_of_model(its))
         loaded = await read_servers(options, settings) if opens_host else None
         configs = loaded.servers if loaded else []

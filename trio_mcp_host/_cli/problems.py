@@ -84,6 +84,8 @@ def fix_for(server: ServerStatus, failure: Failure, sources: Sources) -> str:
     if "command" in config:
         command = shlex.join([config["command"], *config["args"]])
         check = f"run it by hand, and see that it stays up and speaks MCP on stdout:\n{command}"
+        if "sandboxEnabled" in config:
+            check = f"see that its sandbox allows the folders and hosts that it needs. Or {check}"
     else:
         check = f"check that this is an MCP endpoint of type {config['type']}:\n{config.get('url')}"
     if failure.kind == "timeout":

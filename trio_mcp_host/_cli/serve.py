@@ -154,32 +154,38 @@ async def _serve(
         if flags.http:
             address, port = flags.http
             url = await nursery.start(gateway.serve_http, port, address)
-            _show_entry(terminal, url, await gateway.get_token(), was_given=bool(token))
+            terminal.note(f"Serving at {url}")
+            # A client cannot connect to the address that stands for every interface.
+            url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            if flags.users is None:
+                _show_own_entry(terminal, url, await gateway.get_token(), was_given=bool(token))
+            else:  # An operator may forward this entry, so it never has the operator's token.
+                url = (flags.public_url or url).rstrip("/").removesuffix("/mcp") + "/mcp"
+                advice = "Each user pastes this into their editor, with their own token for TOKEN"
+                _show_entry(terminal, advice, url, "TOKEN")
         else:
             await gateway.serve_stdio()
             nursery.cancel_scope.cancel()
 
 
-def _show_entry(terminal: Terminal, url: str, token: str | None, *, was_given: bool) -> None:
-    """Print the entry for an editor's config.
+def _show_own_entry(terminal: Terminal, url: str, token: str | None, *, was_given: bool) -> None:
+    """Print the entry for the operator's own editor.
 
     The token is shown only on a terminal, since any other stderr may end up in a log.
     """
-    terminal.note(f"Serving at {url}")
-    # A client cannot connect to the address that stands for every interface.
-    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    entry: dict[str, object] = {"type": "http", "url": url}
     advice = "Paste this into your editor's MCP config"
     if token is None:
         terminal.warn("there is no token, so every account on this machine can call these tools")
-    else:
-        if was_given or not terminal.err.is_terminal:
-            source = (
-                f"the value of {TOKEN_VARIABLE}"
-                if was_given
-                else "what `trio-mcp-host token` prints"
-            )
-            token, advice = "TOKEN", f"{advice}, with {source} for TOKEN"
+    elif was_given:
+        token, advice = "TOKEN", f"{advice}, with the value of {TOKEN_VARIABLE} for TOKEN"
+    elif not terminal.err.is_terminal:
+        token, advice = "TOKEN", f"{advice}, with what `trio-mcp-host token` prints for TOKEN"
+    _show_entry(terminal, advice, url, token)
+
+
+def _show_entry(terminal: Terminal, advice: str, url: str, token: str | None) -> None:
+    entry: dict[str, object] = {"type": "http", "url": url}
+    if token:
         entry["headers"] = {"Authorization": f"Bearer {token}"}
     terminal.note(f"{advice}:")
     # This line is not wrapped, or it would be pasted with line breaks inside its strings.
