@@ -159,6 +159,7 @@ class Mask:
         left = room
 
         def public(value: object, depth: int) -> object:
+            """Return `value` masked and shortened. `left` is the number of characters to spare."""
             nonlocal left
             left -= 8
             if depth > _DEEPEST_SHOWN:

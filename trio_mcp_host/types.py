@@ -171,6 +171,8 @@ class McpStdioServerConfig(TypedDict):
 
 
 class _Remote(TypedDict):
+    """The keys that the entries of all remote servers have."""
+
     url: str
     headers: NotRequired[dict[str, str]]
 
@@ -251,6 +253,8 @@ NotificationHookInput: TypeAlias = dict[str, Any]
 
 
 class _Thinking(TypedDict):
+    """The key that the `thinking` options share."""
+
     display: NotRequired[Literal["summarized", "omitted"]]
 
 

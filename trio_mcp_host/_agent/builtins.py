@@ -50,6 +50,7 @@ def local_tools(outputs: Outputs, ranker: Ranker | None) -> list[LocalTool]:
 async def _search(
     toolset: Toolset, call: Call, query: str, max_results: int = 5, *, ranker: Ranker | None
 ) -> JsonObject:
+    """Run the tool search, after a short wait for servers that are still connecting."""
     servers = toolset.servers()
     newcomers = [name for name, s in servers.items() if not (s.has_settled or s.status.cached)]
     await toolset.fleet.wait_settled(newcomers, SEARCH_WAIT)

@@ -1,6 +1,10 @@
 """This module has `Conversation`, the state that lasts from one prompt to the next.
 
 `opening.py` makes a conversation, and `run.py` takes one prompt through it.
+
+The `transcript` is the list of entries that make up the conversation. The `journal` stores those
+entries, through one `writer` for each prompt. The `ledger` adds up the cost. The `toolset` runs
+calls, and the `toolbox` tracks which tools the model has been told of.
 """
 
 import contextlib
@@ -117,6 +121,8 @@ class Conversation:
         fleet = host._fleet
         self.outputs = Outputs(fleet.shared.outputs, settings.max_output_tokens, journal)
         self.hooks = self._make_hooks()
+        # The transcript stores which run of each server the model has called. So even after a
+        # resume, the model is told if a server has lost its state since.
         restarts = Restarts(dict(self.transcript.handshakes))
         self.transcript.read_handshakes = lambda: restarts.used
         caller = Caller(
@@ -156,6 +162,7 @@ class Conversation:
     def _caller_under(self, mode: PermissionMode) -> Caller:
         """The caller whose policy combines the options' rules, the config files' and `mode`."""
         options, toolset = self.options, self.toolset
+        # `follow_reload` compares this with the denials of the config files as they then are.
         self._denials = toolset.fleet.agent_policy(options.disallowed_tools)
         clauses: list[Clause] = [ServerMarks(), *self._denials.clauses]
         if mode != "bypassPermissions":
@@ -196,6 +203,7 @@ class Conversation:
         return has_effect or bool(self.transcript.waiting)
 
     def _add_begun(self, call: Call) -> None:
+        """Add a `begun` entry. For a call made by another call, `within` is the outer call's id."""
         inner = {"within": call.within, "name": call.name} if call.within else {}
         if call.excerpt:
             inner["excerpt"] = call.excerpt
@@ -210,6 +218,7 @@ class Conversation:
             self.set_permission_mode(self.mode)
 
     async def refresh_skills(self) -> None:
+        """List the skills again, under the rules that the config files have now."""
         self.follow_reload()
         await self.skills.refresh()
 
@@ -223,8 +232,8 @@ class Conversation:
         if not transcript.entries:
             transcript.add("opening", **await self.opening())
             return
-        # Add nothing while a call waits. Another process may be about to store the call's answer,
-        # and would lose to an entry that was stored first.
+        # Add nothing while a call waits. Another process may be about to store the call's answer.
+        # Only the first of two competing entries counts, so ours would void that answer.
         if transcript.waiting:
             return
         transcript.close_open_calls("The conversation was cut off before this call had a result")

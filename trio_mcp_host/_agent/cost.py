@@ -265,6 +265,7 @@ class Ledger:
         *,
         is_free: bool,
     ) -> None:
+        """Add one reply's tokens and cost to the totals of the model `name`."""
         self._highest_cost = max(self._highest_cost, cost or 0)
         self._largest = max(tokens, self._largest or tokens, key=lambda t: t.prompt + t.output)
         share = self._by_model.setdefault(name, _empty_share())

@@ -119,6 +119,7 @@ def check_agents(agents: object) -> None:
 
 
 def _problem_with(agent: object) -> str | None:
+    """Say what is wrong with a subagent's definition, or return `None` if nothing is."""
     if not isinstance(agent, AgentDefinition):
         return f"it is a {type(agent).__name__}, and must be an AgentDefinition"
     for field in ("description", "prompt"):

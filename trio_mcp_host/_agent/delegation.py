@@ -253,6 +253,7 @@ class _TaskMessages:
             await self._outbox(message)
 
     async def _relay_reply(self, reply: AssistantMessage) -> None:
+        """Show the application a subagent's progress and calls, and its text if that is wanted."""
         uses = [block for block in reply.content if isinstance(block, ToolUseBlock)]
         self._tool_uses += len(uses)
         # Record the cost so far, so that it is not lost if the process is killed.

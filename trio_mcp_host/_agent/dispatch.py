@@ -35,6 +35,8 @@ class Unavailable(Exception):
 
 
 class _CallResult(NamedTuple):
+    """One call's outcome, as the transcript stores it and as the application sees it."""
+
     fields: dict[str, Any]  # Of the call's `result` entry.
     message: Message | None = None  # To yield once that entry has been stored.
 

@@ -26,6 +26,7 @@ def read_prompt(prompt: object) -> UserPrompt:
 
 
 def _blocks_of(prompt: object) -> list[Block]:
+    """Return a prompt's content blocks, without blank text. Raises `ConfigError` if malformed."""
     content = prompt
     if isinstance(prompt, Mapping) and isinstance(prompt.get("message"), Mapping):
         for role in (prompt.get("type", "user"), prompt["message"].get("role", "user")):

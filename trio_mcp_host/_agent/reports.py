@@ -38,6 +38,7 @@ class Extras(NamedTuple):
 
 
 def of_reply(reply: Entry, session_id: str) -> AssistantMessage:
+    """Convert a transcript's `reply` entry into the message that the application sees."""
     calls = iter(calls_in(reply))
     content: list[ContentBlock] = []
     for block in reply["content"]:
@@ -61,6 +62,7 @@ def of_reply(reply: Entry, session_id: str) -> AssistantMessage:
 
 
 def deferred_tool_use(waiting: Entry | None) -> DeferredToolUse | None:
+    """Describe for the application the call that a `deferred` entry records."""
     if waiting is None:
         return None
     return DeferredToolUse(waiting["id"], waiting["name"], as_json(waiting["input"]))

@@ -34,6 +34,7 @@ async def open_journal(options: AgentOptions, cwd: Path, ledger: Ledger) -> Jour
 
 
 async def _open(options: AgentOptions, cwd: Path, ledger: Ledger) -> Journal:
+    """Return the journal of a new conversation, of a stored one, or of a fork of a stored one."""
     _check(options)
     session_id = options.session_id or new_id()
     check_id(session_id)
@@ -55,6 +56,7 @@ async def _open(options: AgentOptions, cwd: Path, ledger: Ledger) -> Journal:
 
 
 def _check(options: AgentOptions) -> None:
+    """Raise `ConfigError` if the options for resuming are invalid or contradict each other."""
     wanted = [name for name in ("resume", "continue_conversation") if getattr(options, name)]
     if options.resume == "":
         raise ConfigError("resume is empty; it must be a conversation's id")

@@ -86,6 +86,7 @@ class Run:
         return await traced_prompt(self._conversation, self._asked_in, lambda: self._run(emit))
 
     async def _run(self, emit: Emit) -> ResultMessage:
+        """Take the prompt to its end, and store its last entries even if it is cancelled."""
         began = trio.current_time()
         self._conversation.writer = self._writer
         self._conversation.web.asker = self._loop.asker

@@ -163,6 +163,7 @@ class WebTools:
         return self._result(call, found, web_results.of_search(found, query))
 
     async def _fetch(self, toolset: Toolset, call: Call, url: str, prompt: str) -> JsonObject:
+        """Run `WebFetch`, by a request to the model's API that may fetch from one domain."""
         if not (host := rules.host_of(url)):
             problem = (
                 "'url' must be like https://example.com/page, with an ASCII domain name, "

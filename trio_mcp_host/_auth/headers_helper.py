@@ -59,6 +59,7 @@ class HeadersHelper(httpx2.Auth):
     async def async_auth_flow(  # noqa: ASYNC900  # The transport closes it.
         self, request: httpx2.Request
     ) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        """Add the helper's headers. If the server refuses them, ask for fresh ones once."""
         headers = await self.headers()
         request.headers.update(headers)
         if self._auth and "authorization" not in map(str.lower, headers):
@@ -84,6 +85,7 @@ class HeadersHelper(httpx2.Auth):
             await flow.aclose()
 
     async def _run(self) -> dict[str, str]:
+        """Run the helper command, and return the headers that it prints. Raises `HelperError`."""
         config = self._config
         assert config.headers_helper
         env = self._settings.child_env(config)

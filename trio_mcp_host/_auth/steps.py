@@ -223,6 +223,8 @@ def _client_serving_metadata(
     """
 
     class Transport(httpx2.AsyncBaseTransport):
+        """Answers requests for the authorization server's metadata with `document`."""
+
         def __init__(self) -> None:
             self._client = factory()
 

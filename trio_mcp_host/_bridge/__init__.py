@@ -7,6 +7,8 @@ the way in (`arguments.py`), and Trio's calls of it are sent back.
 
 The application never holds a real `Host` or `AgentClient`, which only the Trio thread may touch. It
 holds a proxy (`proxies.py`), and a Trio task keeps the real `async with` block open (`blocks.py`).
+
+A *door* is one of the three forms of the public API: `trio_mcp_host` itself, `aio` or `sync`.
 """
 
 from collections.abc import Callable, Mapping

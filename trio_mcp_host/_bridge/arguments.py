@@ -184,6 +184,8 @@ def _auth_class() -> Callable[[Any, Crossing], object]:
 
     @attrs.frozen
     class Auth(httpx2.Auth):
+        """Wraps the application's `httpx2.Auth` for use in the Trio thread."""
+
         _auth: httpx2.Auth = attrs.field(repr=False)
         _crossing: Crossing = attrs.field(eq=False, repr=False)
 

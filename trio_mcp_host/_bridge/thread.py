@@ -68,6 +68,7 @@ def trio_thread() -> TrioExecutor:
 
 
 def _start() -> TrioExecutor:
+    """Start the Trio thread, and return its executor once it is running."""
     started: Outcome[TrioExecutor] = Outcome()
     caller = threading.get_native_id()
 

@@ -117,6 +117,11 @@ class Hooks:
         fields: dict[str, Any],
         grace: "_HookDeadlines | None",
     ) -> HookAnswer:
+        """Call the hooks in order, and merge their answers.
+
+        The strongest decision wins. Each hook sees the arguments or the result as the hooks before
+        it left them.
+        """
         merged = HookAnswer()
         common = {"session_id": "", "transcript_path": "", "cwd": str(self._cwd)}
         for matcher, hook in hooks:

@@ -209,6 +209,7 @@ class Outputs:
         return {"type": "resource", "resource": contents}
 
     def _read(self, path: str, offset: int, limit: int, pattern: str) -> str:
+        """Return numbered lines of a saved result, from line `offset`, as many as fit."""
         if limit == WHOLE:
             return Path(path).read_bytes().decode()
         # The pattern is plain text. A model's regular expression could run for ever, and `re`

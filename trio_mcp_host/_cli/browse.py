@@ -22,6 +22,7 @@ Item = dict[str, Any]
 async def show_resources(
     terminal: Terminal, sources: Sources, server: str | None, uri: str | None, as_json: bool
 ) -> int:
+    """List resources, or print the one at `uri`. Returns 1 if a failure left the list empty."""
     async with sources.open(terminal) as host:
         if server is None or uri is None:
 
@@ -69,6 +70,7 @@ async def show_prompts(
     arguments: dict[str, str],
     as_json: bool,
 ) -> int:
+    """List prompts, or print the one named. Returns 1 if a failure left the list empty."""
     async with sources.open(terminal) as host:
         if server is None or name is None:
             items, complete = await _gather(terminal, sources, host, server, host.list_prompts)

@@ -22,6 +22,7 @@ BAR_WIDTH = 20
 async def call_tool(
     terminal: Terminal, sources: Sources, name: str, arguments: dict[str, Any], as_json: bool
 ) -> int:
+    """Call a tool and print its result. Returns 1 if the tool reports an error."""
     async with sources.open(terminal) as host:
         if not name.startswith("mcp__"):
             name = await _full_name(terminal, sources, host, name)

@@ -27,6 +27,7 @@ FULL_ID = 36
 async def manage_conversations(
     terminal: Terminal, sources: Sources, ids: Sequence[str], delete: bool, as_json: bool
 ) -> int:
+    """List the stored conversations, or show or delete those whose ids start with `ids`."""
     store = SqliteSessionStore()
     known = await list_sessions_from_store(store)
     # Look up every id first, so that nothing is deleted if one of them is mistyped.

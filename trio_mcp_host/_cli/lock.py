@@ -23,6 +23,10 @@ _STYLES = {"+": "green", "-": "red"}
 
 
 async def lock(terminal: Terminal, sources: Sources, names: Sequence[str], check: bool) -> int:
+    """Compare the servers' tools with their lock files, and update those unless `check` is set.
+
+    Returns 1 if a difference remains or a server could not be checked.
+    """
     options = attrs.evolve(
         HostOptions(lazy=True, **sources.options(terminal)),
         # Some servers list more tools to a client that can answer questions or has roots. Declare

@@ -14,6 +14,8 @@ from .text import count, one_line
 
 
 async def sign_in(terminal: Terminal, sources: Sources, server: str, browser: bool) -> int:
+    """Sign in to a server. Returns 1 if that fails, or if the server then does not connect."""
+
     async def open_url(url: str) -> None:
         if (known := host.servers[server]).status == "failed":
             cause = cause_of(known)

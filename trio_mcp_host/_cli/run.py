@@ -101,6 +101,7 @@ async def run_agent(
     code_mode: bool,
     storage: Storage,
 ) -> int:
+    """Answer `prompt`, or chat if there is none. Returns the exit status."""
     allowed = {rule.partition("(")[0] for rule in allow}
     approval = CallApproval(terminal)
     options = AgentOptions(

@@ -61,6 +61,7 @@ class Timeline:
                     await connect(name)
 
     def table(self, console: Console) -> list[Text]:
+        """Draw a row for each server, with a bar for the time that its start has taken."""
         servers = self.servers
         so_far = trio.current_time() - self._began
         seconds = self.seconds | {s.name: so_far for s in servers if s.status == "pending"}

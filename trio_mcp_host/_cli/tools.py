@@ -22,6 +22,10 @@ BYTES_PER_TOKEN = 4
 async def show_tools(
     terminal: Terminal, sources: Sources, query: str, limit: int, as_json: bool
 ) -> int:
+    """List all tools, describe the one that `query` names, or search for `query`.
+
+    Returns 1 if a search finds nothing, or if a broken server left the list empty.
+    """
     async with sources.open(terminal) as host:
         for server in host.servers:
             # If the query is a tool's full name, only that tool's server has to start.

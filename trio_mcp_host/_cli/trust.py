@@ -44,6 +44,7 @@ async def approve(terminal: Terminal, sources: Sources, names: Sequence[str]) ->
 
 
 async def list_answers(terminal: Terminal, sources: Sources, as_json: bool) -> int:
+    """Print every stored approval and refusal, for all projects."""
     answers = await trio.to_thread.run_sync(TrustStore().everything)
     if as_json:
         await terminal.write_json({"answers": list(map(attrs.asdict, answers))})
@@ -63,6 +64,7 @@ async def list_answers(terminal: Terminal, sources: Sources, as_json: bool) -> i
 async def revoke(
     terminal: Terminal, sources: Sources, names: Sequence[str], folder: str | None
 ) -> int:
+    """Forget a project's stored answers for the named servers, or for all of them."""
     store, project = TrustStore(), await project_at(folder or ".")
     stored = [a for a in await trio.to_thread.run_sync(store.everything) if a.project == project]
     _check_names(names, [answer.server for answer in stored], "no answer is stored for")
@@ -73,6 +75,7 @@ async def revoke(
 
 
 def _check_names(names: Sequence[str], known: Collection[str], problem: str) -> None:
+    """Raise `UnknownNameError`, starting with `problem`, for a name that is not in `known`."""
     for name in names:
         if name not in known:
             others = one_line(", ".join(known), 1000) or "none"

@@ -5,7 +5,7 @@ Python. Each module has only the names that models commonly use. Those behave as
 `tests/code/test_gaps.py` checks. Any other name is absent, so using it is an error.
 """
 
-# The helpers that `rewrite.py` makes a program call.
+# The helpers that `rewrite.py` makes a program call. Its methods show what each one replaces.
 _GAPS = r"""
 import asyncio, collections, datetime, itertools
 

@@ -128,6 +128,7 @@ class Worker:
     # The methods below run in the step's thread.
 
     def _spawn(self) -> Ended | None:
+        """Start the worker process. Returns why the program has ended if it cannot start."""
         global _library_pid
         _library_pid = _library_pid or os.getpid()
         # A fork does not copy the library's threads, so the library would hang.

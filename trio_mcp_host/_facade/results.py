@@ -3,8 +3,8 @@
 `mcp_types` is slow to import, and only a program that asks a `Host` for results needs it. So await
 `load` before using anything else here.
 
-Fields are read by their wire names only. A server may send an unknown field that happens to have
-the Python name of a known one, such as `is_error`.
+Fields are read by their wire names only, such as `isError`. Otherwise an unknown field that has the
+Python name of a known one, such as `is_error`, would be taken for it.
 """
 
 from __future__ import annotations
@@ -80,6 +80,7 @@ def completion(found: JsonObject) -> mcp_types.Completion:
 
 
 def notification(method: str, uri: str | None) -> mcp_types.ServerNotification:
+    """Build the notification that `uri` was updated or, without a `uri`, that a list changed."""
     if uri is not None:
         params = mcp_types.ResourceUpdatedNotificationParams(uri=uri)
         return mcp_types.ResourceUpdatedNotification(params=params)
@@ -102,6 +103,7 @@ class Notifications(trio.abc.ReceiveChannel["mcp_types.ServerNotification"]):
 
 
 def _build(model: type[Built], fields: dict[str, Any]) -> Built:
+    """Do as `model.model_validate`, without the cost of its Python wrapper."""
     built: Built = model.__pydantic_validator__.validate_python(fields, by_name=False)
     return built
 

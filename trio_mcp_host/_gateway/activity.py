@@ -59,6 +59,8 @@ class Durations:
 
 @attrs.define
 class ClientTally:
+    """How many calls one client has made, how many are running, and when the last one ended."""
+
     calls: int = 0
     running: int = 0
     last_call: float | None = None
@@ -274,6 +276,7 @@ class Recorder:
         arguments: JsonObject | None,
         is_inner: bool,
     ) -> None:
+        """Count one finished call, read or prompt, and add its entry to the log."""
         event, outcome = self._event or "call", _outcome_of(ending)
         entry: JsonObject = {"time": time.time(), "event": event, **self._sender}
         entry["server"] = server or None

@@ -2,12 +2,14 @@
 
 A view calls tools and reads resources through the client, by the names that its own server uses.
 The client takes the gateway for a single server, and nothing in a request says which view it comes
-from. So the gateway follows such a name only if exactly one server with views has it.
+from. So the gateway accepts such a name only if exactly one server with views has it.
 
 The extension lets a view call only tools "from the same server connection", and leaves it to the
 client to enforce that. The gateway can shield servers that have no views, by marking their tools as
 visible to the model alone. It cannot separate two servers that both have views, unless they are
-served at different addresses.
+served at different addresses, such as those of two groups (`/mcp/GROUP`).
+
+A tool's or resource's *own* name is the one that its server uses, before the gateway adds a prefix.
 """
 
 from collections.abc import Mapping
@@ -33,6 +35,7 @@ _FLAT_KEYS = ("ui/resourceUri", "openai/outputTemplate")
 
 
 def is_declared(capabilities: JsonObject) -> bool:
+    """Whether a client's capabilities declare MCP Apps."""
     return isinstance(dig(capabilities, "extensions", EXTENSION), dict)
 
 
@@ -76,6 +79,7 @@ def without_views(entry: JsonObject) -> JsonObject:
 
 
 def _with_ui(entry: JsonObject, **fields: Any) -> JsonObject:
+    """Return a copy of a tool's entry with `fields` set in its `_meta.ui`."""
     meta = entry.get("_meta", {})
     ui = meta["ui"] if isinstance(meta.get("ui"), dict) else {}
     return entry | {"_meta": meta | {"ui": ui | fields}}
@@ -91,10 +95,15 @@ class Apps:
     @classmethod
     async def of(cls, toolset: Toolset) -> "Apps":
         lists = (await toolset.visible()).by_server.items()
-        return cls(toolset, {s: views for s, its in lists if (views := its.derived(_views_in))})
+        # `derived` caches the result on the list, so that a request need not visit every tool.
+        return cls(toolset, {s: views for s, tools in lists if (views := tools.derived(_views_in))})
 
     def serves(self, tool: ToolInfo) -> bool:
-        """False for an app-only tool of a server with no view. Only foreign views could call it."""
+        """Whether to serve the tool to this client.
+
+        An app-only tool of a server with no view is left out, since only the views of other servers
+        could call it.
+        """
         return tool.server in self.views or not tool.app_only
 
     def entry(self, tool: ToolInfo | None, entry: JsonObject) -> JsonObject:
@@ -128,6 +137,7 @@ class Apps:
         """Return the tool that a view means by this name. Raises if the name is ambiguous."""
         if len(owners := self._owners(own_name)) > 1:
             raise _ambiguous(f"tool {own_name[:200]!r}", owners)
+        # This `view` is the catalogue's snapshot of the tools, and nothing to do with MCP Apps.
         lists = self._toolset.fleet.catalogue.view.by_server
         tool = lists[owners[0]].by_original_name.get(own_name) if owners else None
         return tool if tool and _is_for_apps(tool) else None

@@ -68,7 +68,7 @@ class Calls:
         )
         state = self._states.of(request)
         with recorder, state.visited_by(request, ask):
-            if request.client.passing_on and not state.recorded:
+            if request.client.sessionless_address and not state.recorded:
                 await self._kept.recall(request, state)
             if request.log_level:
                 await state.lower_log_level(request.log_level)

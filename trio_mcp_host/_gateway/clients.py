@@ -39,13 +39,16 @@ class ClientAddress(NamedTuple):
 class Client:
     """The program on stdio, a legacy HTTP session, or the sender of one modern HTTP request.
 
-    Modern HTTP has no sessions, so each such request gets a new `Client` that has `passing_on` set.
-    What must last from one of those requests to the next is in `ClientState`.
+    Modern HTTP has no sessions, so each such request gets a new `Client`, which has a
+    `sessionless_address`. What must last from one such request to the next is in `ClientState`.
     """
 
-    def __init__(self, account: Account, *, passing_on: ClientAddress | None = None) -> None:
+    def __init__(
+        self, account: Account, *, sessionless_address: ClientAddress | None = None
+    ) -> None:
         self.account = account
-        self.passing_on = passing_on  # The connection, if this client lasts for only one request.
+        # Where the request came from, if this client lasts for only one request.
+        self.sessionless_address = sessionless_address
         self.addressed = ""  # The `Host` header of that one request.
         # Whether it is on another machine, where its roots do not apply here.
         self.is_elsewhere = False
@@ -176,7 +179,7 @@ class Request:
         # Identifies the client within its account: the `Client` itself or, for a modern HTTP
         # request, a hash of its `clientInfo`.
         self.owner: Hashable = client
-        if client.passing_on:
+        if client.sessionless_address:
             info = json.dumps(meta.get(f"{PREFIX}clientInfo"), sort_keys=True)
             info += " elsewhere" if client.is_elsewhere else ""
             self.owner = hashlib.sha256(info.encode()).digest()

@@ -108,8 +108,8 @@ class Dispatcher:
             "resources/unsubscribe": self._unsubscribe,
         }
 
-    def new_client(self, *, passing_on: ClientAddress | None = None) -> Client:
-        return Client(self.account, passing_on=passing_on)
+    def new_client(self, *, sessionless_address: ClientAddress | None = None) -> Client:
+        return Client(self.account, sessionless_address=sessionless_address)
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -143,9 +143,9 @@ class Dispatcher:
                 cancelled = id_of(message["params"], "requestId")
                 if cancelled in client.requests:
                     client.requests[cancelled].scope.cancel()
-            elif method == "notifications/initialized" and not client.passing_on:
+            elif method == "notifications/initialized" and not client.sessionless_address:
                 self.states.of_client(client).note_initialized()
-            elif method == "notifications/roots/list_changed" and not client.passing_on:
+            elif method == "notifications/roots/list_changed" and not client.sessionless_address:
                 self.states.of_client(client).announce_roots()
             return None
         params = field(message, "params", dict, {})
@@ -168,7 +168,7 @@ class Dispatcher:
         self.account.unread.check_room(request.owner)
         client.requests[id] = request
         self._requests.add(request)
-        if method in ("initialize", "server/discover") and not client.passing_on:
+        if method in ("initialize", "server/discover") and not client.sessionless_address:
             self.states.of_client(client).learn(capabilities)
         if method == "initialize":
             client.revision, client.capabilities = revision, capabilities
@@ -245,6 +245,7 @@ class Dispatcher:
     # Lists
 
     async def _begin_list(self, request: Request) -> Offer:
+        """Wait until the lists are ready, and return the offer that this client sees."""
         if request.params.get("cursor"):
             raise ProtocolError(INVALID_PARAMS, "Invalid cursor: each list here is one page")
         await self.offer.is_ready.wait()
@@ -277,6 +278,11 @@ class Dispatcher:
     # Requests that go to one server
 
     def _pass_on(self, handler: Handler, request: Request) -> Awaitable[JsonObject]:
+        """Run a handler that calls a server, with a way to put its questions to the client.
+
+        A legacy client is sent each question as a request. A modern client gets it as a reply, so
+        the call is held until the client comes back with the answer.
+        """
         if request.is_modern:
             return self._held_calls.call(request, partial(self._calls.answer, handler, request))
         ask = partial(request.client.ask, request.send)
@@ -307,6 +313,7 @@ class Dispatcher:
         return await self._ping(request)
 
     async def _listen(self, request: Request) -> JsonObject:
+        """Serve `subscriptions/listen`, by which a modern client hears of changes."""
         wanted = field(request.params, "notifications", dict)
         lists = [name for name in LISTS if wanted.get(f"{name}ListChanged") is True]
         uris = field(wanted, "resourceSubscriptions", list, [])
@@ -347,7 +354,8 @@ async def _end_subscription(request: Request, meta: JsonObject) -> None:
         contextlib.suppress(trio.ClosedResourceError, trio.BrokenResourceError),
     ):
         await request.send({"jsonrpc": "2.0", "id": request.id, "result": result})
-        if not request.client.passing_on:  # On stdio there is no stream whose end would say so.
+        # On stdio there is no stream whose end would say so.
+        if not request.client.sessionless_address:
             ended = messages.notification("notifications/cancelled", {"requestId": request.id})
             await request.send(ended)
 

@@ -14,6 +14,8 @@ _IN_BRIEF = "The servers in brief, each with the prefix of its tools. Their inst
 
 
 class Instructions(NamedTuple):
+    """One server's instructions, with the prefix of its tools' names."""
+
     server: str
     prefix: str
     text: str

@@ -52,6 +52,8 @@ def _line(entry: JsonObject) -> bytes:
 
 
 class LogFile:
+    """Queues log entries for a thread to write, and drops them if too many are waiting."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
         self._lock = threading.Lock()  # Guards the five below. It is never held during I/O.

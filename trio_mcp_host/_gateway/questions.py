@@ -186,6 +186,8 @@ class HeldCalls:
 
 @attrs.define
 class _Question:
+    """A server's question within a held call, and the client's answer once it has come."""
+
     request: JsonObject
     answer: object = None
     answered: trio.Event = attrs.field(factory=trio.Event)

@@ -97,6 +97,7 @@ class _Mender:
         self._root = root  # If given, a `$ref` that does not resolve in this is left out.
 
     def mend(self, given: Mapping[str, Any], depth: int) -> JsonObject:
+        """Return a copy of a schema in which each malformed keyword is corrected or left out."""
         node: JsonObject = {}
         for key, value in _in_current_terms(given).items():
             if key == "type":

@@ -110,6 +110,7 @@ class Search:
     async def _find(
         self, toolset: Toolset, call: Call, query: str, max_results: int = 5
     ) -> JsonObject:
+        """Run the search tool. A program in code mode gets data, and a model gets JSON lines."""
         if (names := selected_names(query)) is not None:
             query = "select:" + ",".join(map(self._as_issued, names))
         await self._offer.is_ready.wait()

@@ -29,7 +29,7 @@ class Service:
     """The gateway's settings, and the parts that all its accounts share."""
 
     activity: Activity
-    search: bool
+    search: bool  # Whether clients get the search tools in place of the servers' tools.
     ranker: Ranker | None
     code_mode: bool
     code_limits: CodeLimits | None

@@ -91,6 +91,7 @@ class SignInTools:
             return local.text_result(str(error), is_error=True)
 
     async def _sign_in(self, toolset: Toolset, server: str) -> str:
+        """Give the user a link at which to sign in to `server`. Returns the text for the model."""
         if not self._links.public_url:
             raise HostError("The gateway can give no link until its operator sets its public URL.")
         link = self._links.make(self._identity, self._account.fleet, server)

@@ -88,7 +88,7 @@ class ClientState:
 
     def __init__(self, states: "States", sender: Client) -> None:
         # A modern HTTP client has no lasting `Client`, and `sender` is that of its first request.
-        client = None if sender.passing_on else sender
+        client = None if sender.sessionless_address else sender
         self.log_level: str | None = client.log_level if client else None
         self.listeners: set[Subscription] = {client.subscription} if client else set()
         # Holds a modern HTTP client's record on disk. `KeptSessions.recall` sets it.
@@ -220,7 +220,7 @@ class ClientState:
         # Clients without `clientInfo` cannot be told apart, so a shared server's question to
         # such a client is traced only within one TCP connection.
         is_known = self._client or f"{PREFIX}clientInfo" in request.meta
-        identity = self if is_known else request.client.passing_on
+        identity = self if is_known else request.client.sessionless_address
         # One queue for each user, however many clients they have.
         if not self._account.is_operator:
             return User((self, identity), share=self._account.name)
@@ -231,7 +231,7 @@ class ClientState:
     def restarts_for(self, request: Request) -> Restarts:
         """Return the lost-state check for one request of this client's model."""
         used: dict[str, str] = {}
-        if connection := request.client.passing_on:
+        if connection := request.client.sessionless_address:
             known = self._used_on_connections
             used = known[connection] = known.pop(connection, used)
             if len(known) > MAX_CONNECTIONS_REMEMBERED:
@@ -492,7 +492,7 @@ class States:
 
     def of(self, request: Request) -> ClientState:
         """Return the state of a request's client. Past the cap, the oldest unused is dropped."""
-        if not request.client.passing_on:
+        if not request.client.sessionless_address:
             state = self._of_clients.get(request.client) or self.of_client(request.client)
         else:
             known, name = self._of_names, request.owner

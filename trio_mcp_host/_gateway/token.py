@@ -54,6 +54,7 @@ class Token:
 
 
 def _read_or_make(path: Path) -> str:
+    """Return the token in the file, which is made if it is missing. Raises `ConfigError`."""
     try:
         if not path.exists():
             _make(path)

@@ -170,6 +170,7 @@ class Cache:
 
 
 def _read(path: Path, max_age: float) -> Hit | None:
+    """Read a cached listing. Returns `None` if it is too large, too old or of another format."""
     if path.stat().st_size > MAX_FILE_SIZE:
         return None
     stored = json.loads(path.read_bytes())

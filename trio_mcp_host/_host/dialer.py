@@ -1,8 +1,9 @@
 """A `Dialer` opens a server's connections, one at a time, and makes the handshake on each.
 
-One attempt can take two connections. Some servers exit when they get the handshake of the other
-protocol era, and a URL with no `type` may turn out to be a legacy SSE server. In both cases the
-dialer closes the first connection and tries the other way.
+One attempt can take two connections. A legacy server may exit on `server/discover`, and a modern
+one on `initialize`. And a URL with no `type` may turn out to be an SSE server. In each case the
+dialer closes the first connection and tries the other way. A `Greeting` says which of those two
+requests a handshake sends.
 """
 
 from collections.abc import Callable
@@ -29,15 +30,15 @@ class Dialer:
     _shared: Shared
     _redact: Redactor
     _is_remote: bool
-    _on_refused_host: Callable[[str, str], object]
+    _on_refused_host: Callable[[str, str], object]  # Takes an address its sandbox refused, and why.
     connection: Connection | None = None  # The latest, which may be open, closing or gone.
 
     async def load_modules(self, config: ServerConfig) -> None:
         """Import what this server's transport needs, so that no deadline includes that time."""
         shared = self._shared
-        await choose_transport(config, shared.guard)
+        await choose_transport(config, shared.guard)  # This imports the transport's module.
         if config.instance is not None:
-            if not isinstance(config.instance, LocalServer):
+            if not isinstance(config.instance, LocalServer):  # A server of `mcp` runs on AnyIO.
                 await preload("anyio._backends._trio")
         elif config.is_remote:
             await preload("trio_mcp_host._net.connections")
@@ -63,19 +64,20 @@ class Dialer:
         Raises `Fault` on failure. The caller must then close `self.connection`, and can first read
         the server's stderr from it.
         """
-        legacy = config.type == "sse"
+        is_sse = config.type == "sse"  # Only legacy servers have this transport.
         connection = await self._open(nursery, config)
         try:
-            await connection.session.link.greet(Greeting.LEGACY if legacy else Greeting.EITHER)
+            await connection.session.link.greet(Greeting.LEGACY if is_sse else Greeting.EITHER)
         except HandshakeError as error:
             first, greeting = error.fault, error.next_greeting
+            # An SSE server refuses a POST to its URL with one of these statuses.
             if (
                 config.sse_fallback
                 and first.status in (400, 404, 405)
                 and not is_modern_error(first)
             ):
                 config, greeting = attrs.evolve(config, type="sse"), Greeting.LEGACY
-            elif greeting is None or legacy:
+            elif greeting is None or is_sse:
                 raise first from None
         else:
             return connection
@@ -92,6 +94,7 @@ class Dialer:
         return connection
 
     async def _open(self, nursery: trio.Nursery, config: ServerConfig) -> Connection:
+        """Start a transport in `nursery` as `self.connection`, without a handshake."""
         options = self._shared.options
         make_transport = await choose_transport(config, self._shared.guard)
         await trio.lowlevel.checkpoint_if_cancelled()

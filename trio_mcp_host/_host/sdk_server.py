@@ -166,6 +166,7 @@ class ToolServer(LocalServer):
     async def _serve(
         self, incoming: trio.MemoryReceiveChannel[Incoming], send: Callable[[JsonObject], None]
     ) -> None:
+        """Answer each request of one connection in a task of its own, in the sender's context."""
         running: dict[object, trio.CancelScope] = {}
 
         async def respond(request: JsonObject) -> None:

@@ -80,7 +80,7 @@ class Shared:
         self.how_to_sign_in: str | None = None
         self.env_files: set[Path] = set()  # The `envFile` of every entry that it has had.
         self.lock_files: set[Path] = set()  # The lock files of those entries.
-        # The gateway client, if these servers are its instances.
+        # The one gateway client for which these servers run, if they are instances.
         self.sole_client: SoleClient | None = None
         self.gateway_files: set[Path] = set()  # The users files and logs of its gateways.
 

@@ -26,14 +26,14 @@ from .budget import Budget
 TcpConnection: TypeAlias = httpcore2.AsyncConnectionInterface
 
 MAX_IDLE = 128
-# Node and uvicorn close an idle connection after 5 s, so we stop using it sooner. A request that
-# crossed with their close might have run, and so could not be sent again.
+# Node and uvicorn close an idle connection after 5 s, so we stop using it sooner. If it closed just
+# as we sent a request, we could not tell whether that had run, and so could not send it again.
 IDLE_EXPIRY = 4.0
 
 # An event stream can be silent for weeks. Keep-alive probes stop a NAT from forgetting it, and
 # detect a vanished peer within two minutes. The kernel sends no probes while data is
 # unacknowledged, and would retransmit that data for a quarter of an hour. TCP_USER_TIMEOUT, in ms,
-# limits that.
+# limits that. TCP_KEEPALIVE is the name that macOS has for TCP_KEEPIDLE.
 _PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 _PROBES["TCP_USER_TIMEOUT"] = 90_000
 _SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
@@ -82,10 +82,11 @@ class Connections:
         on_idle: Callable[[], object],
     ) -> None:
         self._on_idle = on_idle
-        self._budget = Budget.current()
+        self._budget = Budget.current()  # Limits idle connections across the whole `trio.run`.
         self._origin = _core_url(url).origin
         self._context = context
         self._proxy = _core_proxy(proxy, context) if proxy else None
+        # This pool stays empty. Only its `create_connection` is used, which knows about proxies.
         self._factory = httpcore2.AsyncConnectionPool(
             context, self._proxy, network_backend=_Backend()
         )
@@ -136,6 +137,7 @@ class Connections:
         return self._idle[0][0] if self._idle else math.inf
 
     async def close_expired(self) -> None:
+        """Close the idle connections that have expired, and the oldest beyond `MAX_IDLE`."""
         while len(self._idle) > MAX_IDLE or self.next_expiry <= trio.current_time():
             await self._discard(self._idle.popleft()[1])
 
@@ -157,10 +159,13 @@ class Connections:
     def _needs_tunnel(self, proxy: httpcore2.Proxy, request: httpx2.Request) -> bool:
         # httpcore opens a tunnel only for TLS. A plain WebSocket needs one too, because a proxy
         # would not pass its upgrade on.
-        forwarded = self._origin.scheme == b"http" and proxy.url.scheme.startswith(b"http")
-        return forwarded and "upgrade" in request.headers
+        is_plain_via_http_proxy = self._origin.scheme == b"http" and proxy.url.scheme.startswith(
+            b"http"
+        )
+        return is_plain_via_http_proxy and "upgrade" in request.headers
 
     async def _tunnel(self, proxy: httpcore2.Proxy, url: httpx2.URL) -> TcpConnection:
+        """Send `CONNECT` to the proxy, and return a plain HTTP connection through the tunnel."""
         target = url.netloc if url.port else url.netloc + b":80"
         request = httpcore2.Request(
             "CONNECT",

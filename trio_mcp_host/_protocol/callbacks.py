@@ -29,6 +29,8 @@ def answerers_for(
 
 @attrs.frozen
 class _CallbackAnswerer:
+    """Answers one kind of question with the application's callback, which uses `mcp.types`."""
+
     _kind: str
     _function: Callable[[str, Any], Awaitable[object]]
 

@@ -161,6 +161,7 @@ class _Handshake:
             await self._probed.wait()
 
     async def _probe(self) -> None:
+        """Send `server/discover`, and record the agreement or the fault that it gives."""
         params = {"_meta": envelope.modern_meta(self._capabilities(True))}
         headers = envelope.modern_headers("server/discover", params, {})
         for _ in range(2):  # A refusal that lists our revision invites a second try.

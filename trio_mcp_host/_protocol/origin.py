@@ -30,9 +30,10 @@ class Answerer(Protocol):
 
 
 class SoleClient(Protocol):
-    """The gateway client that has a connection to itself, through its own instance of a server.
+    """The only gateway client that uses a connection, since the server runs for that client alone.
 
-    Everything that the server sends on that connection is meant for this client.
+    Everything that the server sends on that connection is meant for this client. Such a run of a
+    server is called an instance (see `_host/instances.py`).
     """
 
     @property

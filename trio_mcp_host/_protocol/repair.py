@@ -17,8 +17,11 @@ In a result, the host accepts:
 - a block of an unknown type, which is described in text;
 - `structuredContent` that is not an object, in any revision.
 
-In a handshake, the host accepts a reply with no capabilities, no `serverInfo` or a revision before
-2024-11-05, and asks such a server for its tools.
+In a handshake (`handshake.py`), the host accepts a reply with no capabilities, no `serverInfo` or a
+revision before 2024-11-05, and asks such a server for its tools.
+
+Most functions are named for what they return: `repair.tool(entry)` is a valid tool. A result that
+was not a JSON object arrives here wrapped in one, under the key `BARE`.
 """
 
 import contextlib
@@ -46,6 +49,7 @@ _TOOL_FIELDS = {
     "execution": dict,
     "_meta": dict,
 }
+# The fields that say something about a call's result, and are not part of its value.
 _CALL_FIELDS = ("resultType", "isError", "_meta")
 _USUAL_CALL_FIELDS = {"resultType", "isError", "content", "structuredContent"}
 _TRUE = (True, "true")
@@ -80,6 +84,7 @@ def capabilities(offered: object) -> JsonObject:
 
 
 def server_info(info: object) -> dict[str, str] | None:
+    """Return a `serverInfo` with both its fields as strings, or `None` if there was none."""
     if info is None:
         return None
     return {key: str(dig(info, key) or "") for key in ("name", "version")}
@@ -132,6 +137,7 @@ async def call_result(result: JsonObject) -> JsonObject:
 
 
 async def resource_result(result: JsonObject, uri: str) -> JsonObject:
+    """Return a valid result of `resources/read`. An item with no URI of its own gets `uri`."""
     mend = functools.partial(_contents, uri=uri)
     return _other_fields(result) | {
         "ttlMs": milliseconds(result.get("ttlMs")),
@@ -141,6 +147,7 @@ async def resource_result(result: JsonObject, uri: str) -> JsonObject:
 
 
 async def prompt_result(result: JsonObject) -> JsonObject:
+    """Return a valid result of `prompts/get`."""
     fields = _other_fields(result)
     if not isinstance(fields.get("description"), str):
         fields.pop("description", None)
@@ -148,6 +155,7 @@ async def prompt_result(result: JsonObject) -> JsonObject:
 
 
 def completion(found: object) -> JsonObject:
+    """Return a valid `completion` object, given one or just its list of values."""
     fields = found if isinstance(found, dict) else {"values": found}
     values = [str(value) for value in as_list(fields.get("values"))]
     return shapes.COMPLETION(fields | {"values": values}, drop_invalid=True)
@@ -166,7 +174,7 @@ async def _mend_all(mend: Callable[[Any], JsonObject], parts: list[Any]) -> list
 
 
 def _other_fields(value: JsonObject, *left_out: str) -> JsonObject:
-    """A copy without `left_out`, the envelope's fields, or a `_meta` that is not an object."""
+    """A copy without `left_out`, `resultType`, `BARE`, or a `_meta` that is not an object."""
     fields = value.copy()
     for key in ("resultType", BARE, *left_out):
         fields.pop(key, None)
@@ -181,6 +189,7 @@ def is_block(value: object) -> bool:
     def is_unchanged(read: Any, given: Any) -> bool:
         if isinstance(read, dict) and read is not given:
             return all(key in given and is_unchanged(read[key], given[key]) for key in read)
+        # A list, such as `icons`, is never part of the content, so it may have been repaired.
         return read is given or isinstance(read, list) or read == given
 
     try:
@@ -204,8 +213,10 @@ def block(value: object) -> JsonObject:
         value = value | {"mimeType": value.get("mime_type") or "application/octet-stream"}
     elif "type" not in value:
         return _as_text(value["text"] if value.keys() == {"text"} else value)
-    bare = {key: inner for key, inner in value.items() if key not in ("annotations", "_meta")}
-    for candidate in (value, bare):
+    unannotated = {
+        key: inner for key, inner in value.items() if key not in ("annotations", "_meta")
+    }
+    for candidate in (value, unannotated):
         with contextlib.suppress(ValueError):
             return dict(shapes.BLOCK(candidate))
     return _as_text(f"[Content that could not be read: {json.dumps(value, ensure_ascii=False)}]")

@@ -8,6 +8,9 @@ Leaving an argument out can widen a call: without `owner`, a delete may take eve
 `null` is dropped only with `drop_nulls`, which is set for read-only tools.
 
 The schemas here are those that `schemas.define` makes, so they have few keywords and no `$ref`.
+
+A *form* is one alternative of a schema: a branch of its `anyOf`, or else the schema itself. A
+*reading* is a value that the model may have meant, such as `5` for `"5"`.
 """
 
 import json
@@ -75,7 +78,8 @@ def _readings(value: Any) -> Iterator[Any]:
         except ValueError:
             return
         yield value
-    elif isinstance(value, int):  # Not a float: the version 1.10 would become "1.1".
+    # This includes a boolean. It leaves out a float, since the version 1.10 would become "1.1".
+    elif isinstance(value, int):
         yield json.dumps(value)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         yield int(value)
@@ -99,7 +103,10 @@ def _forms_for(value: object, schema: Schema) -> list[Schema]:
 
 
 def _could_describe(form: Schema, value: dict[str, Any]) -> bool:
-    """Whether `value` has the keys that `form` requires, and fits its tags, such as `kind`."""
+    """Whether `value` has the keys that `form` requires, and fits its string `enum` fields.
+
+    A field such as `kind` usually tells which alternative of a union an object is.
+    """
     return all(name in value for name in form.get("required", ())) and all(
         value[name] in inner["enum"]
         for name, inner in form.get("properties", {}).items()
@@ -118,6 +125,7 @@ def _mend_parts(value: Any, form: Schema, drop_nulls: bool) -> Any:
     for name, given in value.items():
         schema = properties.get(name, others if isinstance(others, Mapping) else {})
         means_absent = given is None and name in properties and not _forms_for(None, schema)
-        if not (drop_nulls and means_absent) or name in form.get("required", ()):
+        is_dropped = drop_nulls and means_absent and name not in form.get("required", ())
+        if not is_dropped:
             mended[name] = mend(given, schema, drop_nulls=drop_nulls)
     return mended

@@ -92,6 +92,7 @@ class OutputFolder:
         return self._temporary
 
     def _save(self, folder: Path, name: str, suffix: str, data: str | bytes, owned: Files) -> str:
+        """Write a file and return its path. In a temporary folder, delete old files for room."""
         data = to_utf8(data) if isinstance(data, str) else data
         if self._keep_in:
             return _write(folder, name, suffix, data)

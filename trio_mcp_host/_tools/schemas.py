@@ -154,6 +154,7 @@ class _SchemaRewriter:
         return self._describe(schema, _text(node, "description"), notes)
 
     def _rewrite(self, given: object, path: str, depth: int) -> Schema:
+        """Rewrite the schema at `path` in the keywords that models take, with `$ref` expanded."""
         node, targets = _expand(given, self._root)
         self._spend(_NODE_SIZE * (1 + len(targets)))
         about = _description(node, path.rpartition(".")[2])
@@ -202,6 +203,7 @@ class _SchemaRewriter:
         return forms
 
     def _object(self, node: Schema, notes: Schema, path: str, depth: int) -> Schema:
+        """Rewrite an object's keywords. What cannot stay a keyword is added to `notes`."""
         schema: Schema = {}
         properties = {}
         for name, inner in node.get("properties", {}).items():

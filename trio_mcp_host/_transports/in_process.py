@@ -41,6 +41,8 @@ class LocalServer(abc.ABC):
 
 
 class InProcessTransport(QueueingTransport):
+    """Connects to a server that is an object in this process, and runs it in a task."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._to_server, self._incoming = trio.open_memory_channel[Incoming](0)
@@ -157,6 +159,8 @@ class _McpServer(LocalServer):
         from mcp.shared.message import SessionMessage
 
         class Reads(anyio.abc.ObjectReceiveStream[SessionMessage | Exception]):
+            """The stream from which a server of `mcp` reads our messages."""
+
             last_context: contextvars.Context | None = None  # `mcp` runs the handler in this.
 
             async def receive(self) -> SessionMessage:

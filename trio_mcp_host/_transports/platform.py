@@ -256,6 +256,7 @@ class _GuardProcess:
 
 
 async def _open_guard() -> trio.Process | None:
+    """Start the guard process. If that fails, log a warning and return `None`."""
     cause: str | None = "there is no interpreter for it"
     env = original_environ()
     for command in GUARD_COMMANDS:

@@ -42,6 +42,8 @@ logging.getLogger("trio-websocket").addFilter(lambda record: not _ours.get())
 
 
 class WebSocketTransport(QueueingTransport):
+    """Carries messages over a WebSocket, and pings the server to notice when it has gone."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._http = HttpClient(endpoint)
@@ -62,6 +64,7 @@ class WebSocketTransport(QueueingTransport):
             self._peer.close(error.as_drop())
 
     async def _converse(self, stream: "_Upgrade") -> None:
+        """Open the WebSocket on `stream`, and carry messages both ways until it closes."""
         limit = int(self._endpoint.max_message_size)
         async with trio.open_nursery() as nursery:
             socket = self._socket = await trio_websocket.wrap_client_stream(

@@ -59,6 +59,7 @@ def chat_tool(tool: Block) -> Json:
 
 
 def chat_messages(request: ModelRequest, abilities: Abilities, features: Features) -> list[Json]:
+    """Translate a request's system prompt and messages into those of Chat Completions."""
     messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
     ids: dict[str, str] = {}
     objection = functools.partial(openai_objection, takes_pdf_urls=False)
@@ -96,6 +97,7 @@ def _call_ids(blocks: Sequence[Block]) -> dict[str, str]:
 
 
 def _assistant(blocks: Sequence[Block], ids: Mapping[str, str]) -> Json:
+    """Translate a reply. Its reasoning goes back in the field in which the server sent it."""
     message: Json = {"role": "assistant", "content": _text(blocks)}
     thoughts: list[Json] = []
     for block in blocks:

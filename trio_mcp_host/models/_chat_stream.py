@@ -140,6 +140,7 @@ class ChatStream(StreamTranslator):
         return self.finish(announced=True)
 
     def _take(self, delta: Json) -> None:
+        """Take in one chunk's `delta`: its reasoning, text, refusal and pieces of calls."""
         if any(delta.get(field) for field in _CONTENT_FIELDS):
             self._has_content, self._usage_marks_end = True, False
         self._has_reasoning_field |= delta.get("reasoning_content") is not None

@@ -68,6 +68,7 @@ async def _post(
     content: bytes,
     headers: Mapping[str, str],
 ) -> httpx2.Response:
+    """Send one request, and return the response with its body unread."""
     with trio.move_on_after(STALL_TIMEOUT):
         if endpoint.post:
             return await endpoint.post(content, headers)

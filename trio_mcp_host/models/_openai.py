@@ -48,6 +48,8 @@ def _field_patterns(*fields: str) -> dict[str, str]:
 
 
 class _OpenAIClient(ModelClient):
+    """What the clients for Chat Completions and for the Responses API share."""
+
     _PACKAGE = "openai"
 
     def _output_limit(self, request: ModelRequest) -> int | None:

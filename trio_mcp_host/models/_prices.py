@@ -73,6 +73,8 @@ class PriceSheet(Protocol):
 
 @attrs.frozen
 class _BuiltInPriceSheet:
+    """A `PriceSheet` whose figures are written in this module."""
+
     price: Price
     long_prompt: float = math.inf  # Past this many tokens, the whole request costs more.
     long_prompt_factor: float = 1

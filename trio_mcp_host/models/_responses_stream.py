@@ -81,6 +81,7 @@ class ResponsesStream(StreamTranslator):
         )
 
     def _open(self, position: int | None, item: Json) -> _Item:
+        """Start the content block for a new output item."""
         block = _empty_block(item)
         opened = _Item(self._out.start_block(block), block)
         self._by_position[len(self._items) if position is None else position] = opened
@@ -89,6 +90,7 @@ class ResponsesStream(StreamTranslator):
         return opened
 
     def _stream(self, event: Json, kind: str, text: str) -> None:
+        """Pass on a delta, unless its item is unknown, finished or of another kind."""
         item = self._find(event.get("output_index"), event.get("item_id"))
         if item and not item.done and item.block["type"] == kind and text:
             item.streamed = True
@@ -151,6 +153,7 @@ def _parts(item: Json) -> list[Json]:
 
 
 def _text(item: Json) -> str:
+    """Return a finished item's text: a call's arguments, the reasoning, or the message."""
     if item["type"] == "function_call":
         return expect(str, item.get("arguments") or "")
     if item["type"] == "reasoning" and item.get("summary"):

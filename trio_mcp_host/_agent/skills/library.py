@@ -253,6 +253,7 @@ class Library:
     async def _run(
         self, toolset: Toolset, call: Call, skill: str, args: str = "", file: str = ""
     ) -> JsonObject:
+        """Run the tool `Skill`: read a skill or one of its files, from disk or from a server."""
         await self.update()
         name, path = _bare_name(skill), path_meant(file)
         if (self._server_of({"skill": name}) or "") != call.tool.server:

@@ -1,4 +1,8 @@
-"""This module has the public functions that list, read and delete stored conversations."""
+"""This module has the public functions that list, read and delete stored conversations.
+
+Their names and results follow `claude_agent_sdk`, which calls a conversation a session. Two folders
+can have the same key in a store, so each function checks which folder a conversation belongs to.
+"""
 
 import datetime
 from typing import Annotated, Any, Literal
@@ -101,9 +105,10 @@ async def list_sessions_from_store(
     project = Project(session_store, directory)
     described: list[SDKSessionInfo] = []
     for session in await project.newest_first():
+        # Stop early, unless `limit` or `offset` is negative and so counts from the end.
         if limit is not None and min(limit, offset) >= 0 and len(described) >= offset + limit:
             break
-        # Those before `offset` are loaded only to learn whose they are.
+        # Those before `offset` are loaded only to learn which folder they belong to.
         stored = await project.load(session["session_id"], abridged=len(described) < offset)
         if not project.belongs_elsewhere(stored):
             described.append(_describe(session["session_id"], stored, session["mtime"]))
@@ -127,6 +132,7 @@ async def get_session_info_from_store(
     """
     project = Project(session_store, directory)
     stored = await project.load(session_id) if SESSION_ID.fullmatch(session_id) else []
+    # Claims (see `claims.py`) are writers' bookkeeping, and alone they are no conversation.
     if all(map(is_claim, stored)) or project.belongs_elsewhere(stored):
         return None
     return _describe(session_id, stored)
@@ -153,7 +159,7 @@ async def get_session_messages_from_store(
         SessionStoreError: The conversation is missing or damaged, or the store failed.
     """
     history = await Project(session_store, directory).history(session_id)
-    return _messages_in(_with_kept(history), session_id)[offset:][:limit]
+    return _messages_in(_with_kept_entries(history), session_id)[offset:][:limit]
 
 
 async def list_subagents_from_store(
@@ -208,11 +214,13 @@ async def get_subagent_messages_from_store(
 
 
 async def _subagents_of(project: "Project", session_id: str) -> dict[str, Entry]:
+    """Return the entry that records each subagent's start, by the subagent's id."""
     history = await project.history(session_id)
     return {entry["agent_id"]: entry for entry in history if entry["type"] == "subagent"}
 
 
 def _messages_in(entries: list[Entry], session_id: str, *parents: Any) -> list[SessionMessage]:
+    """Convert prompts, replies and results. `parents` are `SessionMessage`'s last two fields."""
     messages = []
     for entry in entries:
         if entry["type"] in ("prompt", "reply", "result"):
@@ -259,12 +267,16 @@ async def delete_session_via_store(
 
 def _forked_at(history: list[Entry]) -> Entry | None:
     """Return the compaction that a fork starts from, if its source had been compacted."""
+    # The opening comes first, and the paths of saved results may follow it.
     first = next((entry for entry in history[1:] if entry["type"] != "saved"), None)
     return first if first and first["type"] == "compaction" else None
 
 
-def _with_kept(history: list[Entry]) -> list[Entry]:
-    """Put first the entries that a fork has only inside its first compaction."""
+def _with_kept_entries(history: list[Entry]) -> list[Entry]:
+    """Return `history`, preceded by the entries that a fork has only inside its first compaction.
+
+    A compaction holds copies of the recent entries that it kept. A fork lacks their originals.
+    """
     compaction = _forked_at(history)
     return [*compaction["kept"], *history] if compaction else history
 
@@ -281,7 +293,7 @@ def _describe(id: str, stored: list[Any], mtime: int = 0) -> SDKSessionInfo:
     prompts = [entry["content"] for entry in history if entry["type"] == "prompt"]
     blocks = prompts[0] if prompts else []
     prompt = "\n".join(str(block.get("text")) for block in blocks if block["type"] == "text")
-    if compaction := _forked_at(history):
+    if compaction := _forked_at(history):  # It keeps the source's first prompt as `task`.
         prompt = str(compaction.get("task") or prompt)
     return SDKSessionInfo(
         id,

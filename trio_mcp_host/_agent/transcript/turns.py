@@ -132,6 +132,7 @@ class Turns:
         self.fruitless = 0 if any(c.input is not None for c in turn.calls) else self.fruitless + 1
 
     def _take_later_entry(self, turn: Turn, entry: Mapping[str, Any]) -> None:
+        """Update `turn` with an entry that came after its reply."""
         if "fault" in entry:
             self.faults.append(entry["fault"])
         match entry["type"]:

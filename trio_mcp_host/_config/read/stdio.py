@@ -133,6 +133,7 @@ def _environment(
 
 
 def _read_env_file(path: Path, fields: Fields) -> dict[str, str]:
+    """Return the variables of an `envFile`. Raises `BadEntry` for a line that cannot be read."""
     from dotenv.parser import parse_stream
 
     try:

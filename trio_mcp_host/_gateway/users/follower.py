@@ -28,6 +28,8 @@ _LOCAL_FILE_SYSTEMS = "ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|tmpfs|ramfs|overlay"
 
 
 class _FileState(NamedTuple):
+    """What one look at the file found. Two of these are compared to detect an edit."""
+
     version: object  # It changes with every edit, and is None for a missing file.
     target: str  # The path with its links resolved.
     is_local: bool
@@ -87,6 +89,7 @@ class Follower:
         return _FileState(version, target, _is_local(self._path) and _is_local(target))
 
     async def _watch(self, stopping: trio.Event) -> None:
+        """Check the file whenever the operating system reports a change in its folder."""
         from watchfiles import awatch
 
         await self._check()

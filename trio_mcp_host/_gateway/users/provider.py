@@ -52,6 +52,8 @@ class ProviderUnavailable(HostError):
 
 
 class VerifiedToken(NamedTuple):
+    """What the gateway uses of a token that has passed its checks."""
+
     subject: str
     expires: float
     missing_scopes: list[str]  # Those that the users file requires and the token lacks.

@@ -72,6 +72,8 @@ def read_public_url(url: str) -> str:
 
 
 class Admission:
+    """Finds the user and the account of each request, and serves the pages that need no token."""
+
     def __init__(
         self, token: Token, roster: Roster, directory: Directory | None, issuer: str | None
     ) -> None:
@@ -160,6 +162,7 @@ class Admission:
     # Signing in to the gateway
 
     def _resource(self, group: str | None) -> str:
+        """Return the URL that names the gateway, or one group, as an OAuth resource."""
         url = self.roster.links.public_url or "urn:no-public-url"
         return f"{url}/{group}" if group else url
 
@@ -171,6 +174,7 @@ class Admission:
         return (provider.issuer, provider.scopes) if provider else (self._issuer, ())
 
     def _refuse(self, problem: str, group: str | None, error: str | None) -> NoReturn:
+        """Raise `Unauthorized`, with a challenge that tells the client where to sign in."""
         (issuer, scopes), url = self._authorization_server(), urlsplit(self._resource(group))
         params = {
             "error": error,

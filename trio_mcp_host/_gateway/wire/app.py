@@ -35,6 +35,8 @@ _FORM = "application/x-www-form-urlencoded"
 
 
 class App:
+    """The gateway's HTTP application, which runs on any web server that gives it an `Exchange`."""
+
     def __init__(self, admission: Admission, router: Router, control: Control) -> None:
         self.admission = admission
         self.router = router
@@ -126,7 +128,7 @@ class App:
             if revision is None and _SESSION in headers:
                 raise _refusal(400, "The MCP-Protocol-Version header is not that of the session")
             _check_modern_headers(dispatcher, message, headers)
-            client = dispatcher.new_client(passing_on=exchange.connection)
+            client = dispatcher.new_client(sessionless_address=exchange.connection)
             client.addressed = headers.get("host", "")
         elif opens_session:
             client = dispatcher.new_client()
@@ -183,6 +185,7 @@ def _refusal(status: int, problem: str) -> ProtocolError:
 
 
 async def _read_body(exchange: Exchange, route: Route, kind: str = "application/json") -> bytes:
+    """Return the whole body, or refuse it if it is not of type `kind`, too long or too slow."""
     # A browser cannot send JSON to another origin without a preflight, so this also stops CSRF.
     if route.content_type != kind:
         raise _refusal(415, f"The Content-Type must be {kind}")

@@ -28,11 +28,14 @@ async def serve(
 
 
 class _AsgiExchange(Exchange):
+    """An `Exchange` on the `receive` and `send` of one ASGI call."""
+
     def __init__(self, scope: Event, receive: Receive, send: SendEvent) -> None:
         self.method, self.path = scope["method"], scope["path"]
         self.query = scope.get("query_string", b"")
         self.headers = exchange.joined(scope["headers"])
         declared = self.headers.get("content-length", "")
+        # 18 digits are over any limit already, and `int` refuses a very long number.
         self.length = int(declared[:18]) if declared.isdecimal() else 0
         # A client with no address, as on a Unix socket, must not be taken for any other.
         self.connection = ClientAddress(*scope.get("client") or (None, object()))
@@ -64,6 +67,7 @@ class _AsgiExchange(Exchange):
         self._begin(200, headers)
 
     def _begin(self, status: int, headers: ResponseHeaders) -> None:
+        """Keep the response's head for the next `write` to send, under that write's timeout."""
         self._unsent_start = {
             "type": "http.response.start",
             "status": status,

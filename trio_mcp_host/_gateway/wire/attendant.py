@@ -1,4 +1,4 @@
-"""Watches the connections of requests that last.
+"""Watches the connections of slow requests.
 
 Noticing that a client has disconnected, and sending it keep-alive comments, takes a second task for
 the request. That task would double the cost of a quick call, and most calls are quick. So a request
@@ -21,6 +21,8 @@ LEGACY_INTERVAL = 1.0
 
 
 class Attendant:
+    """Starts a watcher task for each request that is still open after `interval` seconds."""
+
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._unwatched: dict[Response, Request] = {}
@@ -34,7 +36,10 @@ class Attendant:
             self._idle.unpark()
 
     def remove(self, response: Response) -> bool:
-        """Return whether it was being watched. If so, await its `is_unwatched` next."""
+        """Forget a response, and return whether it had a watcher task.
+
+        If it had, the caller must wait for `response.is_unwatched` next.
+        """
         if self._unwatched.pop(response, None):
             return False
         response.watching.cancel()

@@ -17,7 +17,10 @@ ResponseHeaders: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 
 class Exchange(abc.ABC):
-    """A method raises `TimeoutError` if the client is too slow, or `OSError` if it has gone."""
+    """One request to the gateway, and the means to answer it.
+
+    A method raises `TimeoutError` if the client is too slow, or `OSError` if it has gone.
+    """
 
     method: str
     path: str

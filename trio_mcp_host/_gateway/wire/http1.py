@@ -38,6 +38,8 @@ class BadRequest(Exception):
 
 
 class Head(NamedTuple):
+    """A request's line and headers, and what they say about the connection."""
+
     method: bytes
     target: bytes
     headers: list[tuple[bytes, bytes]]  # With lower-case names, and without `Content-Length`.

@@ -22,6 +22,8 @@ _HEADERS_OF_A_PROXY = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 @attrs.define(kw_only=True, repr=False)
 class Route:
+    """What a request's head says, in the form that the app needs to answer or refuse it."""
+
     headers: Mapping[str, str]  # The request's, without an `Origin` that is allowed.
     cors_headers: ResponseHeaders  # For the response. Empty unless its origin is allowed.
     control_page: str | None
@@ -31,7 +33,10 @@ class Route:
 
 
 class Router:
-    """`accepts_ip` lets a client name the gateway by the IP address at which it reached it."""
+    """Makes each request's `Route`, and knows by which names the gateway may be addressed.
+
+    `accepts_ip` lets a client name the gateway by the IP address at which it reached it.
+    """
 
     def __init__(
         self, allowed_hosts: Collection[str], origins: Collection[str], *, accepts_ip: bool
@@ -45,6 +50,7 @@ class Router:
         return host in self._allowed_hosts or is_loopback(host or "")
 
     def route(self, exchange: Exchange) -> Route:
+        """Work out the `Route` of a request."""
         headers = exchange.headers
         cors_headers: ResponseHeaders = ()
         if headers.get("origin") in self._origins:
@@ -63,6 +69,7 @@ class Router:
         )
 
     def _foreign_header(self, headers: Mapping[str, str], local_address: object) -> str | None:
+        """Return "Host" or "Origin" if that header names a host that is not allowed."""
         # A web page can reach a loopback port under a name of its own (DNS rebinding).
         for header in ("host", "origin") if "origin" in headers else ("host",):
             host = _host_in(headers.get(header, ""))

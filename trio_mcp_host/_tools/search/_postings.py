@@ -1,4 +1,7 @@
-"""Stores the inverted index: for each term, the tools that use it and how strongly."""
+"""Stores the inverted index: for each term, the tools that use it and how strongly.
+
+A *strength* is a term's weight in one tool, which `_document.py` computes.
+"""
 
 import bisect
 import itertools
@@ -34,8 +37,8 @@ class Postings:
     """One table for all servers, so that a search's cost does not grow with their number.
 
     A tool is known by its slot, a number that is never used again. A slot is hidden while its
-    server's tools are being added or taken out, which happens in slices. No lookup finds a hidden
-    slot.
+    server's tools are being added or taken out, since searches may run in the midst of that. No
+    lookup finds a hidden slot.
     """
 
     def __init__(self) -> None:
@@ -64,7 +67,7 @@ class Postings:
         """Show those of these slots that are hidden, and hide the others."""
         edges = set(self._hidden)
         for slot in slots:
-            edges ^= {slot, slot + 1}
+            edges ^= {slot, slot + 1}  # An edge shared with a neighbouring run cancels out.
         self._hidden = sorted(edges)
 
     def drop(self, slot: int, terms: Iterable[str]) -> None:
@@ -77,7 +80,7 @@ class Postings:
             if not row:
                 del self._rows[term]
                 del self._sorted[bisect.bisect_left(self._sorted, term)]
-        self.toggle([slot])
+        self.toggle([slot])  # No row has it now, so it need not be hidden any longer.
 
     def __contains__(self, term: str) -> bool:
         return term in self._rows and self.count(term) > 0
@@ -112,7 +115,7 @@ class Postings:
             while end:
                 run = bisect.bisect_right(self._hidden, slots[end - 1])
                 start = bisect.bisect_left(slots, self._hidden[run - 1], 0, end) if run else 0
-                if run % 2:
+                if run % 2:  # After an odd number of edges, the run is a hidden one.
                     del row[2 * start : 2 * end]
                 end = start
         return row
@@ -120,14 +123,16 @@ class Postings:
 
 @attrs.frozen
 class Layers:
-    """A child's postings and its parent's as one table, without the parent's `hidden` slots.
+    """A child host's postings and its parent host's, as one table.
 
-    Both number their slots from zero. So the parent's slot n is 2n here, and the child's is 2n + 1.
+    The parent's `shadowed` slots are left out, such as those of a server that the child replaces.
+    Both hosts number their slots from zero. So the parent's slot n is 2n here, and the child's is
+    2n + 1.
     """
 
     _own: Postings
     _parent: Terms
-    _hidden: Set[int]
+    _shadowed: Set[int]
 
     def __contains__(self, term: str) -> bool:
         return term in self._own or (term in self._parent and self._inherited_count(term) > 0)
@@ -136,18 +141,18 @@ class Layers:
         return self._own.count(term) + self._inherited_count(term)
 
     def get(self, term: str) -> Iterable[tuple[int, int]]:
-        pairs = [(2 * slot, n) for slot, n in self._parent.get(term) if slot not in self._hidden]
+        pairs = [(2 * slot, n) for slot, n in self._parent.get(term) if slot not in self._shadowed]
         return pairs + [(2 * slot + 1, n) for slot, n in self._own.get(term)]
 
     def slots(self, term: str) -> set[int]:
         return {slot for slot, _ in self.get(term)}
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
-        inherited = self._parent.starting_with(prefix, sys.maxsize if self._hidden else limit)
+        inherited = self._parent.starting_with(prefix, sys.maxsize if self._shadowed else limit)
         terms = sorted({*inherited, *self._own.starting_with(prefix, limit)})
         return list(itertools.islice(filter(self.__contains__, terms), limit))
 
     def _inherited_count(self, term: str) -> int:
-        if self._hidden:
-            return len(self._parent.slots(term) - self._hidden)
+        if self._shadowed:
+            return len(self._parent.slots(term) - self._shadowed)
         return self._parent.count(term)

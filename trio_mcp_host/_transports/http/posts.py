@@ -85,9 +85,8 @@ class PostingTransport(Transport):
         self._queue = FairQueue(endpoint.settings.max_connections)
         self._queued: dict[int, PostExchange] = {}
         self._requests: dict[int, PostExchange] = {}  # Those that are out of the queue.
-        self._notices: dict[
-            PostExchange, trio.Event
-        ] = {}  # Each event is set when its POST has ended.
+        # Each event is set when its POST has ended.
+        self._notices: dict[PostExchange, trio.Event] = {}
         self._share = Share()  # This server's part of the process's budget of descriptors.
         self._notice_bytes = 0
         self._notice_limiter = trio.CapacityLimiter(MAX_OPEN_NOTICES)

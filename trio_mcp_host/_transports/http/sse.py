@@ -19,6 +19,8 @@ _POST = {"content-type": "application/json"}
 
 
 class SseTransport(PostingTransport):
+    """The older HTTP transport: one GET streams the server's messages, and ours are POSTed."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._announced = trio.Event()

@@ -58,6 +58,8 @@ _ABOUT_THE_REQUEST = (RESOURCE_NOT_FOUND, METHOD_NOT_FOUND, INVALID_PARAMS, INTE
 
 
 class HttpTransport(PostingTransport):
+    """Streamable HTTP: each message is a POST, whose response carries the reply."""
+
     def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._version: str | None = None
@@ -127,6 +129,7 @@ class HttpTransport(PostingTransport):
             await self._resume(exchange, request, events)
 
     async def _post(self, exchange: PostExchange, events: EventParser) -> None:
+        """POST one message and read the response. Repeat it if its session was replaced."""
         await self._wait_for_greeting(exchange)
         session = self._session
         headers = {**_POST, **self._session_headers(), **exchange.headers}

@@ -137,6 +137,7 @@ class Outbound:
         raise ConnectFailed("the host's proxy setting is not an http or https URL")
 
     async def _open_proxy(self, proxy: "httpx2.Proxy") -> Upstream:
+        """Connect to the user's own HTTP proxy. Raises `ConnectFailed`."""
         import httpx2
 
         from ..._net.pool import default_ssl_context

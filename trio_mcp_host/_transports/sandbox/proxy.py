@@ -1,4 +1,8 @@
-"""This module serves the ports inside a sandbox: an HTTP proxy, and plain TCP forwarders.
+"""This module carries a sandboxed server's connections out, by an HTTP proxy or a forwarded port.
+
+It runs in the host's process, on listening sockets that `network.py` has opened inside the sandbox.
+The *client* here is the sandboxed MCP server. The *upstream* is the destination, or else the user's
+own HTTP proxy if one is set.
 
 The proxy takes two kinds of request. After a `CONNECT`, which clients use for HTTPS, it copies
 bytes in both directions without reading them. A plain HTTP request is passed on, and the connection
@@ -41,7 +45,7 @@ _NOT_FORWARDED = frozenset(
     | {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
 )
 _CLOSE = (b"Connection", b"close")
-_BROKEN = (trio.BrokenResourceError, h11.ProtocolError, OSError)
+_CONNECTION_ERRORS = (trio.BrokenResourceError, h11.ProtocolError, OSError)
 
 
 class SandboxProxy:
@@ -73,24 +77,27 @@ class SandboxProxy:
                 self._slots.release()
                 await trio.sleep(0 if error.errno == errno.ECONNABORTED else ACCEPT_PAUSE)
             else:
-                nursery.start_soon(self._carry, client, destination)
+                nursery.start_soon(self._serve_connection, client, destination)
 
-    async def _carry(self, client: trio.socket.SocketType, destination: Destination | None) -> None:
+    async def _serve_connection(
+        self, client: trio.socket.SocketType, destination: Destination | None
+    ) -> None:
         """Serve one connection to its end, and release its slot."""
         try:
             with client:
                 if destination:
                     await self._forward_port(trio.SocketStream(client), destination)
                 else:
-                    await self._answer(_HttpStream(trio.SocketStream(client), h11.SERVER))
-        except* (*_BROKEN, Refused, ConnectFailed, trio.TooSlowError):
-            pass  # The server sees its connection close. A refusal has been reported.
+                    await self._serve_http(_HttpStream(trio.SocketStream(client), h11.SERVER))
+        except* (*_CONNECTION_ERRORS, Refused, ConnectFailed, trio.TooSlowError):
+            pass  # The client sees its connection close. `Outbound` has reported any refusal.
         except* Exception:  # What a server sends must not be able to end the host.
             logger.exception("the sandbox's proxy dropped a connection")
         finally:
             self._slots.release()
 
     async def _forward_port(self, client: trio.SocketStream, destination: Destination) -> None:
+        """Join a connection on a forwarded port to that port's fixed destination."""
         with trio.fail_after(OPEN_TIMEOUT):
             upstream = await self._outbound.open(destination, None)
         try:
@@ -98,7 +105,7 @@ class SandboxProxy:
         finally:
             await trio.aclose_forcefully(upstream.stream)
 
-    async def _answer(self, client: "_HttpStream") -> None:
+    async def _serve_http(self, client: "_HttpStream") -> None:
         """Serve one request to the HTTP proxy, and send any failure as an HTTP error."""
         try:
             with trio.fail_after(OPEN_TIMEOUT):
@@ -112,7 +119,7 @@ class SandboxProxy:
             with trio.fail_after(OPEN_TIMEOUT):
                 upstream = await self._outbound.open(destination, "http" if path else "https")
             try:
-                if path:
+                if path:  # Only `CONNECT` has none.
                     await _relay(client, request, upstream, destination, path)
                 else:
                     await _tunnel(client, upstream, destination)
@@ -124,7 +131,7 @@ class SandboxProxy:
             await client.fail(502, f"cannot reach {destination}: {errors.exceptions[0]}")
         except* trio.TooSlowError:
             await client.fail(504, f"cannot reach {destination}: it timed out")
-        except* _BROKEN:
+        except* _CONNECTION_ERRORS:
             await client.fail(502, f"the connection to {destination} broke")
 
 
@@ -182,6 +189,7 @@ def _target_of(request: h11.Request) -> tuple[Destination, str | None]:
 
 
 def _forwarded(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Return the headers that may go on to the next hop."""
     return [(name, value) for name, value in headers if name.lower() not in _NOT_FORWARDED]
 
 
