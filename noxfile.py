@@ -47,12 +47,14 @@ nox.options.download_python = "never"
 
 @nox.session(python=PYTHONS)
 def tests(session):
+    """Run the test suite."""
     session.install("-e", ".[test]")
     session.run("pytest", *session.posargs)
 
 
 @nox.session
 def lint(session):
+    """Check the formatting, and run ruff and flake8-async."""
     session.install("ruff~=0.17.8", "flake8-async~=26.8")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -62,6 +64,7 @@ def lint(session):
 
 @nox.session
 def types(session):
+    """Check the package's types with mypy."""
     session.install(
         "-e",
         ".[code,embeddings,serve]",
@@ -75,6 +78,7 @@ def types(session):
 
 @nox.session
 def layers(session):
+    """Check that imports follow the layers in pyproject.toml."""
     session.install("-e", ".", "import-linter")
     session.run("lint-imports")
 
@@ -101,7 +105,7 @@ def lowest(session):
 
 @nox.session(default=False)
 def fuzz(session):
-    """Run the property tests on fresh random input, and far more of it."""
+    """Run the property tests with fresh seeds and many more examples."""
     session.install("-e", ".[test]")
     files = session.posargs or ["tests/jsonrpc/test_parsers.py", "tests/config/test_expand.py"]
     session.run("pytest", "--hypothesis-profile=fuzz", "--timeout=0", *files)
@@ -116,7 +120,7 @@ def conformance(session):
 
 @nox.session(default=False)
 def compat(session):
-    """Run one program against both claude_agent_sdk and this package, and its store suite."""
+    """Run one program on both claude_agent_sdk and this package, and the SDK's store suite."""
     session.install("-e", ".[test]", CLAUDE_AGENT_SDK)
     session.run("python", "tests/compat/stores.py")
     session.run("python", "tests/compat/run.py", *session.posargs)

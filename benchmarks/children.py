@@ -1,8 +1,8 @@
-"""What a child host costs, beside parents of 50 and of 5,000 tools.
+"""Measures what a child host costs, under parents of 50 and of 5,000 tools.
 
-The time is the CPU time to open a child, look a tool up in it, and close it. The memory is what
-Python has allocated for each of many that are open at once. The child's own server, where it has
-one, runs in this process, so its side of the handshake is in the figures too.
+The time is the CPU time to open a child, look up a tool in it, and close it. The memory is what
+Python has allocated for each child, with many open at once. A child's own server runs in this
+process, so the figures include the server's side of the handshake.
 """
 
 import contextlib

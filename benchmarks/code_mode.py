@@ -1,7 +1,7 @@
-"""Three jobs for compare.py, each done with direct calls and with a program.
+"""The code-mode part of compare.py: three jobs, each done with direct calls and with a program.
 
 The model is a script. Without code mode it takes the fewest turns that the job allows, reads each
-row once and makes no mistake, so a real model would be sent more.
+row once and makes no mistake. A real model would therefore be sent more data.
 """
 
 import json
@@ -13,7 +13,7 @@ from trio_mcp_host import AgentOptions, query, tool
 from trio_mcp_host.models import AnthropicModel
 from trio_mcp_host.testing import FakeServer
 
-PAGE = 1000  # Rows. As many fit under the default limit on a result.
+PAGE = 1000  # Rows in one result. This many fit under the default limit on a result's size.
 ORDERS = [
     {
         "id": n,
@@ -29,7 +29,7 @@ LATE = [order["id"] for order in ORDERS[:2000] if order["status"] == "late"]
 @attrs.frozen
 class Job:
     prompt: str
-    tools: str  # For the search with which both ways begin.
+    tools: str  # The query of the tool search with which both ways begin.
     turns: list
     program: str
     target: float | None = None
@@ -116,7 +116,7 @@ def shop(changes):
 
 
 async def sent_for(job, *, code_mode):
-    """The size in bytes of each request to the model, and what the job has changed."""
+    """Run a job. Return the size in bytes of each request to the model, and the job's changes."""
     changes, search = [], call("ToolSearch", query=f"select:{job.tools}")
     turns = [call("RunCode", code=job.program)] if code_mode else job.turns
     async with mock_api([search, *turns, "Done."]) as api:

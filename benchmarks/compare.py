@@ -1,7 +1,7 @@
-"""Measure this package and its peers in turn, in one run.
+"""Measures this package and its peers, taking turns within one run.
 
-docs/evidence/performance.md has the method.
-Exits with 1 if a target is missed. Linux only: it reads /proc, and confines the peers.
+docs/evidence/performance.md describes the method. This exits with 1 if a ratio is above its target.
+It runs only on Linux, because it reads /proc and confines the peers in a network namespace.
 """
 
 import argparse
@@ -45,7 +45,7 @@ SDK = "claude-agent-sdk"
 CLIENTS = [OURS, "mcp", "fastmcp", "openai-agents", "pydantic-ai-slim"]
 ASYNCIO_CLIENTS = [AIO, "mcp on asyncio", *CLIENTS[2:]]
 TURNS = 30
-BATCHES = 20  # Of calls, for each round.
+BATCHES = 20  # Batches of calls in each round.
 
 
 async def work(env, script, *arguments):
@@ -56,7 +56,7 @@ async def work(env, script, *arguments):
 
 
 def resident_without_server(pid):
-    """MiB of a process and its descendants, less the MCP server."""
+    """Return the resident MiB of a process and its descendants, without the MCP server."""
     if SERVER[-1] in Path(f"/proc/{pid}/cmdline").read_text().split("\0")[3:4]:
         return 0
     return resident(pid) + sum(map(resident_without_server, children(pid)))
@@ -118,7 +118,10 @@ async def agents(rounds):
 
 
 async def alternating_batches(clients, server, batches, *, place=keep_apart, **sizes):
-    """Each client's microseconds a call. Each of `sizes` is a batch's (in flight, calls)."""
+    """Return each client's CPU time for a call, in microseconds.
+
+    Each value in `sizes` describes a batch, as (calls in flight, calls in all).
+    """
     clients, processes = with_against(*clients), {}
 
     async def batch(client):
@@ -134,7 +137,7 @@ async def alternating_batches(clients, server, batches, *, place=keep_apart, **s
             command = [sys.executable, WORKERS / "calls.py", client.removesuffix(AGAINST), *server]
             started = running(command, env_of(client), **pipes)
             processes[client] = await stack.enter_async_context(started)
-        await in_turn(clients, 1, batch)  # Every client has started by the end of this.
+        await in_turn(clients, 1, batch)  # An uncounted round, so that every client has started.
         for process in processes.values():
             place(process.pid)
         figures = await in_turn(clients, batches, batch)
@@ -154,7 +157,7 @@ async def floor(rounds):
 async def calls(rounds):
     batches = rounds * BATCHES
     stdio = await alternating_batches(CLIENTS, SERVER, batches, one=(1, 50), many=(64, 128))
-    # `aio` has two threads, and keeping them on one processor would make its hand-overs cheaper.
+    # `aio` has two threads. Pinning both to one processor would make it look cheaper than it is.
     on_asyncio = await alternating_batches(
         ASYNCIO_CLIENTS, SERVER, batches * 2, place=lambda pid: None, one=(1, 50)
     )

@@ -1,4 +1,4 @@
-"""Running the contestants of compare.py: their code, their processes and their turns."""
+"""Prepares and runs the contestants of compare.py, which are the packages being compared."""
 
 import collections
 import compileall
@@ -23,11 +23,11 @@ WORKERS = ROOT / "benchmarks" / "workers"
 SERVER = [sys.executable, "-I", "-S", str(WORKERS / "server.py")]
 OURS = "trio-mcp-host"
 AIO = f"{OURS}.aio"
-AGAINST = " (against)"  # Ends the name of a contestant that runs the code of `--against`.
+AGAINST = " (against)"  # The suffix in the name of a contestant that runs the code of `--against`.
 LONGEST_RUN = 1800
 PROCESSORS = sorted(os.sched_getaffinity(0))
 
-_copies = {}  # The folder that holds the package, by the ending of a contestant's name.
+_copies = {}  # For each suffix of a contestant's name, the folder with its copy of the package.
 
 
 def copy_package(ending, source):
@@ -45,7 +45,7 @@ def copy_package(ending, source):
 
 
 def with_against(*contestants):
-    """The contestants, and for each of ours its counterpart from `--against`."""
+    """Return the contestants, adding a counterpart from `--against` for each of ours."""
     ours = [name for name in contestants if name.startswith(OURS) and AGAINST in _copies]
     return [*contestants, *(name + AGAINST for name in ours)]
 
@@ -69,10 +69,11 @@ async def running(command, env, **pipes):
 
 
 def keep_apart(client, *servers):
-    """Give a client one processor, and its child processes and `servers` another.
+    """Pin a client to one processor, and its child processes and `servers` to another.
 
-    A server on its client's processor has often replied before the client waits. That changes the
-    client's cost by a quarter, and the kernel's choice changes from one minute to the next.
+    A server that shares its client's processor has often replied before the client starts to wait.
+    That changes the client's cost by a quarter, and the kernel places processes differently from
+    one minute to the next.
     """
     for pid in (client, *servers, *children(client)):
         for thread in Path(f"/proc/{pid}/task").glob("*"):
@@ -81,16 +82,17 @@ def keep_apart(client, *servers):
 
 
 def resident(pid):
-    """MiB of one process."""
+    """Return the resident MiB of one process."""
     own = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(own[1]) / 1024 if own else 0
 
 
 async def in_turn(contestants, rounds, measure):
-    """Each of `measure`'s figures, as {figure: {contestant: value}}.
+    """Run `measure` on each contestant in turn, and return {figure: {contestant: value}}.
 
-    The first contestant's value is its median. Another's is that times the median of their ratio
-    within a round, because the machine's speed drifts. Every other round runs in reverse.
+    The first contestant's value is its median. The machine's speed drifts, so each other
+    contestant's value is that median times the median ratio between the two within a round. Every
+    other round runs in reverse order.
     """
     samples = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(rounds):

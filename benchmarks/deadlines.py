@@ -1,7 +1,9 @@
-"""How soon a host starts and stops, with real processes: `python -m benchmarks.deadlines`.
+"""Measures how soon a host starts and stops, with real processes.
 
-Prints the median and the worst of each case beside its limit, and fails if a median is over.
-Needs Linux, and a machine that is otherwise idle.
+    python -m benchmarks.deadlines
+
+It prints the median and the worst time of each case beside its limit, and fails if a median is over
+the limit. It needs Linux, and a machine that is otherwise idle.
 """
 
 import argparse
@@ -53,7 +55,7 @@ def servers(count: int, setup: str) -> dict[str, object]:
 
 
 async def leave(how: str, count: int = 1, then: str = "") -> float:
-    """From the end of a host's block until the caller is back and every process is gone."""
+    """Time from the end of a host's block until the caller is back and every process is gone."""
     heard = Heard()
     options = {"mcp_servers": servers(count, STUBBORN), "stderr": heard, **ALONE}
 
@@ -66,7 +68,7 @@ async def leave(how: str, count: int = 1, then: str = "") -> float:
             for server in host.servers:
                 calls.start_soon(call, server)
             await heard.wait("called", count)
-            await trio.sleep(0.05)  # So that a flood is under way.
+            await trio.sleep(0.05)  # Give a flooding server time to start its flood.
             start = trio.current_time()
             if how == "cancel":
                 scope.cancel()
@@ -77,7 +79,7 @@ async def leave(how: str, count: int = 1, then: str = "") -> float:
 
 
 async def cancel_http_calls(count: int) -> float:
-    """Cancel the calls and their host together, once the server has all that it will be sent."""
+    """Cancel HTTP calls and their host together, once the server has stopped getting requests."""
     with tempfile.TemporaryDirectory() as folder:
         async with ServerProcess(Path(folder, "journal")) as server:
             options = HostOptions(mcp_servers={"s": server.entry()}, **ALONE)

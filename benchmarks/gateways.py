@@ -27,7 +27,7 @@ from benchmarks.contestants import (
 )
 from tests.support.processes import children
 
-PROGRAMS = Path(sys.prefix) / "programs"  # The bench session puts the rivals and Node here.
+PROGRAMS = Path(sys.prefix) / "programs"  # `nox -s bench` installs the peers and Node here.
 NPM = PROGRAMS / "node_modules" / ".bin"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 SERVE = [sys.executable, "-m", "trio_mcp_host", "serve", "--config", ".mcp.json"]
@@ -36,10 +36,10 @@ HELLO = {
     "capabilities": {},
     "clientInfo": {"name": "bench", "version": "1"},
 }
-TOKEN = "bench-token"  # Ours checks it on every request. The rivals ignore it.
+TOKEN = "bench-token"  # Our gateway checks this on every request. The peers ignore it.
 SHARED = {"s": {"command": SERVER[0], "args": SERVER[1:], "share": True}}
-LOG_DELAY = 0.15  # Our log is written a little later, and that must be counted too.
-ports = itertools.count(20_000)  # The network namespace is the benchmark's own.
+LOG_DELAY = 0.15  # Seconds to wait for our gateway to write its log, so that this work is counted.
+ports = itertools.count(20_000)  # Fixed ports are safe in the benchmark's own network namespace.
 
 
 def command_of(gateway, port):
@@ -75,7 +75,7 @@ def home_with(gateway, servers):
 
 
 def cpu_seconds(pid):
-    """Of the process's own threads, those that have ended too, and not of its servers."""
+    """Return the CPU time of a process's threads, past and present, without its child processes."""
     return time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid gives on Linux.
 
 
@@ -85,7 +85,7 @@ def resident_with_children(pid):
 
 @contextlib.asynccontextmanager
 async def session(port, *, listens=False):
-    """Give a function that calls `echo`, on a connection and a session of its own."""
+    """Yield a function that calls `echo`, on its own connection and session."""
     ids = itertools.count()
     headers = {"accept": "application/json, text/event-stream", "authorization": f"Bearer {TOKEN}"}
     limits = httpx2.Limits(keepalive_expiry=3)  # Node and uvicorn hang up after 5 s.
@@ -119,7 +119,7 @@ async def session(port, *, listens=False):
 
 
 async def cpu_for_calls(gateways, clients, calls, batches):
-    """Each gateway's microseconds a call, with each reply checked against its own request."""
+    """Return each gateway's microseconds of CPU for a call. Every reply is checked."""
     started = {}
 
     async def repeat(echo, client, times):
@@ -147,16 +147,20 @@ async def cpu_for_calls(gateways, clients, calls, batches):
             command = command_of(gateway, port)
             process = await stack.enter_async_context(running(command, env, **QUIET))
             echoes = [await stack.enter_async_context(session(port)) for _ in range(clients)]
-            await repeat(echoes[0], 0, 500)  # Node compiles what it runs often.
+            await repeat(echoes[0], 0, 500)  # Warm up, as Node compiles code that runs often.
             started[gateway] = process, echoes
-        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))  # For later groups.
+        # Undo the pinning to one processor afterwards, for the later groups.
+        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         for process, _ in started.values():
             keep_apart(process.pid, os.getpid())
         return (await in_turn(gateways, batches, batch))["cpu"]
 
 
 async def idle_client(clients=500):
-    """The kB that we hold for a client which has made a call, and keeps two connections open."""
+    """Return the kB that our gateway holds for each idle client.
+
+    Each client has made a call, and keeps two connections open.
+    """
     port = str(next(ports))
 
     async def add_client():
@@ -174,7 +178,10 @@ async def idle_client(clients=500):
 
 
 async def first_list(env, *flags):
-    """Milliseconds from a new process to the tool list on stdio, its length, and idle memory."""
+    """Start a gateway on stdio, and list its tools.
+
+    Returns the milliseconds until the list arrives, the number of tools, and the idle memory.
+    """
     began = time.monotonic()
     pipes = QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     async with running([*SERVE, *flags], env, **pipes) as process:
@@ -193,10 +200,10 @@ async def first_list(env, *flags):
 
 
 async def on_demand(rounds):
-    """For 20 real servers, the medians of `first_list`: started at once, and lazy."""
+    """Return the medians of `first_list` for 20 real servers, without and with `--lazy`."""
     programs = [[str(NPM / "mcp-server-everything")], [str(NPM / "mcp-server-filesystem"), "."]]
     node = str(PROGRAMS / "node")
     env = home_with(OURS, {f"s{n}": {"command": node, "args": programs[n % 2]} for n in range(20)})
-    await first_list(env, "--lazy")  # From here on their tools are known.
+    await first_list(env, "--lazy")  # This run fills the cache of tool lists.
     flags = {OURS: ["--lazy"], "not lazy": []}
     return await in_turn(list(flags), rounds, lambda way: first_list(env, *flags[way]))

@@ -29,7 +29,7 @@ CLIENTS = {
 
 
 async def first_request(host, client, *, search):
-    """Its size in bytes, in a conversation that goes on to load and call every tool."""
+    """Return the size in bytes of the first request, then go on to load and call every tool."""
     names = list(host.tools)
     batches = [names[start : start + 10] for start in range(0, len(names), 10)]
     loads = [call("ToolSearch", query=f"select:{','.join(batch)}") for batch in batches]

@@ -9,10 +9,12 @@ BASELINE = "d251d6d"
 
 @attrs.frozen
 class Row:
-    """`target` is the highest ratio that will do. A ratio above `aim` is not a failure.
+    """One comparison between our figure and another.
 
-    `against` is our figure with the code of `--against`. `baseline_target` is the highest ratio to
-    that figure, where that code is `BASELINE`.
+    The benchmark fails if the ratio is above `target`. `aim` is only printed, and fails nothing.
+
+    `against` is our figure with the code of `--against`. If that code is `BASELINE`, the benchmark
+    also fails if the ratio to `against` is above `baseline_target`.
     """
 
     measure: str
@@ -34,7 +36,7 @@ class Row:
 
 
 def table(rows):
-    """The figures, for the docs."""
+    """Return the Markdown table for docs/evidence/performance.md."""
     lines = [
         (r.measure, r.show(r.ours), f"{r.show(r.theirs)} ({r.other})", f"{r.ratio:.2f}")
         for r in rows
@@ -65,7 +67,7 @@ def _markdown(head, lines):
 
 
 def chart(rows):
-    """For each row, our bar over the peer's, which is full length."""
+    """Return an SVG chart in which each row has our bar above the peer's full-length bar."""
     left, width, step = 250, 300, 46
     shapes = [
         '<text x="10" y="22" font-weight="bold">Cost beside the best peer (less is better)</text>'

@@ -38,9 +38,9 @@ KINDS = [
 ]
 CALLERS = 64
 CALL_TIMEOUT = 120
-WARM_UP = 0.2  # Of the calls, and of the faults.
-# What each figure may grow by. A leak of one descriptor or task in twenty faults, or of one object
-# in ten calls, is over these at full size.
+WARM_UP = 0.2  # The share of the calls, and of the faults, that counts as warm-up.
+# The fraction by which each figure may grow after the warm-up. At the default size, these catch a
+# leak of one descriptor or task in twenty faults, or of one object in ten calls.
 SLACK = {"resident KiB": 0.10, "objects": 0.03, "descriptors": 0.05, "tasks": 0.02}
 
 ANSWERED, MAY_HAVE_RUN, DID_NOT_RUN = 1, 2, 3
@@ -53,7 +53,8 @@ class Server:
         self.kind, options = KINDS[number % len(KINDS)]
         self.journal = folder / self.name
         self.process = None if self.kind == "stdio" else ServerProcess(self.journal, **options)
-        self.epoch = 0  # Odd during a fault.
+        # Goes up at the start and the end of each fault, so it is odd during a fault.
+        self.epoch = 0
 
     def entry(self):
         return self.process.entry(self.kind) if self.process else stdio_entry(self.journal)
@@ -64,7 +65,7 @@ class Soak:
         self.host = host
         self.servers = servers
         self.random = random.Random(seed)
-        self.outcomes = bytearray()  # By the number of the call.
+        self.outcomes = bytearray()  # Indexed by the call's number.
         self.faults = collections.Counter()
         self.problems = []
 
@@ -95,7 +96,7 @@ class Soak:
             else:
                 await self.call(server, "drop")  # On stdio, the process exits.
         self.faults["kills" if kill or not server.process else "drops"] += 1
-        # The first of these may yet meet what is left of the old connection.
+        # The first of these calls may still fail on the old connection.
         if not any([await self.call(server) for _ in range(3)]):
             self.problems.append(f"{server.name} did not recover: {self.host.servers[server.name]}")
         server.epoch += 1
@@ -121,7 +122,7 @@ class Soak:
                 nursery.start_soon(caller)
 
     async def measure(self):
-        await trio.sleep(IDLE_EXPIRY + 1)  # The next call then sheds the spare connections.
+        await trio.sleep(IDLE_EXPIRY + 1)  # The next call then closes the idle connections.
         for server in self.servers:
             await self.call(server)
         await trio.testing.wait_all_tasks_blocked(0.5)

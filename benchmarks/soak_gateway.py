@@ -1,13 +1,15 @@
-"""A team on one `serve --users`, through server restarts, gateway restarts and reloads.
+"""Runs a team on one `serve --users`, through server restarts, gateway restarts and reloads.
 
     python benchmarks/soak_gateway.py [--users 100] [--seconds 120]
 
-Half of the users have a 2025 session, and half are 2026 clients. Each calls a server that keeps
-state for each client and one that is shared, and every fifth a server that has their own key.
+Half of the users have a 2025 session, and half are 2026 clients. Each user calls a shared server,
+and a server that keeps state for each client. Every fifth user also calls a server that has that
+user's own key.
 
-It fails if a reply, a key or a server's state reaches the wrong user, if a call runs twice or is
-denied and runs, if a session ends, if state is lost and its client is not told, if a removed user
-gets in, if the log misses a call, or if a server outlives the gateway. It needs Linux.
+It fails if a reply, a key or a server's state reaches the wrong user, if a call runs twice or runs
+although denied, or if a session ends. It also fails if state is lost and the client is not told, if
+a removed user gets in, if the log misses a call, or if a server outlives the gateway. It needs
+Linux.
 """
 
 import argparse
@@ -33,8 +35,8 @@ SERVER = ROOT / "benchmarks" / "workers" / "stateful_server.py"
 LEGACY, MODERN, META = "2025-11-25", "2026-07-28", "io.modelcontextprotocol/"
 OPERATOR = "dummy-token-of-the-operator"
 FAULT_INTERVAL = 4.0
-EDIT_DEADLINE = 5.0  # For the gateway to follow an edit of the users' file.
-DEADLINE = 90.0  # For a call, for the gateway to start, and for all to recover at the end.
+EDIT_DEADLINE = 5.0  # Seconds for the gateway to apply an edit of the users' file.
+DEADLINE = 90.0  # Seconds for a call, for the gateway to start, and for the final recovery.
 
 counts = collections.Counter()
 problems = []
@@ -54,7 +56,8 @@ class Gateway:
         self.folder, self.names = folder, names
         self.journal, self.log = folder / "journal", folder / "calls.log"
         self.generation = 0
-        self.killed = set()  # The generations whose last lines of log may be lost.
+        # The runs of the gateway that were killed, and so may have lost their last log lines.
+        self.killed = set()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -128,9 +131,11 @@ class User:
         self.headers = {"authorization": f"Bearer {token_of(name)}"}
         self.headers["accept"] = "application/json, text/event-stream"
         self.ids = itertools.count()
-        self.answered = {}  # The gateway's generation, for each call that succeeded.
-        self.life = None  # Of its own `db`.
-        self.may_know = False  # It has been told that `db` lost its state, or missed a reply.
+        self.answered = {}  # For each call that succeeded, the generation of the gateway.
+        self.life = None  # Identifies the `db` process that last answered this user.
+        # Whether the user has been told that `db` lost its state, or has missed a reply that could
+        # have said so.
+        self.may_know = False
 
     async def post(self, method, params):
         headers = self.headers | {"mcp-protocol-version": self.revision}

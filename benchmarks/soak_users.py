@@ -1,14 +1,15 @@
-"""Many users' queries at once on one host, under a limit of 1,024 descriptors.
+"""Runs many users' queries at once on one host, under a limit of 1,024 descriptors.
 
     python benchmarks/soak_users.py [--users 100] [--queries 1000] [--rounds 6]
 
-Each user has a child host with a private HTTP server. Each query calls that, a shared server that
-drains and restarts meanwhile, and one whose result is too large, which it then reads from disk.
-Every tenth query is cancelled on the way. The model is scripted, as a real one would need a socket
-for each query.
+Each user has a child host with a private HTTP server. Each query calls three servers: that private
+server, a shared server that drains and restarts meanwhile, and a server whose result is so large
+that the query must read it from disk. Every tenth query is cancelled part of the way through. The
+model is scripted, as a real model would need a socket for each query.
 
-It fails if anything reaches the wrong user, if a call fails on a server that was left alone, if
-one runs twice or escapes the audit hooks, or if the host grows after the warm-up. It needs Linux.
+It fails if anything reaches the wrong user, if a call fails on a server that was not restarted, if
+a call runs twice or escapes the audit hooks, or if the host grows after the warm-up. It needs
+Linux.
 """
 
 import argparse
@@ -62,7 +63,7 @@ async def serve(folder):
         private.script = check_token
         restarting = await RemoteServer(journal=folder / "restarting").start(nursery)
         print(f"{private.url()} {restarting.url()}", flush=True)
-        async for _ in trio.lowlevel.FdStream(os.dup(0)):  # It goes when its parent does.
+        async for _ in trio.lowlevel.FdStream(os.dup(0)):  # Exit when the parent closes stdin.
             await restarting.stop_accepting()
             await trio.sleep(0.25)
             await restarting.kill()
@@ -79,7 +80,7 @@ class Soak:
         self.servers, self.private_url = servers, private_url
         self.started = collections.Counter()  # Calls, by their tool_use_id.
         self.ended = collections.Counter()
-        self.runs_allowed = {}  # On the server that restarts, by the name of the query.
+        self.runs_allowed = {}  # By query, how many calls may have run on the server that restarts.
         self.counts = collections.Counter()
         self.peak = collections.Counter()
         self.problems = []
@@ -199,7 +200,7 @@ class Soak:
 
     async def measure(self, host):
         await trio.sleep(IDLE_EXPIRY + 1)
-        await host.call_tool("mcp__restarting__note")  # It has come back by itself.
+        await host.call_tool("mcp__restarting__note")  # The server must have reconnected by itself.
         await trio.testing.wait_all_tasks_blocked(0.1)
         gc.collect()
         return self.usage() | {"objects": len(gc.get_objects()), "tasks": len(all_tasks())}

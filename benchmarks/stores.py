@@ -1,14 +1,15 @@
-"""What `SqliteSessionStore` costs with a long history, many queries at once, and a locked file.
+"""Measures `SqliteSessionStore` with a long history, many queries at once, and a locked file.
 
     python benchmarks/stores.py [--queries 1000]
 
-Two conversations have the same live window, behind 2,000 and 20,000 entries. Each is resumed and
-forked for one prompt, in turns. Time is the median of the process's CPU time, and memory is the
-peak that tracemalloc sees. It fails if the longer costs twice as much, or if any query fails.
+Two conversations have the same live window, one with 2,000 stored entries and one with 20,000. They
+take turns to be resumed and forked for one prompt. Time is the median of the process's CPU time,
+and memory is the peak that tracemalloc sees. The benchmark fails if the longer conversation costs
+twice as much, or if any query fails.
 
-Then another program locks the file, and 600 conversations wait for it. Beside them a query without
-a store, and one that waits for the file too, are cancelled. It fails if either takes over 0.25 s to
-stop, or if any of the 600 fails once the lock is released.
+Then another program locks the file, and 600 conversations wait for it. Meanwhile two more queries
+are cancelled: one that has no store, and one that is also waiting for the file. The benchmark fails
+if either takes over 0.25 s to stop, or if any of the 600 fails once the lock is released.
 """
 
 import argparse
@@ -49,7 +50,7 @@ def options(store, script, **more):
 
 
 class Buffer:
-    """Gathers a conversation, so that building it takes one transaction."""
+    """A store that collects a conversation in memory, to be written in one transaction."""
 
     checks_parent = True
 
@@ -124,7 +125,10 @@ async def run_at_once(path, count):
 
 
 async def time_to_stop(store):
-    """Cancel a query that is stuck: in a call, or with a store, in its first append."""
+    """Time the cancellation of a stuck query.
+
+    Without a store the query is stuck in a tool call, and with a store in its first append.
+    """
     given = options(
         store,
         [tool_call("mcp__s__sleep", seconds=3600)],

@@ -1,8 +1,9 @@
-"""The CPU time of 100 subagents at once, beside that of 100 plain queries on one shared host.
+"""Compares the CPU time of 100 concurrent subagents with that of 100 queries on a shared host.
 
-Each makes three calls to a server in this process, one a turn, and then answers. The model is
-scripted and costs next to nothing, so the figures are the package's own work. The subagents' figure
-includes their parent's two turns. The two kinds take turns, and the medians are compared.
+Each subagent or query makes three calls to a server in this process, one in each turn, and then
+answers. The model is scripted and costs almost nothing, so the figures are the package's own work.
+The subagents' figure includes their parent's two turns. The two kinds alternate, and the benchmark
+fails if the ratio of their medians is above `TARGET`.
 """
 
 import gc
@@ -79,7 +80,7 @@ async def main(folder):
     for label, store in (("no store", None), ("SQLite", SqliteSessionStore(folder / "store"))):
         rounds = [
             [await milliseconds(work, store) for work in (plain_queries, subagents)]
-            for _ in range(1 + ROUNDS)  # The first loads modules.
+            for _ in range(1 + ROUNDS)  # The first round is a warm-up that loads modules.
         ]
         plain, delegated = map(statistics.median, zip(*rounds[1:], strict=True))
         ratio = delegated / plain

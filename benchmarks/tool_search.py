@@ -30,7 +30,7 @@ HITS = 5
 
 
 def milliseconds():
-    """This thread's CPU time, which leaves out the turns of other programs."""
+    """Return this thread's CPU time, which other programs on the machine do not add to."""
     return 1000 * time.thread_time()
 
 
@@ -122,7 +122,7 @@ async def report_embedding_speed(tools, cases, ranker):
 
 
 async def longest_stalls(work, *args):
-    """The longest that `work` kept another task waiting, with and without garbage collection."""
+    """Return the longest that `work` blocked another task, with and without garbage collection."""
     collecting = with_gc = without_gc = 0
 
     def on_collection(phase, info):
@@ -169,7 +169,8 @@ async def report_speed(rows, sets):
         print(f"\n{SCALE} tools, {layout} ({len({tool.server for tool in tools})})")
         index, plain = Index(), PlainBM25(tools)
         for step in ("index", "replace"):
-            fresh = list(map(copy.copy, tools))  # The index would skip the tools that it has.
+            # Copies, as the index skips tools that it already has.
+            fresh = list(map(copy.copy, tools))
             before = milliseconds()
             with_gc, without_gc = await longest_stalls(fill, index, fresh)
             print(
