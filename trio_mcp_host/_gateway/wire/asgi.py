@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import trio
 
+from ..._concurrency import hidden_nursery
 from ..clients import ClientAddress
 from . import exchange
 from .exchange import Exchange, ResponseHeaders
@@ -12,6 +13,8 @@ from .exchange import Exchange, ResponseHeaders
 Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]
 SendEvent: TypeAlias = Callable[[Event], Awaitable[None]]
+
+CANCEL_GRACE = 0.25  # For a write to finish after its request is cancelled.
 
 
 async def serve(
@@ -44,6 +47,7 @@ class _AsgiExchange(Exchange):
         self._send = send
         self._body_deadline: float | None = None
         self._unsent_start: Event | None = None
+        self._is_torn = False  # A write has begun and has not finished.
 
     async def read(self) -> tuple[bytes, bool]:
         if self._body_deadline is None:
@@ -75,10 +79,30 @@ class _AsgiExchange(Exchange):
         }
 
     async def write(self, data: bytes, *, more: bool) -> None:
-        start, self._unsent_start = self._unsent_start, None
-        with trio.move_on_after(exchange.WRITE_TIMEOUT):
-            if start:
-                await self._send(start)
-            await self._send({"type": "http.response.body", "body": data, "more_body": more})
-            return
-        raise TimeoutError
+        """Send in a task of its own, which a cancellation reaches only after `CANCEL_GRACE`.
+
+        A server whose `send` is cancelled half way cannot finish the response, and the client would
+        wait on. The grace is short, so that a client that does not read delays nothing for long.
+        """
+        if self._is_torn:
+            raise ConnectionAbortedError
+        start, self._unsent_start, self._is_torn = self._unsent_start, None, True
+        sending = trio.move_on_at(trio.current_time() + exchange.WRITE_TIMEOUT, shield=True)
+        ended = trio.Event()
+
+        async def send() -> None:
+            with sending:
+                if start:
+                    await self._send(start)
+                await self._send({"type": "http.response.body", "body": data, "more_body": more})
+                self._is_torn = False
+            ended.set()
+
+        async with hidden_nursery() as nursery:
+            nursery.start_soon(send)
+            try:
+                await ended.wait()
+            finally:
+                sending.deadline = min(sending.deadline, trio.current_time() + CANCEL_GRACE)
+        if self._is_torn:
+            raise TimeoutError
