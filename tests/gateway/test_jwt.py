@@ -143,3 +143,12 @@ async def test_a_stream_ends_with_its_token(monkeypatch):
         async with client.stream() as stream:
             await stream.aread()
         assert stream.status_code == 200
+
+
+@pytest.mark.parametrize("api", ["api://app", "00001111-aaaa-2222-bbbb-3333cccc4444"])
+@pytest.mark.parametrize(("name", "with_another"), [("use", 403), (".default", 200)])
+async def test_entra_writes_only_the_names_of_scopes(api, name, with_another):
+    async with with_provider(scopes=[f"{api}/{name}"]) as t:
+        for scp, status in ("read use", 200), ("read", with_another), ("", 403), (None, 403):
+            assert await t.client(t.token(scope=None, scp=scp)).status() == status
+        assert await t.client(t.token(scope="use")).status() == 403

@@ -13,6 +13,7 @@ import hashlib
 import json
 import logging
 import math
+import re
 import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,6 +46,9 @@ MAX_KEYS_TRIED = 4
 MAX_SUBJECT = 255
 # These ask for claims or a refresh token. They grant no access, and access tokens often omit them.
 _OPENID_SCOPES = ("openid", "profile", "email", "address", "phone", "offline_access")
+# Microsoft Entra is asked for `<the API's URI or client id>/NAME`, and writes only NAME in `scp`.
+# The name `.default` asks for all the scopes that the client has, and is never written itself.
+_ENTRA_SCOPE = re.compile(r"(?:.+://.+|[0-9a-fA-F-]{36})/(?P<name>[^/]+)")
 
 
 class ProviderUnavailable(HostError):
@@ -239,9 +243,11 @@ def _missing_scopes(required: Sequence[str], claims: JsonObject) -> list[str]:
     granted = given.split() if isinstance(given, str) else given if isinstance(given, list) else []
 
     def is_granted(scope: str) -> bool:
-        # Entra is asked for `<the API's URI>/NAME`, and writes only NAME in `scp`.
-        is_entras = "scope" not in claims and "://" in scope
-        return scope in granted or (is_entras and scope.rpartition("/")[2] in granted)
+        if scope in granted:
+            return True
+        if "scope" in claims or not (entras := _ENTRA_SCOPE.fullmatch(scope)):
+            return False
+        return bool(granted) if entras["name"] == ".default" else entras["name"] in granted
 
     return [scope for scope in required if not (scope in _OPENID_SCOPES or is_granted(scope))]
 
