@@ -1,6 +1,7 @@
 """Each user signs in to a server for themselves, through a link that only they can complete."""
 
 import contextlib
+import json
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,12 @@ import trio
 from tests.gateway.team import OPERATOR, link_for, new_http, submit, team, write_users
 from tests.support.oauth_server import oauth_server
 from trio_mcp_host import GatewayUser, UsersFile, login
-from trio_mcp_host._gateway.users.stored import token_folder
+from trio_mcp_host._gateway.users.stored import record_owner, token_folder
 
 pytestmark = pytest.mark.slow
 
 TOOLS = ["s__whoami", "s__admin", "s__leak"]
+OWNER = Path(__file__).parents[1] / "stored" / "sign-in-owner-v1" / "owner.json"
 
 
 @contextlib.asynccontextmanager
@@ -142,3 +144,43 @@ async def test_a_server_that_refuses_only_calls_is_offered_for_a_sign_in():
         assert await t.ann.tools() == TOOLS
         assert "call the tool sign_in" in await t.ann.text("s__whoami")
         assert await t.ann.tools() == [*TOOLS, "sign_in"]
+
+
+async def test_a_user_who_was_just_removed_cannot_finish_a_sign_in():
+    async with protected() as t:
+        away = await submit(t.anns, await link_for(t.ann, "s"), "a", follow_redirects=False)
+        back = await t.anns.get(away.headers["location"], follow_redirects=False)
+        write_users({})
+        assert (await t.anns.get(back.headers["location"])).status_code in (403, 404)
+        assert t.server.grant_types == []
+
+
+async def test_the_others_lose_their_sign_ins_when_the_file_stops_letting_them_in():
+    provider = {"issuer": "https://id.example.com"}
+    users = write_users({}, identityProvider=provider | {"others": {}})
+    someone = users._read().with_subject("a")
+    record_owner(Path("tokens"), users.path, someone)
+    async with team(users, host_options={"token_dir": "tokens"}) as t:
+        assert token_folder(Path("tokens"), someone.key).exists()
+        write_users({}, identityProvider=provider)
+        await t.gateway.reload_users()
+        assert not token_folder(Path("tokens"), someone.key).exists()
+
+
+@pytest.mark.parametrize(
+    ("subject", "version", "is_kept"), [("u1", 1, True), ("u2", 1, False), ("u2", 2, True)]
+)
+async def test_an_owner_of_format_1_is_read_and_a_later_format_is_left(subject, version, is_kept):
+    provider = {"issuer": "https://id.example.com"}
+    users = write_users({"ann": {"subject": subject}}, identityProvider=provider)
+    # The hash of ann's key, when her subject is u1. It is part of the format.
+    folder = trio.Path(
+        "tokens/users/13cdf0a2259bf663ef5d803b35f52675b0d9d0bd86ff41f68e124e72e9de1096"
+    )
+    await folder.mkdir(parents=True)
+    owner = json.loads(OWNER.read_text())
+    assert owner["version"] == 1
+    owner |= {"version": version, "file": str(await trio.Path(users.path).resolve())}
+    await (folder / "owner.json").write_text(json.dumps(owner))
+    async with team(users, host_options={"token_dir": "tokens"}):
+        assert await folder.exists() == is_kept

@@ -72,20 +72,7 @@ class Directory:
             problem = "a file of users needs the serve extra: pip install '.[serve]'"
             raise ConfigError(problem) from None
         await self.load()
-
-        def delete_orphans(store: Path) -> None:
-            for folder in list(stored.find_orphans(store, file.path, self.listed.find)):
-                self._delete_folder(folder)
-
-        await self._change_store(delete_orphans)
-
-        async def reload() -> None:
-            try:
-                await nursery.start(self.load)
-            except ConfigError as error:
-                logger.error("the users stay as they were: %s", error)
-
-        self._follower = Follower(file.path, reload)
+        self._follower = Follower(file.path, partial(nursery.start, self.load))
         await nursery.start(self._follower.run)
 
     def _add_variables(self, names: Iterable[str]) -> None:
@@ -164,10 +151,16 @@ class Directory:
         ended = self.listed.keys_ended_since(before)
         async with self._deleting:
             with trio.move_on_after(TIMEOUT):
-                for member in closed if ended else ():
+                for member in (each for each in closed if not self._lists(each.identity)):
                     await member.gone.wait()  # Until then, a refresh could store a token again.
             for key in ended:
                 await self._delete_files(key)
+            await self._change_store(partial(self._delete_orphans, self.file.path))
+
+    def _lists(self, identity: Identity | None) -> bool:
+        """Whether the file still has this user, though perhaps with other rules or variables."""
+        now = identity and self.listed.find(identity.user.name, identity.subject)
+        return bool(identity and now and now.key == identity.key)
 
     async def _read(self, file: UsersFile) -> UserList:
         """Read the file, and check each user's rules against the host's servers."""
@@ -210,6 +203,13 @@ class Directory:
 
     # Stored sign-ins
 
+    async def still_has(self, identity: Identity) -> bool:
+        """Return false if the users file, with every edit saved so far, no longer has this user."""
+        if not self._follower:
+            return True
+        await self._follower.catch_up()
+        return self._lists(identity)
+
     async def record_owner(self, identity: Identity) -> None:
         """Before a sign-in is stored, note whose it is, so that a later start can delete it."""
         if file := self.file:
@@ -217,6 +217,11 @@ class Directory:
 
     async def _delete_files(self, key: str) -> None:
         await self._change_store(lambda store: self._delete_folder(stored.token_folder(store, key)))
+
+    def _delete_orphans(self, users_file: Path, store: Path) -> None:
+        """Delete the files of former `others`, and of users who left while no gateway ran."""
+        for folder in stored.find_orphans(store, users_file, lambda *who: self.listed.find(*who)):
+            self._delete_folder(folder)
 
     def _delete_folder(self, tokens: Path) -> None:
         """Delete a former user's stored sign-ins, and their sandboxes' package caches."""

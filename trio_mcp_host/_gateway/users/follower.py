@@ -8,9 +8,13 @@ request that arrives after an edit has been saved is therefore judged by the edi
 That `stat` is made on the event loop only if the file is known to be on a local file system, where
 the kernel answers from memory. Anywhere else it could hang, so it is made in a thread. Requests
 wait at most `RELOAD_WAIT` for a slow disk, and are then judged by the users that were last read.
+
+A read can fail though the file is good, as when the process is out of descriptors. So after a
+failure, requests have the file read again, at most once in `RETRY_INTERVAL`.
 """
 
 import contextlib
+import logging
 import math
 import os
 import re
@@ -21,8 +25,12 @@ from typing import NamedTuple
 import trio
 
 from ..._concurrency import hidden_nursery, off_loop
+from ..._errors import ConfigError
+
+logger = logging.getLogger("trio_mcp_host")
 
 RELOAD_WAIT = 2.0
+RETRY_INTERVAL = 1.0
 
 _LOCAL_FILE_SYSTEMS = "ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|tmpfs|ramfs|overlay"
 
@@ -36,20 +44,25 @@ class _FileState(NamedTuple):
 
 
 class Follower:
-    """Calls `reload` after each edit of a file. `reload` returns once the edit is in force."""
+    """Calls `reload` after each edit of a file.
 
-    def __init__(self, path: Path, reload: Callable[[], Awaitable[None]]) -> None:
+    `reload` returns once the edit is in force, or raises `ConfigError`.
+    """
+
+    def __init__(self, path: Path, reload: Callable[[], Awaitable[object]]) -> None:
         self._path = str(path)
         self._reload = reload
         self._applied = _FileState(None, self._path, is_local=False)
         self._check_wanted = trio.Event()
         self._next_check_done = trio.Event()
         self._checking_since = math.inf
+        self._retry_at: float | None = None  # Set while the last reload is one that failed.
 
     async def catch_up(self) -> None:
         """Return once every edit that has been saved is in force, or the disk proves slow."""
         if self._applied.is_local and _version_of(self._path) == self._applied.version:
-            return
+            if not self._is_retry_due():
+                return
         # Counted from the start of a check that is under way, so a hung disk delays few requests.
         with trio.move_on_at(min(self._checking_since, trio.current_time()) + RELOAD_WAIT):
             await self._check()
@@ -76,11 +89,24 @@ class Follower:
             done, self._checking_since = self._next_check_done, trio.current_time()
             self._check_wanted, self._next_check_done = trio.Event(), trio.Event()
             state = await off_loop(self._inspect, abandon_on_cancel=True)
-            if state != self._applied:
-                await self._reload()
-                self._applied = state
+            if state != self._applied or self._is_retry_due():
+                await self._apply(state)
             self._checking_since = math.inf
             done.set()
+
+    def _is_retry_due(self) -> bool:
+        return self._retry_at is not None and trio.current_time() >= self._retry_at
+
+    async def _apply(self, state: _FileState) -> None:
+        try:
+            await self._reload()
+        except ConfigError as error:
+            if state != self._applied:
+                logger.error("the users stay as they were: %s", error)
+            self._retry_at = trio.current_time() + RETRY_INTERVAL
+        else:
+            self._retry_at = None
+        self._applied = state
 
     def _inspect(self) -> _FileState:
         if (version := _version_of(self._path)) == self._applied.version:

@@ -47,7 +47,7 @@ def find_orphans(
 ) -> Iterator[Path]:
     """Yield the folders of this file's former users. `find` takes a name and a subject."""
     ours = FORMAT_VERSION, _name_of(users_file)
-    for path in store.glob(f"users/*/{_OWNER}"):
+    for path in list(store.glob(f"users/*/{_OWNER}")):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             owner = json.loads(path.read_bytes())
             if (owner["version"], owner["file"]) == ours:

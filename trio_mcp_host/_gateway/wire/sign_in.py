@@ -168,6 +168,8 @@ class SignInPages:
         url, finish = await begin_web_login(Host(link.fleet), link.server, back, browser)
 
         async def take(query: str) -> Page:
+            if not await self._directory.still_has(identity):
+                return _page(403, "You are no longer a user of this gateway", "")
             await self._directory.record_owner(identity)
             status = await finish(f"{back}?{query}")
             if status.status != "connected":
