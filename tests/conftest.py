@@ -2,9 +2,12 @@ import functools
 import json
 import os
 import tempfile
+import time
 
+import attrs
 import hypothesis
 import pytest
+import trio
 
 from tests.support.messages_api import TOOL_CHANGE_BETAS, check_rules, context
 from tests.support.model_api import anthropic_body
@@ -77,3 +80,31 @@ def under_todays_rules(monkeypatch):
         return answer
 
     monkeypatch.setattr(ScriptedModel, "reply", checked)
+
+
+@attrs.define
+class HastyClock(trio.abc.Clock):
+    """Real time, except that it skips any wait of under two seconds, such as a first backoff.
+
+    A `MockClock` that jumps would also skip to a request's deadline while a real socket is busy.
+    """
+
+    _skipped: float = 0
+
+    def start_clock(self):
+        pass
+
+    def current_time(self):
+        return time.perf_counter() + self._skipped
+
+    def deadline_to_sleep_time(self, deadline):
+        wait = deadline - self.current_time()
+        if 0 < wait < 2:
+            self._skipped += wait
+            return 0
+        return wait
+
+
+@pytest.fixture
+def hasty_clock():
+    return HastyClock()

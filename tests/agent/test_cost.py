@@ -13,7 +13,6 @@ from tests.support.model_api import Error, mock_api
 from tests.support.model_fakes import FakeNetwork, chunk, respond
 from trio_mcp_host import AgentClient, AgentOptions, ConfigError, SqliteSessionStore, query
 from trio_mcp_host.models import ModelReply, OpenAIModel, Price
-from trio_mcp_host.models._tokens import BYTES_PER_TOKEN
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 COUNTED = {"usage": {"prompt_tokens": 1}}
@@ -120,7 +119,7 @@ async def test_replies_without_counts_are_estimated_for_the_budget(monkeypatch):
         "max_budget_usd": 2.5,
         "session_store": PlainStore(),
     }
-    dollar = turn({"type": "text", "text": "x" * 1000 * BYTES_PER_TOKEN}, tool_call("no"), usage={})
+    dollar = turn({"type": "text", "text": "x" * 4000}, tool_call("no"), usage={})
     seen = await converse(turn(tool_call("none")), *[dollar] * 9, **options)
     assert (len(seen.model.requests), seen.result.total_cost_usd) == (4, None)
     assert "Reached the budget" in str(seen.error)

@@ -1,6 +1,8 @@
 """Calls that wait for an answer, in this process or in a later one."""
 
 import json
+import os
+import re
 
 import pytest
 import trio
@@ -31,7 +33,6 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host._agent.stores.project import Project
 from trio_mcp_host.models import (
     AnthropicModel,
     ModelReply,
@@ -109,7 +110,8 @@ class Bank:
         return await self.run(no_prompt(), *turns, resume=ID, **more)
 
     async def stored(self):
-        return await Project(self.store, None).load(ID)
+        project_key = re.sub(r"[^A-Za-z0-9]", "-", os.getcwd())
+        return await self.store.load({"project_key": project_key, "session_id": ID}) or []
 
 
 def told(model):

@@ -6,7 +6,7 @@ from tests.support.agents import converse
 from tests.support.claude import Claude, ask
 from tests.support.model_api import Turn, call, mock_api
 from trio_mcp_host import AgentClient, AgentOptions, ModelError
-from trio_mcp_host.models import ModelReply, Price, _failures
+from trio_mcp_host.models import ModelReply, Price
 from trio_mcp_host.testing import FakeServer, tool_call
 
 every_api = pytest.mark.parametrize("model", ["sonnet", "openai:gpt-4o", "openai-responses:gpt-5"])
@@ -66,8 +66,7 @@ async def test_an_own_model_need_not_give_a_stop_reason(autojump_clock):
     assert (run.result.subtype, run.result.result) == ("success", "Yes.")
 
 
-async def test_broken_streams_count_toward_the_budget(monkeypatch):
-    monkeypatch.setattr(_failures, "FIRST_BACKOFF", 0)
+async def test_broken_streams_count_toward_the_budget(hasty_clock):
     prices = {"m": Price(input=3000, output=0)}  # Three cents for each stream.
     turns = [Turn("So", end="drop")] * 9
     result, requests = await results("m", turns, prices=prices, max_budget_usd=0.05)

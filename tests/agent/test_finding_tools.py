@@ -7,10 +7,8 @@ import pytest
 import trio
 from mcp.server.mcpserver import MCPServer
 
-from tests.support.agents import constant, converse
-from trio_mcp_host import HookMatcher, ToolInfo, tool
-from trio_mcp_host._agent.roster import MAX_NOTE
-from trio_mcp_host._calls.local import in_brief
+from tests.support.agents import Raw, constant, converse
+from trio_mcp_host import HookMatcher, tool
 from trio_mcp_host.testing import FakeServer, tool_call
 
 
@@ -66,15 +64,18 @@ async def test_the_next_ten_visible_matches_are_named_and_not_loaded(autojump_cl
 @pytest.mark.parametrize(
     ("description", "line"),
     [
-        ("", "t"),
-        ("\n  Adds\n  numbers.\n", "t: Adds numbers."),
-        ("word " * 9999, "t: " + "word " * 11 + "word…"),
-        ("天" * 99, "t: " + "天" * 60 + "…"),
+        ("", ""),
+        ("\n  Adds\n  numbers.\n", ": Adds numbers."),
+        ("word " * 9999, ": " + "word " * 11 + "word…"),
+        ("天" * 99, ": " + "天" * 60 + "…"),
     ],
     ids=["none", "lines", "long", "no spaces"],
 )
-def test_a_further_match_takes_one_short_line(description, line):
-    assert in_brief("t", ToolInfo(name="t", server="s", tool="t", description=description)) == line
+async def test_a_further_match_takes_one_short_line(autojump_clock, description, line):
+    tools = [{"name": "find"}, {"name": "find_more", "description": description}]
+    search = tool_call("ToolSearch", query="find", max_results=1)
+    run = await converse(search, mcp_servers={"s": Raw(tools)}, tool_search=True)
+    assert run.texts[0].endswith(f"loads:\nmcp__s__find_more{line}")
 
 
 async def test_only_the_hits_that_a_hook_leaves_are_loaded(autojump_clock):
@@ -141,7 +142,7 @@ async def test_the_note_is_capped(autojump_clock):
     tools = [constant(f"tool_with_a_long_name_{n}") for n in range(40)]
     run = await converse(mcp_servers={f"s{n}": FakeServer(tools) for n in range(150)})
     note = run.model.requests[0].system
-    assert len(note) < MAX_NOTE * 1.5
+    assert len(note) < 18_000
     assert "(40 in all)" in note
     assert "and 30 more servers" in note
 

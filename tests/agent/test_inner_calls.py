@@ -1,31 +1,17 @@
-"""Local tools that make calls of their own."""
+"""`RunCode`, as a local tool that makes calls of its own."""
 
 import pytest
 import trio
 
 from tests.support.agents import constant, converse
+from tests.support.programs import program
 from trio_mcp_host import AgentClient, AgentOptions, SqliteSessionStore, tool
-from trio_mcp_host._agent import builtins
-from trio_mcp_host._calls.local import define, local_tool, text_result
-from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
+from trio_mcp_host.testing import FakeServer, ScriptedModel
+
+pytest.importorskip("pydantic_monty")
 
 
-@pytest.fixture(autouse=True)
-def batch_tool(monkeypatch):
-    async def batch(toolset, call, names):
-        for number, name in enumerate(names.split()):
-            inner = await toolset.find(name, {}, id=f"{call.id}/{number}")
-            await toolset.run(inner._replace(within=call.id))
-        return text_result("x" * 1000)
-
-    definition = define("Batch", "Call tools.", names=("string", "Their names"))
-    usual, extra = builtins.local_tools, local_tool(definition, batch, makes_calls=True)
-    monkeypatch.setattr(builtins, "local_tools", lambda *given: [*usual(*given), extra])
-
-
-async def test_an_interrupt_tells_the_model_which_inner_calls_may_have_run(
-    autojump_clock, tmp_path
-):
+async def test_an_interrupt_tells_the_model_which_inner_calls_may_have_run(tmp_path):
     @tool("hang", "Hangs.", {})
     async def hang(arguments):
         await client.interrupt()
@@ -33,9 +19,10 @@ async def test_an_interrupt_tells_the_model_which_inner_calls_may_have_run(
 
     options = AgentOptions(
         model=ScriptedModel(
-            [tool_call("Batch", names="mcp__s__a mcp__s__a mcp__s__hang mcp__s__b")]
+            [program("for name in ['a', 'a', 'hang', 'b']: await call_tool('mcp__s__' + name, {})")]
         ),
         mcp_servers={"s": FakeServer([constant("a"), constant("b"), hang])},
+        code_mode=True,
         allowed_tools=["mcp__s"],
         session_store=SqliteSessionStore(tmp_path / "store"),
     )
@@ -46,13 +33,14 @@ async def test_an_interrupt_tells_the_model_which_inner_calls_may_have_run(
     assert [e.get("within") for e in entries if e["type"] == "begun"] == [None, *["call_1_0"] * 3]
     assert results.content[0].content == (
         "The call was interrupted; it may have run. "
-        "These calls within it may have run: mcp__s__a (2 times), mcp__s__hang."
+        "These calls within it may have run: mcp__s__a (2 times), mcp__s__hang. "
+        "The last to begin, in order:\nmcp__s__a {}\nmcp__s__a {}\nmcp__s__hang {}"
     )
 
 
-async def test_it_runs_in_plan_mode_and_its_result_is_limited(autojump_clock):
+async def test_it_runs_in_plan_mode_and_its_result_is_limited():
     said = await converse(
-        tool_call("Batch", names=""), permission_mode="plan", max_output_tokens=100
+        program("print('x' * 1000)"), code_mode=True, permission_mode="plan", max_output_tokens=100
     )
     assert said.texts[0].startswith(
         "The call succeeded and must not be repeated. The result is too"

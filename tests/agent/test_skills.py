@@ -170,15 +170,15 @@ async def test_one_users_skills_are_not_anothers(autojump_clock):
         assert (run.init["skills"], run.errors) == (["bob", "shared"], [True] * 3)
 
 
-async def test_a_long_list_is_cut_to_its_limits(autojump_clock, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._agent.skills.notices.MAX_LISTED", 21)
+async def test_a_long_list_is_cut_to_its_limits(autojump_clock):
     write("a")
-    for number in range(21):
-        write(f"s{number:02}", f"description: {'long ' * 1000}\n")
-    run = await converse(load("s20"))
+    for number in range(500):
+        write(f"s{number:03}", f"description: {'long ' * 10}\n")
+    run = await converse(load("s499"))
     system = run.model.requests[0].system
     assert "- a: About a.\n" in system and system.endswith("- and 1 more")
-    assert 16_000 < len(system) < 16_500 and run.errors == [False]
+    described = sum(len(line.partition(": ")[2]) for line in system.splitlines())
+    assert 15_500 < described <= 16_500 and run.errors == [False]
 
 
 # Files as people save them

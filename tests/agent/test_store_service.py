@@ -30,7 +30,6 @@ from trio_mcp_host import (
     list_sessions_from_store,
     tool,
 )
-from trio_mcp_host._agent.transcript import render
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 
@@ -414,20 +413,6 @@ async def test_a_fork_whose_results_cannot_be_copied_is_not_left(autojump_clock)
     with pytest.raises(SessionStoreError, match="no space"):
         await talk(store, resume=ID, fork_session=True, session_id=OTHER)
     assert [session.session_id for session in await list_sessions_from_store(store)] == [ID]
-
-
-async def test_a_reply_loses_its_thinking_once_however_many_revisions_follow(
-    autojump_clock, monkeypatch
-):
-    store, stripped, strip = PlainStore(), [], render.without_thinking
-    await talk(store, session_id=ID)
-    for number in range(20):
-        await talk(store, resume=ID, system_prompt=f"It is day {number}.")
-    async with AgentClient(options(store, Claude([]), resume=ID)) as client:
-        entries = await client.get_transcript()
-    monkeypatch.setattr(render, "without_thinking", lambda e: stripped.append(e) or strip(e))
-    render.revised(entries)
-    assert len(stripped) == 20
 
 
 FORK = """

@@ -30,12 +30,7 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host.models import ModelReply
-from trio_mcp_host.models._abilities import Abilities
-from trio_mcp_host.models._anthropic_request import image_objection, messages_request
-from trio_mcp_host.models._attachments import fit_attachments
-from trio_mcp_host.models._features import Features
-from trio_mcp_host.models._responses_request import responses_request
+from trio_mcp_host.models import AnthropicModel, ModelReply, OpenAIResponsesModel
 from trio_mcp_host.testing import FakeServer, sweep_cancellation, tool_call
 
 ID, OTHER = (str(uuid.UUID(int=n)) for n in (1, 2))
@@ -453,21 +448,23 @@ class Reader:
         return ModelReply(content=[next(self._replies)])
 
 
-def as_sent(request, count):
+def without_cache_control(block):
+    return {key: value for key, value in block.items() if key != "cache_control"}
+
+
+async def as_sent(request, count):
     """What thinking is bound to on each API that binds it, as far as `count` messages."""
     request = attrs.evolve(request, messages=request.messages[:count])
-    fitted = fit_attachments(
-        request.messages, Abilities(), Features(), image_objection, has_text_documents=True
-    )
-    return {
-        "messages": messages_request(
-            attrs.evolve(request, messages=fitted), native=True, cache=None
-        ),
-        "responses": responses_request(request, Abilities(), Features(), native=True),
-    }
+    async with mock_api(["Done."] * 2, strict=False) as api:
+        await AnthropicModel("m", env=api.env, native_tool_search=True).reply(request)
+        await OpenAIResponsesModel("m", env=api.env, native_tool_search=True).reply(request)
+    bound = {"system", "instructions", "tools", "messages", "input"}
+    bodies = [{key: body[key] for key in bound & body.keys()} for body in api.requests]
+    bodies = json.loads(json.dumps(bodies), object_hook=without_cache_control)
+    return dict(zip(["messages", "responses"], bodies, strict=True))
 
 
-async def test_conversations_that_format_1_stored_go_on_with_the_same_requests(autojump_clock):
+async def test_conversations_that_format_1_stored_go_on_with_the_same_requests():
     store = SqliteSessionStore(shutil.copy(STORED / "sessions.sqlite3", "."))
     expected = json.loads((STORED / "requests.json").read_text())
     bodies = json.loads((STORED / "bodies.json").read_text())
@@ -481,12 +478,12 @@ async def test_conversations_that_format_1_stored_go_on_with_the_same_requests(a
         new = model.requests[0]
         assert (new.system, new.tools) == (old["system"], old["tools"])
         assert new.messages[: len(old["messages"])] == old["messages"]
-        assert as_sent(new, len(old["messages"])) == bodies[session_id]
+        assert await as_sent(new, len(old["messages"])) == bodies[session_id]
         assert blocks_in(old["messages"], "thinking")
         assert "\\tneedle" in str(model.requests[1].messages[-1])
 
 
-async def test_a_conversation_that_format_2_stored_goes_on_with_the_same_request(autojump_clock):
+async def test_a_conversation_that_format_2_stored_goes_on_with_the_same_request():
     """It has each field that is new in format 2, and its process was killed during a call."""
     stored = STORED.with_name("sessions-v2")
     store = SqliteSessionStore(shutil.copy(stored / "sessions.sqlite3", "."))
@@ -496,7 +493,7 @@ async def test_a_conversation_that_format_2_stored_goes_on_with_the_same_request
     form = {"type": "json_schema", "schema": {"type": "object", "required": ["n"]}}
     model = await talk(store, tool_call("StructuredOutput", n=5), resume=ID, output_format=form)
     [request] = model.requests
-    assert as_sent(request, len(request.messages)) == json.loads(
+    assert await as_sent(request, len(request.messages)) == json.loads(
         (stored / "bodies.json").read_text()
     )
     assert re.findall("it may have run|it did not run", str(request.messages[-1])) == [

@@ -106,13 +106,6 @@ async def test_references_still_hold_in_an_answer_that_is_no_object():
     assert (b, c["type"]) == ({"type": "integer"}, "array")
 
 
-async def test_a_pattern_that_nearly_matches_does_not_stop_the_event_loop(monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._tools.validation.IN_THREAD", 0.01)
-    schema = {"type": "string", "pattern": r"^(a|aa|a?a)+$"}
-    run = await converse(answer(value="a" * 26 + "!"), answer(value="a"), **shaped(schema))
-    assert ("took too long" in run.texts[0], run.result.structured_output) == (True, "a")
-
-
 async def test_calls_beside_the_answer_run_too():
     servers = {"mcp_servers": {"s": FakeServer([constant("t")])}, "allowed_tools": ["mcp__s"]}
     seen = await converse([answer(**ORDER), tool_call("mcp__s__t")], **servers, **AN_ORDER)

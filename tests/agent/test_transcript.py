@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import re
 import typing
 from contextlib import aclosing
 
@@ -13,8 +14,9 @@ import trio.testing
 from hypothesis import example, given, settings
 from mcp.server.mcpserver import MCPServer
 
+from tests.agent.test_stores import ID, options, talk
 from tests.support.agents import constant, converse
-from tests.support.claude import Claude, ask, blocks_in
+from tests.support.claude import Claude, PlainStore, ask, blocks_in
 from tests.support.model_api import responses_body
 from trio_mcp_host import (
     AgentClient,
@@ -27,8 +29,8 @@ from trio_mcp_host import (
     query,
     tool,
 )
-from trio_mcp_host._agent.transcript.render import render
-from trio_mcp_host._errors import ModelErrorKind
+from trio_mcp_host._agent.transcript import entries as entry_format
+from trio_mcp_host._agent.transcript import render
 from trio_mcp_host.models import ModelReply, ModelRequest
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
@@ -179,7 +181,9 @@ async def test_the_calls_of_a_model_that_handed_its_turn_over_are_void(autojump_
     assert server.calls == [("echo", {"text": "kept"})]
 
 
-@pytest.mark.parametrize("kind", typing.get_args(ModelErrorKind))
+@pytest.mark.parametrize(
+    "kind", typing.get_args(typing.get_type_hints(ModelError.__init__)["kind"])
+)
 async def test_no_error_costs_the_results_of_tools_that_have_run(autojump_clock, kind):
     model = Claude([ECHO, ModelError("credit is too low", status=400, kind=kind), "Done."])
     thinking = {"type": "enabled", "budget_tokens": 1024}
@@ -448,7 +452,7 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed,
             return transcript.entries
 
     entries = trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
-    assert render(json.loads(json.dumps(entries, sort_keys=True))) == render(entries)
+    assert render.render(json.loads(json.dumps(entries, sort_keys=True))) == render.render(entries)
     answered = {}
     for request, reply in zip(model.requests, model.replies, strict=True):
         body = json.loads(responses_body(request))
@@ -468,7 +472,10 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed,
         before = history[: history.index(entry)]
         if entry["type"] == "compaction":
             is_full = threshold and entry["pre_tokens"] >= threshold
-            assert is_full or before[-1].get("kind") in ("invalid_request", "unknown")
+            *_, last = (earlier for earlier in before if earlier["type"] != "saved")
+            assert is_full or last.get("kind") in ("invalid_request", "unknown")
+        elif entry["reason"] == "notice":  # A prompt that ends withdraws its unanswered reminders.
+            assert {e["type"] for e in before if e["uuid"] in entry["replace"]} == {"notice"}
         elif entry["reason"] == "images":
             held = json.dumps([earlier for earlier in before if earlier["type"] != "revision"])
             assert held.count('"image/png"') + held.count("An image was left out") > 20
@@ -481,8 +488,30 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed,
     since = entries[entries.index(revisions[-1]) if revisions else 0 :]
     since = [entry for entry in since if entry not in entries[0].get("kept", ())]
     whole = [e for e in since if e["type"] == "reply" and e["stop_reason"] != "refusal"]
-    messages = render(entries).messages
+    messages = render.render(entries).messages
     thoughts = blocks_in(messages, "thinking")
     assert all(e["content"][0] in thoughts for e in whole if len(e["content"]) > 1)
     results = [entry["tool_use_id"] for entry in entries if entry["type"] == "result"]
     assert sorted(results) == sorted(b["tool_use_id"] for b in blocks_in(messages, "tool_result"))
+
+
+async def test_a_reply_loses_its_thinking_once_however_many_revisions_follow(
+    autojump_clock, monkeypatch
+):
+    store, stripped, strip = PlainStore(), [], render.without_thinking
+    await talk(store, session_id=ID)
+    for number in range(20):
+        await talk(store, resume=ID, system_prompt=f"It is day {number}.")
+    async with AgentClient(options(store, Claude([]), resume=ID)) as client:
+        entries = await client.get_transcript()
+    monkeypatch.setattr(render, "without_thinking", lambda e: stripped.append(e) or strip(e))
+    render.revised(entries)
+    assert len(stripped) == 20
+
+
+def test_every_type_of_entry_is_described_with_its_required_fields():
+    described = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", entry_format.__doc__, re.MULTILINE)
+    texts = dict(reversed(described))
+    texts["compaction"] += texts["opening"]
+    for kind, fields in entry_format._REQUIRED.items():
+        assert [field for field in fields if f"`{field}`" not in texts[kind]] == [], kind

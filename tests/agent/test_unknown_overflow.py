@@ -17,12 +17,11 @@ REFUSED = ModelError("no", status=400, kind="invalid_request")
 
 @pytest.mark.parametrize("model", ["m", "openai:m", "openai-responses:m"])
 @pytest.mark.parametrize("status", [400, 422, 500, None])
-async def test_it_gets_a_compaction(model, status, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host.models._failures.FIRST_BACKOFF", 0)
+async def test_it_gets_a_compaction(model, status):
 
     def script(body):
         if len(json.dumps(body)) > 16_000:
-            return Error(status, "Die Anfrage passt nicht.")
+            return Error(status, "Die Anfrage passt nicht.", {"retry-after": "0"})
         return "A summary." if "<conversation>" in str(body) else LONG
 
     async with mock_api(script) as api, client_of(model, env=api.env) as client:

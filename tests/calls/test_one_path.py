@@ -25,7 +25,6 @@ from trio_mcp_host import (
     open_gateway,
     open_host,
 )
-from trio_mcp_host._config import sources
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 everywhere = pytest.mark.parametrize("kind", ALL)
@@ -121,21 +120,14 @@ async def test_a_denied_tool_does_not_run_whatever_hooks_and_people_say(autojump
 
 
 @pytest.fixture
-def denied_by_a_file(tmp_path, monkeypatch):
+def denied_by_a_file(tmp_path):
     """Opens a host on a project whose settings restrict `db`, which a played server plays."""
 
     @contextlib.asynccontextmanager
     async def opened(bank, rule):
         (tmp_path / ".claude").mkdir()
         (tmp_path / ".claude/settings.json").write_text(json.dumps({"permissions": rule}))
-        (tmp_path / ".mcp.json").write_text('{"mcpServers": {"db": {"command": "db"}}}')
-
-        def load(*given):
-            loaded = sources.load_servers(*given)
-            return loaded._replace(servers=[attrs.evolve(c, instance=bank) for c in loaded.servers])
-
-        monkeypatch.setattr("trio_mcp_host._facade.host.load_servers", load)
-        async with open_host(HostOptions(cwd=tmp_path)) as host:
+        async with hosting(bank, cwd=tmp_path, setting_sources=["project"]) as host:
             await host.wait_ready("db")
             yield host
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
@@ -32,7 +33,6 @@ from trio_mcp_host import (
     SqliteSessionStore,
     tool,
 )
-from trio_mcp_host._code.worker import Worker
 from trio_mcp_host.testing import FakeServer, sweep_cancellation
 
 
@@ -154,17 +154,36 @@ def test_cancelled_anywhere(mock_clock, every):
     assert not workers()
 
 
-@linux_only
-async def test_a_cancellation_ends_an_endless_loop(monkeypatch):
-    def on_print(worker, stream, text):
-        token.run_sync_soon(scope.cancel)
+async def wait_spinning(worker):
+    """Wait until the worker has used more of the CPU, which only a running program makes it do."""
 
-    token = trio.lowlevel.current_trio_token()
-    monkeypatch.setattr(Worker, "_print", on_print)
-    limits = CodeLimits(run_time=10 * PATIENCE)
-    with trio.fail_after(PATIENCE), trio.CancelScope() as scope:
-        await run_code("print('x' * 10**5)\nwhile True: pass", code_limits=limits)
-    assert scope.cancelled_caught
+    def ticks():
+        return int(Path(f"/proc/{worker}/stat").read_text().split()[13])
+
+    enough = ticks() + 2
+    with trio.fail_after(PATIENCE):
+        while ticks() < enough:  # noqa: ASYNC110  # The system has no event for this.
+            await trio.sleep(0.01)
+
+
+SPIN = "await call_tool('mcp__s__begin', {})\nwhile True: pass"
+
+
+@linux_only
+async def test_a_cancellation_ends_an_endless_loop():
+    async def cancel_once_spinning():
+        await wait_spinning(*workers())
+        nursery.cancel_scope.cancel()
+
+    @tool("begin", "", {})
+    async def begin(arguments):
+        nursery.start_soon(cancel_once_spinning)
+        return "ok"
+
+    with trio.fail_after(PATIENCE):
+        async with trio.open_nursery() as nursery:
+            await run_code(SPIN, begin, code_limits=CodeLimits(run_time=10 * PATIENCE))
+    assert nursery.cancel_scope.cancelled_caught
     await wait_gone(*workers())
 
 
@@ -208,19 +227,22 @@ async def test_a_program_needs_none_of_trios_shared_threads():
 @linux_only
 async def test_a_killed_host_leaves_no_worker():
     source = """
-        import trio
+        import sys, trio
         from tests.support.programs import run_code
-        from trio_mcp_host import CodeLimits
-        from trio_mcp_host._code.worker import Worker
+        from trio_mcp_host import CodeLimits, tool
 
-        Worker._print = lambda *given: print("spinning")
-        code = "print('x' * 10**5)\\nwhile True: pass"
-        trio.run(lambda: run_code(code, code_limits=CodeLimits(run_time=100)))
+        @tool("begin", "", {})
+        async def begin(arguments):
+            print("begun")
+            return "ok"
+
+        trio.run(lambda: run_code(sys.argv[1], begin, code_limits=CodeLimits(run_time=100)))
     """
-    async with python_process(source) as (process, heard):
-        await heard.wait("spinning")
+    async with python_process(source, SPIN) as (process, heard):
+        await heard.wait("begun")
         family = children(process.pid)
-        assert len(workers(process.pid)) == 1
+        [worker] = workers(process.pid)
+        await wait_spinning(worker)
         process.kill()
     await wait_gone(*family)
 
@@ -261,7 +283,7 @@ async def test_a_fork_runs_programs_or_says_that_it_cannot():
     source = """
         import os, trio, warnings
         from tests.support.programs import run_code
-        import trio_mcp_host._code.program
+        from tests.support.agents import converse
 
         def in_a_fork():
             if not (pid := os.fork()):
@@ -270,6 +292,7 @@ async def test_a_fork_runs_programs_or_says_that_it_cannot():
             os.waitpid(pid, 0)
 
         warnings.simplefilter("ignore", DeprecationWarning)
+        trio.run(lambda: converse(code_mode=True))  # It loads the library, and runs no program.
         in_a_fork()
         trio.run(run_code, "1")
         in_a_fork()

@@ -13,7 +13,6 @@ import pytest
 from tests.support.manual import FENCE, docstring_examples, python_blocks, read
 from tests.support.outside import ROOT
 from trio_mcp_host import AgentOptions
-from trio_mcp_host._agent.sdk_options import SdkOptions
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples" / "README.md"])
 EXAMPLES = sorted(ROOT.glob("examples/**/*.py"))
@@ -112,7 +111,13 @@ def test_every_option_is_in_the_settings():
     page = read(ROOT / "docs" / "settings.md")
     options = [field.alias for field in attrs.fields(AgentOptions) if field.init]
     guide = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
-    pages = dict.fromkeys(attrs.fields_dict(SdkOptions), guide)  # These do nothing here.
+    only_for_the_sdk = """
+        add_dirs ask_when_auto_mode_cannot_check cli_path client_app debug_stderr extra_args
+        enable_file_checkpointing include_hook_events max_buffer_size resume_drops_turn
+        resume_session_at sandbox session_store_flush settings task_budget user
+        wait_for_background_agents
+    """
+    pages = dict.fromkeys(only_for_the_sdk.split(), guide)
     assert [name for name in options if f"`{name}`" not in pages.get(name, page)] == []
 
 

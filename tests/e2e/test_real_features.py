@@ -1,14 +1,11 @@
 """Tasks, subscriptions, completion and skills, on servers that others wrote."""
 
-import math
-
 import mcp_types as types
 import trio
 from mcp.extensions.skills.server import Skills
 from mcp.server.mcpserver import Context, MCPServer
 
 from tests.e2e.test_real_servers import connected, everything
-from trio_mcp_host._protocol import handshake
 
 
 async def test_tasks_subscriptions_and_completion_on_the_reference_server():
@@ -61,8 +58,8 @@ async def test_skills_that_the_package_serves(tmp_path):
         assert {path: await host.read_skill(skill, path) for path in skill.files} == files
 
 
-async def test_a_subscription_to_the_packages_modern_server(monkeypatch):
-    monkeypatch.setattr(handshake, "PROBE_TIMEOUT", math.inf)
+async def test_a_subscription_to_the_packages_modern_server(mock_clock):
+    """The clock stands still, so the host waits for its probe however slow the machine is."""
     server = MCPServer("notes")
     server.resource("note://a", name="a")(lambda: "a")
 

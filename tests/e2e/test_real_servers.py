@@ -12,6 +12,7 @@ import trio
 from tests.support import package_server
 from tests.support.model_api import call, mock_api
 from tests.support.outside import npm_program
+from tests.support.played_server import PlayedServer
 from tests.support.processes import PATIENCE, Heard, text_of
 from trio_mcp_host import (
     AgentOptions,
@@ -23,7 +24,6 @@ from trio_mcp_host import (
     query,
 )
 from trio_mcp_host._protocol import handshake, link
-from trio_mcp_host._transports.in_process import LocalServer
 
 OLD, NEW = "2025-11-25", "2026-07-28"
 ELICIT = "trigger-elicitation-request"
@@ -251,29 +251,22 @@ async def test_a_slow_user_is_not_a_silent_server(kind, era, mock_clock):
         assert "Ada" in text_of(await host.call_tool(f"mcp__s__{tool}"))
 
 
-class AsksThenHangs(LocalServer):
-    """Two seconds into a call it reports progress, and two later it asks the user."""
-
-    async def _serve(self, incoming, send):
-        async for message in incoming:
-            if message.get("method") == "tools/call":
-                await trio.sleep(2)
-                token = message["params"]["_meta"]["progressToken"]
-                send({"method": "notifications/progress", "params": {"progressToken": token}})
-                await trio.sleep(2)
-                question = {"message": "?", "requestedSchema": {"type": "object", "properties": {}}}
-                send({"id": "q", "method": "elicitation/create", "params": question})
-            elif "id" in message and "method" in message:
-                result = {"protocolVersion": OLD, "tools": [{"name": "t"}]}
-                send({"id": message["id"], "result": result})
-
-
 async def test_the_idle_clock_stands_still_for_just_as_long_as_the_user_takes(autojump_clock):
     async def ponder(server, params):
         await trio.sleep(64)
         return types.ElicitResult(action="decline")
 
-    server = {"type": "sdk", "name": "s", "instance": AsksThenHangs()}
+    async def ask_then_hang(params):
+        await trio.sleep(2)
+        played.notify("progress", progressToken=params["_meta"]["progressToken"])
+        await trio.sleep(2)
+        form = {"type": "object", "properties": {}}
+        await played.ask("elicitation/create", message="?", requestedSchema=form)
+        await trio.sleep_forever()
+
+    played = PlayedServer()
+    played.handlers["tools/call"] = ask_then_hang
+    server = {"type": "sdk", "name": "s", "instance": played}
     options = HostOptions(mcp_servers={"s": server}, tool_idle_timeout=3, on_elicitation=ponder)
     async with open_host(options) as host:
         with pytest.raises(CallTimeoutError, match="neither a reply nor progress for 3 s"):

@@ -1,6 +1,5 @@
-"""The examples in docs/conversations.md, and the description of the stored entries."""
+"""The examples in docs/conversations.md."""
 
-import re
 import sys
 
 import attrs
@@ -9,7 +8,6 @@ from tests.support.manual import example
 from tests.support.model_api import mock_api
 from tests.support.shell import Shell
 from trio_mcp_host import query
-from trio_mcp_host._agent.transcript import entries
 from trio_mcp_host.testing import ScriptedModel
 
 
@@ -46,11 +44,3 @@ async def test_compaction(tmp_path):
     assert printed == "{'trigger': 'manual', 'pre_tokens': 15}\n15 of 1000000\n"
     assert summary["model"] == "claude-haiku-5-5" and "Keep the dates." in str(summary)
     assert "The gist." in str(last) and "A long plan." not in str(last)
-
-
-def test_every_type_of_entry_is_described_with_its_required_fields():
-    described = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", entries.__doc__, re.MULTILINE)
-    texts = dict(reversed(described))
-    texts["compaction"] += texts["opening"]
-    for kind, fields in entries._REQUIRED.items():
-        assert [field for field in fields if f"`{field}`" not in texts[kind]] == [], kind

@@ -13,9 +13,8 @@ from tests.support.agents import Raw, converse
 from tests.support.model_api import Error, call, mock_api
 from tests.support.model_fakes import assistant, png, request, result, text, use, user
 from trio_mcp_host import AgentClient, AgentOptions, ConfigError, HookMatcher
-from trio_mcp_host.models import OpenAIModel
-from trio_mcp_host.models._tokens import estimate
-from trio_mcp_host.testing import tool_call
+from trio_mcp_host.models import ModelReply, OpenAIModel
+from trio_mcp_host.testing import ScriptedModel, tool_call
 
 MODELS = ["sonnet", "openai:gpt-4.1", "openai-responses:gpt-5.5"]
 NOTES = {"type": "text", "media_type": "text/plain", "data": "The rent is 900."}
@@ -167,8 +166,18 @@ async def test_a_malformed_document_is_refused(source):
     [(pdf(3, 520_000), 3), (pdf(40, compressed=True), 40), (pdf(0, 520_000), 11)],
     ids=["plain", "compressed", "unreadable"],
 )
-def test_a_pdf_is_counted_by_its_pages(data, pages):
-    assert estimate([document(data)]) == pages * 2300
+async def test_a_pdf_is_counted_by_its_pages(autojump_clock, data, pages):
+    async def tokens_with(*blocks):
+        async def prompt():
+            yield {"type": "user", "message": user(text("Read."), *blocks)}
+
+        model = ScriptedModel([ModelReply(content=[text("Done.")], usage={})])
+        async with AgentClient(AgentOptions(model=model)) as client:
+            await client.query(prompt())
+            [message async for message in client.receive_response()]
+            return (await client.get_context_usage())["totalTokens"]
+
+    assert await tokens_with(document(data)) - await tokens_with() == pages * 2300
 
 
 def last_path(request):

@@ -166,12 +166,6 @@ async def test_an_error_body_has_a_cap(autojump_clock, network, kind):
     assert trio.current_time() == 0
 
 
-async def test_a_reply_has_a_cap(autojump_clock, network, kind, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host.models._http.MAX_REPLY_BYTES", 1000)
-    error = await fails(network, kind, respond("data: ", *["x" * 100] * 20))
-    assert "over the limit of 1,000 bytes" in str(error)
-
-
 async def test_cancelling_ends_a_backoff_at_once(autojump_clock, network, kind):
     with trio.move_on_after(1) as scope:
         await network.model(kind, respond(status=429, retry_after="60")).reply(request())

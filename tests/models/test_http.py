@@ -101,8 +101,7 @@ async def test_arguments_cut_off_or_broken_cost_that_call(client, arguments, sto
     assert reply.stop_reason == stop_reason
 
 
-async def test_a_real_drop_is_retried(client, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host.models._failures.FIRST_BACKOFF", 0)
+async def test_a_real_drop_is_retried(client, hasty_clock):
     async with mock_api([Turn("half", end="drop"), Error(529), "whole"]) as api:
         reply = await client(api.env).reply(request())
     assert texts(reply) == ["whole"]

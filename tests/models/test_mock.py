@@ -11,7 +11,6 @@ from tests.support.messages_api import check_anthropic
 from tests.support.model_api import KEY, call, mock_api
 from tests.support.model_checks import Refusal
 from tests.support.model_fakes import assistant, image, png, result, text, tool, use, user
-from trio_mcp_host._net.pool import Pool
 
 GO = user(text("go"))
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -109,7 +108,7 @@ def test_chat_completions_refuses(fields, cause):
 
 
 async def test_refusals_are_answered_and_recorded():
-    async with mock_api([]) as api, httpx2.AsyncClient(transport=Pool({})) as client:
+    async with mock_api([]) as api, httpx2.AsyncClient(verify=False) as client:
         url, key = f"{api.url}/v1/chat/completions", {"authorization": f"Bearer {KEY}"}
         no_key = await client.post(url, json=MESSAGES)
         bad = await client.post(url, json=MESSAGES | {"surprise": 1}, headers=key)
@@ -120,7 +119,7 @@ async def test_refusals_are_answered_and_recorded():
 async def test_other_clients_are_served_when_not_strict():
     async with (
         mock_api(lambda body: call("t", n=body["surprise"]), strict=False) as api,
-        httpx2.AsyncClient(transport=Pool({})) as client,
+        httpx2.AsyncClient(verify=False) as client,
     ):
         await client.head(api.url)
         body = json.dumps(MESSAGES | {"surprise": 1})

@@ -18,8 +18,7 @@ from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesMod
 
 
 @pytest.fixture(params=[AnthropicModel, OpenAIModel, OpenAIResponsesModel])
-def kind(request, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host.models._failures.FIRST_BACKOFF", 0)
+def kind(request):
     return request.param
 
 
@@ -44,7 +43,7 @@ async def test_both_ways_send_and_read_the_same(kind):
     assert seen[0] == seen[1]
 
 
-async def test_retries_are_ours_alone_and_the_key_is_masked(kind):
+async def test_retries_are_ours_alone_and_the_key_is_masked(kind, hasty_clock):
     script = [Error(529), Turn("half", end="drop"), Error(500, f"{KEY} broke it"), "never"]
     async with mock_api(script) as api, client_for(kind, api) as client:
         with pytest.raises(ModelError, match=r"\*\*\* broke it \(after 3 attempts") as caught:

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.model_fakes import FakeNetwork, request, respond
-from trio_mcp_host import ConfigError, ModelError
-from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel
-from trio_mcp_host.models._choose import choose_model
+from tests.support.claude import ask
+from tests.support.model_fakes import FakeNetwork, request, respond, text
+from trio_mcp_host import AgentClient, AgentOptions, ConfigError, ModelError
+from trio_mcp_host.models import AnthropicModel, ModelReply, OpenAIModel, OpenAIResponsesModel
 
 KEYS = {"ANTHROPIC_API_KEY": "a-key", "OPENAI_API_KEY": "o-key"}
 
@@ -22,6 +22,25 @@ def sent(monkeypatch):
         return network.requests[0]
 
     return sent
+
+
+@pytest.fixture
+def model_for(monkeypatch):
+    """Finds the client that a query asks. Nothing is sent."""
+    asked = []
+
+    async def reply(self, request, on_event=None):
+        asked.append(self)
+        return ModelReply(content=[text("Done.")])
+
+    async def model_for(name, env):
+        async with AgentClient(AgentOptions(model=name, env=env)) as client:
+            await ask(client)
+        return asked.pop()
+
+    for kind in (AnthropicModel, OpenAIModel, OpenAIResponsesModel):
+        monkeypatch.setattr(kind, "reply", reply)
+    return model_for
 
 
 @pytest.mark.parametrize(
@@ -44,8 +63,8 @@ def sent(monkeypatch):
         ("openai-responses:m", {"OPENAI_BASE_URL": "http://h.test"}, OpenAIResponsesModel, "m"),
     ],
 )
-def test_choosing(name, env, kind, chosen):
-    model = choose_model(name, KEYS | env)
+async def test_choosing(model_for, name, env, kind, chosen):
+    model = await model_for(name, KEYS | env)
     assert (type(model), model.name) == (kind, chosen)
 
 
@@ -65,9 +84,9 @@ def test_choosing(name, env, kind, chosen):
         ("openai:m", {"OPENAI_BASE_URL": "http://host.test:99999"}, "OPENAI_BASE_URL must"),
     ],
 )
-def test_a_bad_setting_is_named_and_not_quoted(name, env, cause):
+async def test_a_bad_setting_is_named_and_not_quoted(model_for, name, env, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
-        choose_model(name, env)
+        await model_for(name, env)
     assert "secret" not in str(caught.value)
 
 

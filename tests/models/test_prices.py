@@ -2,14 +2,11 @@
 
 import math
 
+import genai_prices
 import pytest
 
-from trio_mcp_host import ConfigError
-from trio_mcp_host.models import AnthropicModel, OpenAIModel, Price
-from trio_mcp_host.models._anthropic import SHORT_NAMES
-from trio_mcp_host.models._price_list import look_up
-from trio_mcp_host.models._prices import BUILT_IN_PRICE_SHEETS, context_window, find_price_sheet
-from trio_mcp_host.models._tokens import Tokens
+from trio_mcp_host import AgentClient, AgentOptions, ConfigError, query
+from trio_mcp_host.models import AnthropicModel, ModelReply, OpenAIModel, Price
 
 USAGE = {
     "input_tokens": 1000,
@@ -20,9 +17,16 @@ USAGE = {
 }
 
 
-async def cost(name, model=None, **usage):
-    listing = await find_price_sheet(model, name)
-    return listing and listing.cost(Tokens.of(USAGE | usage))
+async def cost(name, base_url="http://gateway.test", **usage):
+    """What a query is said to cost, when its one reply reports that usage."""
+
+    class Answers(OpenAIModel):
+        async def reply(self, request, on_event=None):
+            return ModelReply(content=[{"type": "text", "text": "Done."}], usage=USAGE | usage)
+
+    options = AgentOptions(model=Answers(name, base_url=base_url, env={}))
+    *_, result = [message async for message in query(prompt="Go.", options=options)]
+    return result.total_cost_usd
 
 
 @pytest.mark.parametrize(
@@ -35,19 +39,20 @@ async def test_each_kind_of_token_has_its_price(name):
 
 @pytest.mark.parametrize("fresh", [1000, 77_000, 77_001])
 async def test_the_carried_figures_agree_with_the_list_where_it_has_them(fresh):
-    listed = look_up("claude-haiku-5-5", None).cost(Tokens.of(USAGE | {"input_tokens": fresh}))
+    usage = genai_prices.Usage(
+        input_tokens=fresh + 23_000,
+        output_tokens=100,
+        cache_read_tokens=20_000,
+        cache_write_tokens=3000,
+        cache_write_1h_tokens=1000,
+    )
+    listed = float(genai_prices.calc_price(usage, "claude-haiku-5-5").total_price)
     assert await cost("claude-haiku-5-5", input_tokens=fresh) == pytest.approx(listed)
 
 
-def test_every_short_name_is_carried():
-    assert set(SHORT_NAMES.values()) == set(BUILT_IN_PRICE_SHEETS)
-
-
 async def test_a_service_s_own_price_comes_before_the_maker_s():
-    groq = OpenAIModel("m", base_url="https://api.groq.com/openai/v1", env={})
-    gateway = OpenAIModel("m", base_url="http://gateway.test", env={})
-    name = "openai/gpt-oss-120b"
-    assert await cost(name, groq) != await cost(name, gateway) == await cost("gpt-oss-120b")
+    name, groq = "openai/gpt-oss-120b", "https://api.groq.com/openai/v1"
+    assert await cost(name, groq) != await cost(name) == await cost("gpt-oss-120b")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,9 @@ async def test_a_service_s_own_price_comes_before_the_maker_s():
     ],
 )
 async def test_context_windows(options, window):
-    assert await context_window(AnthropicModel(api_key="k", env={}, **options)) == window
+    model = AnthropicModel(api_key="k", env={}, **options)
+    async with AgentClient(AgentOptions(model=model)) as client:
+        assert (await client.get_context_usage())["maxTokens"] == window
 
 
 @pytest.mark.parametrize("bad", [-1, math.nan, math.inf, "3", None, True])

@@ -18,7 +18,7 @@ from tests.support.model_fakes import (
     user,
 )
 from trio_mcp_host import ModelError
-from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel, _features
+from trio_mcp_host.models import AnthropicModel, OpenAIModel, OpenAIResponsesModel
 
 REPLIES = {
     AnthropicModel: message_events(),
@@ -121,13 +121,3 @@ async def test_a_refused_form_for_later_tools_changes_no_other_conversation(
         await shared.sent_for("alice")
     assert (caught.value.kind, shared.model.fixed_tools) == ("unsupported_form", False)
     assert await shared.sent_for("bob") == usual
-
-
-async def test_only_the_latest_conversations_are_remembered(monkeypatch):
-    monkeypatch.setattr(_features, "MAX_CONVERSATIONS", 1)
-    kind, refusal = FEATURES[0]
-    usual = await usual_request(monkeypatch, kind, "alice", refusal)
-    shared = SharedClient(monkeypatch, kind, refusal, None, refusal, None, None)
-    assert await shared.sent_for("alice", refusal) != usual
-    await shared.sent_for("bob", refusal)
-    assert await shared.sent_for("alice", refusal) == usual

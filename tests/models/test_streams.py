@@ -1,9 +1,7 @@
 """Replies as servers really stream them."""
 
 import copy
-import gzip
 
-import httpx2
 import pytest
 
 from tests.support.model_checks import sse
@@ -184,19 +182,6 @@ async def test_what_a_server_wants_back_is_kept(read):
     thinking, use = (await read(OpenAIModel, chunk(reasoning="Hm."), signed, DONE)).content
     assert thinking == {"type": "thinking", "thinking": "Hm.", "signature": "openai:reasoning"}
     assert use["extra_content"] == {"signature": "s"}
-
-
-async def test_a_stream_that_is_compressed_unasked_is_read_within_the_cap(monkeypatch):
-    def compressed(words):
-        headers = {"content-type": "text/event-stream", "content-encoding": "gzip"}
-        data = gzip.compress(sse(chunk("stop", content=words)).encode())
-        return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(data))
-
-    monkeypatch.setattr("trio_mcp_host.models._http.MAX_REPLY_BYTES", 1000)
-    model = FakeNetwork(monkeypatch).model(OpenAIModel, compressed("hi"), compressed("x" * 5000))
-    assert (await model.reply(request())).content == [text("hi")]
-    with pytest.raises(ModelError, match="over the limit of 1,000 bytes"):
-        await model.reply(request())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.claude import PlainStore, ask
 from tests.support.model_api import Error, Turn, call, mock_api
 from tests.support.web import URL, failed, fetched, searched
 from trio_mcp_host import AgentClient, AgentOptions, ConfigError, UserMessage, query
-from trio_mcp_host.models._assembly import Assembly
+from trio_mcp_host.models import AnthropicModel, OpenAIResponsesModel
 
 CLAUDE, GPT = "claude-sonnet-5-6", "openai-responses:gpt-5.5"
 SEARCH = call("WebSearch", query="trio", allowed_domains=["example.com"], blocked_domains=[])
@@ -114,10 +114,10 @@ async def test_a_resume_may_add_the_tool_and_keeps_its_cost_past_a_compaction():
 @pytest.mark.parametrize("end", ["hang", "drop"])
 async def test_a_search_that_is_cut_short_is_charged(model, end, monkeypatch):
     """The stream that hangs is cancelled as soon as its answer begins."""
-    add = Assembly.add
+    kind = AnthropicModel if model == CLAUDE else OpenAIResponsesModel
+    reply = kind.reply
 
-    def add_and_interrupt(assembly, event):
-        add(assembly, event)
+    async def watch(event):
         if end == "hang" and "nurseries" in str(event):
             cancelled.set()
 
@@ -126,7 +126,7 @@ async def test_a_search_that_is_cut_short_is_charged(model, end, monkeypatch):
         await client.interrupt()
 
     cancelled = trio.Event()
-    monkeypatch.setattr(Assembly, "add", add_and_interrupt)
+    monkeypatch.setattr(kind, "reply", lambda self, request, _: reply(self, request, watch))
     async with serving(SEARCH, Turn(searched(), end=end)) as (_, options):
         async with AgentClient(options(model, max_budget_usd=0.01)) as client:
             async with trio.open_nursery() as nursery:

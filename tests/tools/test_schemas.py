@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 from tests.support.agents import Raw, converse
 from trio_mcp_host import PermissionResultAllow, ToolInfo
-from trio_mcp_host._tools.schemas import MAX_SIZE, define
+from trio_mcp_host._tools.schemas import define
 from trio_mcp_host.testing import tool_call
 
 TEXT, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
@@ -123,7 +123,7 @@ def test_references_that_multiply_are_each_written_out_once():
         for n in range(25)
     }
     text = json.dumps(shown({"$ref": "#/$defs/0"}, **{"$defs": levels}))
-    assert len(text) < MAX_SIZE / 10
+    assert len(text) < 10_000
     assert "Has the same form as `p.a.a`." in text
 
 

@@ -3,6 +3,8 @@
 import pytest
 import trio
 
+from tests.agent.test_structured_output import answer, shaped
+from tests.support.agents import converse
 from trio_mcp_host._tools import validation
 from trio_mcp_host._tools.validation import Checker
 
@@ -62,3 +64,10 @@ async def test_patterns_are_still_enforced(arguments, problem):
     }
     found = await Checker(schema).problem(arguments)
     assert problem in found if problem else found is None
+
+
+async def test_a_near_miss_in_structured_output_is_sent_back_to_the_model(monkeypatch):
+    monkeypatch.setattr(validation, "IN_THREAD", 0.01)
+    schema = {"type": "string", "pattern": r"^(a|aa|a?a)+$"}
+    run = await converse(answer(value="a" * 26 + "!"), answer(value="a"), **shaped(schema))
+    assert ("took too long" in run.texts[0], run.result.structured_output) == (True, "a")
