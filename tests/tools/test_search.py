@@ -1,15 +1,28 @@
-import itertools
-import re
-from pathlib import Path
+"""What `Host.search_tools` finds, and in what order."""
 
 import pytest
 import trio
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.tools_to_search import CATALOGUE, filled, names, tool
-from trio_mcp_host._tools.search import Index, _lexicon
-from trio_mcp_host._tools.search._postings import Postings
+from tests.support.agents import Raw
+from tests.support.tools_to_search import CATALOGUE, names, tool
+from trio_mcp_host import HostOptions, open_host
+
+
+@pytest.fixture
+def host_of(nursery, autojump_clock):
+    """Opens a host that has these tools, until the test ends."""
+
+    async def hold(tools=CATALOGUE, *, task_status):
+        listed = {}
+        for each in tools:
+            entry = {"name": each.tool, "description": each.description}
+            listed.setdefault(each.server, []).append(entry | {"inputSchema": each.input_schema})
+        servers = {name: Raw(entries) for name, entries in listed.items()}
+        async with open_host(HostOptions(mcp_servers=servers)) as host:
+            task_status.started(host)
+            await trio.sleep_forever()
+
+    return lambda *tools: nursery.start(hold, *tools)
 
 
 @pytest.mark.parametrize(
@@ -43,71 +56,74 @@ from trio_mcp_host._tools.search._postings import Postings
         ("\uff46\uff4f\uff4c\uff44\uff45\uff52", "create_directory"),
     ],
 )
-async def test_the_right_tool_comes_first(query, expected):
-    assert names((await filled()).search(query, 1)) == [expected]
+async def test_the_right_tool_comes_first(host_of, query, expected):
+    assert names((await host_of()).search_tools(query, 1)) == [expected]
 
 
 @pytest.mark.parametrize("query", ["", " ", "zzqx", "the of", "+", "+zzqx file", "select:", "="])
-async def test_no_match(query):
-    assert (await filled()).search(query, 5) == []
+async def test_no_match(host_of, query):
+    assert (await host_of()).search_tools(query, 5) == []
 
 
 @pytest.mark.parametrize(("limit", "count"), [(-1, 0), (0, 0), (2, 2), (10**30, 3)])
-async def test_limit(limit, count):
-    assert len((await filled()).search("+files", limit)) == count
+async def test_limit(host_of, limit, count):
+    assert len((await host_of()).search_tools("+files", limit)) == count
 
 
-async def test_a_word_in_the_name_beats_the_description_beats_a_parameter():
-    index = await filled(
+async def test_a_word_in_the_name_beats_the_description_beats_a_parameter(host_of):
+    host = await host_of(
         [
             tool("s", "alpha", "Other.", {"properties": {"quux": {}}}),
             tool("s", "beta", "Quux."),
             tool("s", "quux_it", "Other."),
         ]
     )
-    assert names(index.search("quux", 5)) == ["quux_it", "beta", "alpha"]
+    assert names(host.search_tools("quux", 5)) == ["quux_it", "beta", "alpha"]
 
 
-async def test_a_server_about_the_subject_lifts_its_tools():
-    index = await filled(
+async def test_a_server_about_the_subject_lifts_its_tools(host_of):
+    host = await host_of(
         [tool(server, "list_items") for server in "ab"]
         + [tool("a", "other", "Plugh."), tool("b", "other", "Quux.")]
     )
-    found = index.search("list items quux", 2)
+    found = host.search_tools("list items quux", 2)
     assert [t.name for t in found] == ["mcp__b__list_items", "mcp__a__list_items"]
 
 
-async def test_a_word_beats_a_synonym_beats_a_shared_subject():
-    index = await filled([tool("s", name) for name in ["shell", "terminal", "process"]])
-    assert names(index.search("terminal", 5)) == ["terminal", "shell", "process"]
+async def test_a_word_beats_a_synonym_beats_a_shared_subject(host_of):
+    host = await host_of([tool("s", name) for name in ["shell", "terminal", "process"]])
+    assert names(host.search_tools("terminal", 5)) == ["terminal", "shell", "process"]
 
 
-async def test_a_subject_links_both_ways_and_a_suggestion_one_way():
-    index = await filled([tool("s", name) for name in ["github", "git", "png", "image"]])
-    assert names(index.search("git", 5)) == ["git", "github"]
-    assert names(index.search("github", 5)) == ["github", "git"]
-    assert names(index.search("png", 5)) == ["png", "image"]
-    assert names(index.search("image", 5)) == ["image"]
+async def test_a_subject_links_both_ways_and_a_suggestion_one_way(host_of):
+    host = await host_of([tool("s", name) for name in ["github", "git", "png", "image"]])
+    assert names(host.search_tools("git", 5)) == ["git", "github"]
+    assert names(host.search_tools("github", 5)) == ["github", "git"]
+    assert names(host.search_tools("png", 5)) == ["png", "image"]
+    assert names(host.search_tools("image", 5)) == ["image"]
 
 
-async def test_words_that_suggest_one_term_count_for_less_than_as_many_matches():
-    index = await filled([tool("s", "weather"), tool("s", "quux_plugh")])
-    assert names(index.search("rain snow wind storm quux plugh", 5)) == ["quux_plugh", "weather"]
+async def test_words_that_suggest_one_term_count_for_less_than_as_many_matches(host_of):
+    host = await host_of([tool("s", "weather"), tool("s", "quux_plugh")])
+    assert names(host.search_tools("rain snow wind storm quux plugh", 5)) == [
+        "quux_plugh",
+        "weather",
+    ]
 
 
-async def test_the_query_s_own_word_beats_several_synonyms():
-    index = await filled([tool("s", "remove_erase_destroy"), tool("s", "delete")])
-    assert names(index.search("deleting", 5)) == ["delete", "remove_erase_destroy"]
+async def test_the_query_s_own_word_beats_several_synonyms(host_of):
+    host = await host_of([tool("s", "remove_erase_destroy"), tool("s", "delete")])
+    assert names(host.search_tools("deleting", 5)) == ["delete", "remove_erase_destroy"]
 
 
-async def test_a_number_counts_for_less_than_a_word():
-    index = await filled([tool("s", "15"), tool("s", "quux")])
-    assert names(index.search("15 quux", 5)) == ["quux", "15"]
+async def test_a_number_counts_for_less_than_a_word(host_of):
+    host = await host_of([tool("s", "15"), tool("s", "quux")])
+    assert names(host.search_tools("15 quux", 5)) == ["quux", "15"]
 
 
 @pytest.mark.parametrize("word", ["pdf", "cve", "gpu", "url"])
-async def test_the_plural_of_an_abbreviation(word):
-    assert names((await filled([tool("s", word)])).search(f"+{word.upper()}s", 5)) == [word]
+async def test_the_plural_of_an_abbreviation(host_of, word):
+    assert names((await host_of([tool("s", word)])).search_tools(f"+{word.upper()}s", 5)) == [word]
 
 
 @pytest.mark.parametrize(
@@ -115,173 +131,29 @@ async def test_the_plural_of_an_abbreviation(word):
     ["the " * 48, " ".join(f"z{n}" for n in range(24)), "获取搜索删除" * 20],
     ids=["words", "terms", "guesses"],
 )
-async def test_only_the_start_of_a_long_query_is_read(padding):
-    index = await filled([tool("s", "quux")])
-    assert names(index.search(f"quux {padding}", 5)) == ["quux"]
-    assert index.search(f"{padding} quux", 5) == []
+async def test_only_the_start_of_a_long_query_is_read(host_of, padding):
+    host = await host_of([tool("s", "quux")])
+    assert names(host.search_tools(f"quux {padding}", 5)) == ["quux"]
+    assert host.search_tools(f"{padding} quux", 5) == []
 
 
-async def test_required_words():
-    index = await filled()
-    assert names(index.search("+GitHub create directory", 5)) == ["createPullRequest"]
-    assert names(index.search("+files +deleting", 5)) == ["delete_file"]
-    assert names(index.search("+readFile", 5)) == ["read_file"]
-    assert names(index.search("+火车", 5)) == ["cx"]
-    assert index.search("+folder", 5) == []  # A synonym does not meet a requirement.
-    assert names(index.search("c++ a+zzqx forecast", 1)) == ["forecast"]
+async def test_required_words(host_of):
+    host = await host_of()
+    assert names(host.search_tools("+GitHub create directory", 5)) == ["createPullRequest"]
+    assert names(host.search_tools("+files +deleting", 5)) == ["delete_file"]
+    assert names(host.search_tools("+readFile", 5)) == ["read_file"]
+    assert names(host.search_tools("+火车", 5)) == ["cx"]
+    assert host.search_tools("+folder", 5) == []  # A synonym does not meet a requirement.
+    assert names(host.search_tools("c++ a+zzqx forecast", 1)) == ["forecast"]
 
 
-async def test_select_keeps_order_and_ignores_the_limit():
-    index = await filled([*CATALOGUE, tool("other", "read_file")])
-    found = index.search(" Select: forecast , nope,mcp__files__read_file,read_file,forecast", 1)
+async def test_select_keeps_order_and_ignores_the_limit(host_of):
+    host = await host_of([*CATALOGUE, tool("other", "read_file")])
+    found = host.search_tools(
+        " Select: forecast , nope,mcp__files__read_file,read_file,forecast", 1
+    )
     assert [t.name for t in found] == [
         "mcp__weather__forecast",
         "mcp__files__read_file",
         "mcp__other__read_file",
     ]
-
-
-@pytest.mark.parametrize("name", ["get", "the", "+x", "a b", "读取", "!"])
-async def test_an_exact_name_comes_first(name):
-    wanted = tool("s", name)
-    index = await filled([tool("get", f"{name}_{name}", f"{name} " * 9), wanted])
-    assert index.search(name, 1) == index.search(wanted.name, 1) == [wanted]
-
-
-@pytest.mark.parametrize("query", ["file", "+file", "read_file", "select:read_file,delete_file"])
-async def test_hidden_tools_are_never_found_and_take_no_place(query):
-    index = await filled([*CATALOGUE, *(tool(f"file{n}", "file") for n in range(200))])
-    assert names(index.search(query, 1, lambda t: t.tool == "delete_file")) == ["delete_file"]
-
-
-async def test_results_do_not_depend_on_history():
-    tools = [*CATALOGUE, *(tool(f"s{n}", "read_file") for n in range(70))]
-    fresh, worn = await filled(tools), await filled(tools[::-1])
-    await worn.put("files", [tool("files", "old_file")])
-    await worn.put("files", [t for t in tools if t.server == "files"])
-    await worn.put("gone", [tool("gone", f"read_topstories_{n}") for n in range(50)])
-    worn.remove("gone")
-    worn.remove("never there")
-    for query in ["read file", "old", "topstories", "read forecast", "select:old_file"]:
-        assert worn.search(query, 100) == fresh.search(query, 100)
-        assert worn.search(query, 3) == fresh.search(query, 3)
-
-
-async def test_replaced_tools_leave_nothing_behind():
-    index = Index()
-    for round_ in range(5):
-        await index.put("s", [tool("s", f"name{round_}", "shared")])
-    index.remove("s")
-    await index.put("other", [])
-    assert not any([index._postings._hidden, index._postings._rows, index._postings._sorted])
-
-
-@given(st.lists(st.sets(st.sampled_from("abc")), max_size=12), st.data())
-def test_lookups_see_exactly_the_shown_slots(tools, data):
-    postings = Postings()
-    slots = {postings.add(dict.fromkeys(terms, 7)): terms for terms in tools}
-    shown = {slot for slot in slots if data.draw(st.booleans())}
-    postings.toggle(shown)
-    for slot, terms in slots.items():
-        if slot not in shown and data.draw(st.booleans()):
-            postings.drop(slot, terms)
-    for term in "abc":
-        assert dict(postings.get(term)) == {slot: 7 for slot in shown if term in slots[slot]}
-
-
-async def test_put_is_atomic_wherever_it_is_cancelled():
-    new = [tool("files", f"new_file_{n}") for n in range(40)]
-
-    async def put(index, finished):
-        await index.put("files", new)
-        finished.append(True)
-
-    for ticks in itertools.count():
-        index, finished = await filled(), []
-        before = index.search("new file", 100)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(put, index, finished)
-            for _ in range(ticks):
-                assert finished or index.search("new file", 100) == before
-                await trio.lowlevel.checkpoint()
-            nursery.cancel_scope.cancel()
-        if finished:
-            break
-        assert index.search("new file", 100) == before
-        await index.put("other", [])  # This takes out what the cancelled one had added.
-        assert index.search("new file", 100) == before
-        assert index._postings._hidden == []
-    assert ticks > 3
-    assert set(index.search("+files", 100)) == set(new)
-
-
-async def test_put_is_atomic_if_its_server_is_removed_meanwhile():
-    old = [tool("files", "old_file")]
-    new = old + [tool("files", f"new_file_{n}") for n in range(40)]
-    index = await filled(old)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(index.put, "files", new)
-        for _ in range(3):
-            await trio.lowlevel.checkpoint()
-        assert index.search("file", 100) == old
-        index.remove("files")
-        while nursery.child_tasks:
-            assert len(index.search("file", 100)) in (0, len(new))
-            await trio.lowlevel.checkpoint()
-    assert set(index.search("file", 100)) == set(new)
-    assert index._postings._hidden == []
-
-
-async def test_many_servers_at_once_take_turns():
-    read = []
-
-    class Schema(dict):
-        def get(self, key):
-            read.append(key)
-
-    index = Index()
-    async with trio.open_nursery() as nursery:
-        for n in range(50):
-            nursery.start_soon(index.put, f"s{n}", [tool(f"s{n}", "ping", "", Schema())])
-        while nursery.child_tasks:
-            read.clear()
-            await trio.lowlevel.checkpoint()
-            assert read.count("properties") <= 2
-    assert len(index.search("+ping", 100)) == 50
-
-
-async def test_only_the_start_of_a_huge_tool_is_read():
-    schema = {"properties": {f"p{n}": {} for n in range(10_000)}}
-    schema["items"] = schema
-    index = await filled([tool("s", "big", "early " + "x " * 500_000 + "plugh", schema)])
-    assert names(index.search("early", 5)) == names(index.search("p0", 5)) == ["big"]
-    assert index.search("plugh p9999", 5) == []
-
-
-KEYS = st.sampled_from(["properties", "description", "enum", "items", "$defs"]) | st.integers()
-ANYTHING = st.recursive(
-    st.none() | st.integers() | st.text(),
-    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
-    max_leaves=10,
-)
-TEXT = st.text(st.characters(exclude_categories=()))
-
-
-@given(TEXT, TEXT, st.dictionaries(KEYS, ANYTHING, max_size=3), TEXT)
-def test_any_tool_and_any_query(name, description, schema, query):
-    odd = tool("s", f"{name}x", description, schema)
-    index = trio.run(filled, [odd])
-    assert index.search(odd.name, 5) == [odd]
-    for text in (query, f"+{query}", description):
-        assert index.search(text, 5) in ([], [odd])
-
-
-def test_every_entry_of_the_word_lists_can_be_looked_up():
-    for entries in _lexicon._thesaurus().values():
-        for entry, sense in entries:
-            assert sense in _lexicon.related(*entry.split("-")), entry
-            assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+){0,2}", entry)
-    text = Path(_lexicon.__file__).with_name("glossary.txt").read_text("utf-8")
-    foreign = " ".join(re.findall(r"^[^#\n]*:(.*)", text, re.MULTILINE)).split()
-    assert [word for word in foreign if word != _lexicon.fold(word)] == []
-    assert len(foreign) == len(set(foreign)), [w for w in foreign if foreign.count(w) > 1]

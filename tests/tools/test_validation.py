@@ -1,16 +1,32 @@
 """A pattern that backtracks for ever costs its own call, and no deadline."""
 
+import contextlib
+
 import pytest
 import trio
 
 from tests.agent.test_structured_output import answer, shaped
-from tests.support.agents import converse
+from tests.support.agents import constant, converse
+from trio_mcp_host import HostOptions, open_host
 from trio_mcp_host._tools import validation
-from trio_mcp_host._tools.validation import Checker
+from trio_mcp_host.testing import FakeServer
 
 ENDLESS = r"^(?!-)(a|a)+(\w+\s?)*$"
 NEAR_MISS = "a" * 60 + "!"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+
+
+@contextlib.asynccontextmanager
+async def checking(schema):
+    """Gives a function that calls a tool of this schema, and returns why it refused, if it did."""
+
+    async def problem(arguments):
+        result = await host.call_tool("mcp__s__t", arguments)
+        return result.content[0].text if result.is_error else None
+
+    server = FakeServer([constant("t", schema={"type": "object", "properties": {}} | schema)])
+    async with open_host(HostOptions(mcp_servers={"s": server})) as host:
+        yield problem
 
 
 @pytest.mark.parametrize(
@@ -29,17 +45,18 @@ DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 )
 async def test_a_near_miss_is_refused(monkeypatch, schema, arguments):
     monkeypatch.setattr(validation, "IN_THREAD", 0.01)
-    assert NEAR_MISS in await Checker(schema).problem(arguments)
+    async with checking(schema) as problem:
+        assert NEAR_MISS in await problem(arguments)
 
 
 async def test_other_tasks_run_meanwhile_and_the_check_can_be_cancelled():
-    checker = Checker({"properties": {"a": {"pattern": ENDLESS}}})
+    schema = {"properties": {"a": {"pattern": ENDLESS}}}
     answers = []
 
     async def check(text):
-        answers.append(await checker.problem({"a": text}))
+        answers.append(await problem({"a": text}))
 
-    async with trio.open_nursery() as nursery:
+    async with checking(schema) as problem, trio.open_nursery() as nursery:
         nursery.start_soon(check, NEAR_MISS)
         await trio.sleep(0.01)
         await check("aa word")
@@ -62,7 +79,8 @@ async def test_patterns_are_still_enforced(arguments, problem):
         "patternProperties": {"^x-": {"type": "integer"}},
         "additionalProperties": False,
     }
-    found = await Checker(schema).problem(arguments)
+    async with checking(schema) as problem_with:
+        found = await problem_with(arguments)
     assert problem in found if problem else found is None
 
 
