@@ -5,6 +5,8 @@ import socket
 import threading
 
 import httpx2
+import hypercorn.asyncio
+import hypercorn.config
 import pytest
 
 from tests.gateway.team import JSON, Caller
@@ -35,6 +37,18 @@ def test_on_asyncio_it_is_an_asgi_app():
             assert await ann.status() == 401
 
     asyncio.run(main())
+
+
+def test_hypercorn_on_asyncio_stops_without_an_error():
+    async def main():
+        config = hypercorn.config.Config.from_mapping(bind=["127.0.0.1:0"], loglevel="error")
+        async with aio.open_host() as host, aio.open_gateway(host, token="t") as gateway:
+            await hypercorn.asyncio.serve(
+                gateway, config, shutdown_trigger=lambda: asyncio.sleep(0)
+            )
+        return "stopped"
+
+    assert asyncio.run(main()) == "stopped"
 
 
 @pytest.mark.slow

@@ -375,7 +375,14 @@ class Gateway(GatewayProxy):
     _new_crossing = AsyncioCrossing
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        await self._call("__call__", scope, receive, send)
+        if scope["type"] == "lifespan":
+            # Hypercorn cancels this call right after its last event, and fails if the call has not
+            # returned by then. A return from Trio's thread would come too late.
+            from .._gateway.wire.asgi import answer_lifespan
+
+            await answer_lifespan(receive, send)
+        else:
+            await self._call("__call__", scope, receive, send)
 
     async def serve_http(self, port: int, address: str = "127.0.0.1") -> None:
         """Serve HTTP until cancelled, or until the host closes.

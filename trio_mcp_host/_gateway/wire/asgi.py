@@ -24,10 +24,15 @@ async def serve(
     if scope["type"] == "http":
         await app(_AsgiExchange(scope, receive, send))
     elif scope["type"] == "lifespan":
-        for _ in ("startup", "shutdown"):
-            await send({"type": f"{(await receive())['type']}.complete"})
+        await answer_lifespan(receive, send)
     else:
         await send({"type": "websocket.close"})
+
+
+async def answer_lifespan(receive: Receive, send: SendEvent) -> None:
+    """Acknowledge the server's start and its stop. This runs on any event loop."""
+    for _ in ("startup", "shutdown"):
+        await send({"type": f"{(await receive())['type']}.complete"})
 
 
 class _AsgiExchange(Exchange):
