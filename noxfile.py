@@ -30,6 +30,7 @@ FRAMEWORKS = [
 ]
 REAL_CLIENTS = [
     "@anthropic-ai/claude-code@2.1.358",
+    "@google/gemini-cli@0.72.0",
     "@modelcontextprotocol/client@2.6.0",
     "@modelcontextprotocol/ext-apps@2.2.0",
     "@modelcontextprotocol/inspector@2.12.0",
@@ -151,7 +152,7 @@ def real_model(session):
 
 @nox.session(default=False)
 def real_clients(session):
-    """Use the gateway from Claude Code, Codex, the Inspector and MCP Apps, on a mock model."""
+    """Use the gateway from Claude Code, Codex, Gemini CLI, the Inspector and MCP Apps."""
     session.install("-e", ".[test]")
     folder = str(session.cache_dir.resolve() / "real-clients")
     install_from_npm(session, folder, *REAL_CLIENTS)

@@ -1,4 +1,4 @@
-"""Use `serve` from the real Claude Code, Codex and Inspector, and from the example MCP Apps.
+"""Use `serve` from the real Claude Code, Codex, Gemini CLI, Inspector and example MCP Apps.
 
     python tests/real_clients/run.py NPM_FOLDER NODE [CHECK ...]
 
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import traceback
+import types
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ sys.path.insert(0, str(HERE.parents[1]))
 
 from tests.support.confine import KEY, confine, peer_env  # noqa: E402
 from tests.support.model_api import call, mock_api  # noqa: E402
+from trio_mcp_host._gateway.wire import listener  # noqa: E402
 
 DEADLINE = 180
 TOKEN = "dummy-token-for-the-gateway"
@@ -128,6 +130,49 @@ def in_our_namespace(issue, message, body):
     return issued
 
 
+async def gemini_cli(setup):
+    api = types.SimpleNamespace(requests=[])
+
+    async def answer(exchange):
+        """A mock of `streamGenerateContent`, which puts each request in the form of `ours`."""
+        data, has_more = b"", True
+        while has_more:
+            piece, has_more = await exchange.read()
+            data += piece
+        body = json.loads(data)
+        body["tools"] = [
+            {"name": "mcp__all", "tools": [tool | {"parameters": tool["parametersJsonSchema"]}]}
+            for tool in body["tools"][0]["functionDeclarations"]
+            if tool["name"].startswith("mcp_all_")
+        ]
+        api.requests.append(body)
+        part = {"text": (step := model(setup)(body) if len(api.requests) < 8 else "Done.")}
+        if not isinstance(step, str):
+            part = {"functionCall": {"name": step["name"], "args": step["input"]}}
+        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
+        event = f"data: {json.dumps({'candidates': [candidate]})}\n\n".encode()
+        await exchange.respond(200, ((b"content-type", b"text/event-stream"),), event)
+
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    url = f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}"
+    env = peer_env(url) | {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": url}
+    env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
+    entry = {"httpUrl": setup.url, "trust": True, "headers": {"Authorization": f"Bearer {TOKEN}"}}
+    settings = {
+        "mcpServers": {"all": entry},
+        "privacy": {"usageStatisticsEnabled": False},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    }
+    await (folder := trio.Path(env["HOME"], ".gemini")).mkdir()
+    await (folder / "settings.json").write_text(json.dumps(settings))
+    command = [setup.node, setup.program(".bin/gemini"), "-m", "gemini-2.5-flash", "-p", "Go."]
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(listener.serve, answer, listeners)
+        await run(command, env)
+        nursery.cancel_scope.cancel()
+    check_requests(api)
+
+
 async def inspector(setup):
     command = [setup.node, setup.program(".bin/mcp-inspector"), "--cli", setup.url]
     command += ["--transport", "http", "--header", f"Authorization: Bearer {TOKEN}"]
@@ -156,7 +201,7 @@ async def apps(setup):
         await run(command, peer_env(NO_MODEL))
 
 
-CHECKS = {check.__name__: check for check in (claude_code, codex, inspector, apps)}
+CHECKS = {check.__name__: check for check in (claude_code, codex, gemini_cli, inspector, apps)}
 
 
 async def start_gateway(setup, nursery):
