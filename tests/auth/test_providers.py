@@ -289,9 +289,18 @@ async def test_a_helper_runs_once_and_again_when_its_token_is_refused(server):
         ("echo $$ > pid; sleep 60", "did not finish"),
     ],
 )
-async def test_a_helper_that_fails(server, monkeypatch, command, cause):
+async def test_a_helper_that_fails(server, nursery, mock_clock, command, cause):
+    async def use_up_its_time():
+        seen = {""}
+        while True:
+            await trio.sleep(0.01)
+            if await pid.exists() and (running := await pid.read_text()) not in seen:
+                seen.add(running)
+                mock_clock.jump(10)
+
+    mock_clock.rate, pid = 1, trio.Path("pid")
     if "sleep" in command:
-        monkeypatch.setattr("trio_mcp_host._auth.headers_helper.TIMEOUT", 1)
+        nursery.start_soon(use_up_its_time)
     async with host_for(server, {"headersHelper": command}) as host:
         error = (await host.wait_ready("s")).error
     assert cause in error and "hunter2" not in error

@@ -768,3 +768,19 @@ def test_with_no_terminal_a_prompt_declines_a_waiting_call():
         result = invoke("run", "--resume", leave_waiting(api), "two", env=api.env)
     assert (result.stdout, Path("ran").exists(), api.refusals) == ("Done.\n", False, [])
     assert "declines the waiting call mcp__s__run" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--http", "0.0.0.0:0", "--no-token"], "leave out --no-token"),
+        (["--http", "localhost"], "has no port"),
+        (["--allow", ""], "a rule is empty"),
+        (["--idle-stop", "0"], "not in the range"),
+        ([], "there is no .mcp.json"),
+    ],
+)
+def test_mistakes_in_serve(flags, message):
+    result = invoke("serve", *flags)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in " ".join(result.stderr.split())

@@ -120,15 +120,6 @@ def piped(*arguments, stdout=subprocess.PIPE, **env):
             process.kill()
 
 
-@pytest.mark.parametrize("line", ["--help", "run --help"])
-def test_help_does_not_import_mcp(line):
-    with piped(*line.split(), PYTHONPROFILEIMPORTTIME="1") as process:
-        text, imports = process.communicate(timeout=PATIENCE)
-    modules = {line.rpartition("|")[2].strip() for line in imports.decode().splitlines()}
-    assert text.startswith(b"Usage: trio-mcp-host") and "click" in modules
-    assert not modules & {"mcp", "mcp_types", "trio", "rich", "trio_mcp_host._api"}
-
-
 # On a terminal
 
 

@@ -12,7 +12,6 @@ from tests.config.test_other_hosts import offered
 from tests.gateway.clients import connect, serving
 from tests.support.agents import constant, converse
 from trio_mcp_host import AgentOptions, CallError, HookMatcher, HostOptions, open_gateway, open_host
-from trio_mcp_host._host.restricted import Restricted
 from trio_mcp_host.testing import FakeServer, tool_call
 
 LAYOUT = {"db": ["drop_table", "drop_view", "read", "bash"], "db2": ["drop_view", "drop_views"]}
@@ -96,17 +95,23 @@ async def test_allow_rules_stay_exact(autojump_clock, rule):
     assert db.calls == []
 
 
+def restricted(server, **keys):
+    return open_host(HostOptions(mcp_servers={"s": {"type": "sdk", "instance": server, **keys}}))
+
+
 @pytest.mark.parametrize("key", ["excludeTools", "disabledTools", "disabled_tools"])
 @pytest.mark.parametrize("rule", ["drop-table", "drop_tables", "mcp__s_drop_table", "dropTable"])
-def test_an_entrys_denial_is_read_against_each_list(caplog, key, rule):
-    restricted = Restricted(from_file({"command": "x", key: [rule]}))
+async def test_an_entrys_denial_is_read_against_each_list(autojump_clock, caplog, key, rule):
+    async def left(*names):
+        server.set_tools(list(map(constant, names)))
+        await trio.sleep(60)
+        return [tool.tool for tool in host.servers["s"].tools]
 
-    def left(*names):
-        return [tool["name"] for tool in restricted.tools([{"name": name} for name in names])]
-
-    assert left("read") == left("read", "drop_table") == left("read", "drop_table") == ["read"]
-    assert caplog.text.count("taken for 'drop_table'") == 1
-    assert left("drop_table", rule) == ["drop_table"]
+    async with restricted(server := FakeServer([]), **{key: [rule]}) as host:
+        for names in (["read"], ["read", "drop_table"], ["read", "drop_table"]):
+            assert await left(*names) == ["read"]
+        assert caplog.text.count("taken for 'drop_table'") == 1
+        assert await left("drop_table", rule) == ["drop_table"]
 
 
 @pytest.mark.parametrize(
@@ -122,10 +127,11 @@ def test_an_entrys_denial_is_read_against_each_list(caplog, key, rule):
         ),
     ],
 )
-def test_a_different_word_is_no_slip(pair, is_denied):
+async def test_a_different_word_is_no_slip(autojump_clock, pair, is_denied):
     for rule, name in (pair.split("/"), reversed(pair.split("/"))):
-        restricted = Restricted(from_file({"command": "x", "excludeTools": [rule]}))
-        assert (restricted.tools([{"name": name}]) == []) == is_denied
+        async with restricted(FakeServer([constant(name)]), excludeTools=[rule]) as host:
+            status = await host.wait_ready("s")
+        assert (status.status, not status.tools) == ("connected", is_denied)
 
 
 @pytest.mark.parametrize(("rule", "is_denied"), [("mcp__mssql", False), ("mcp__myslq", True)])

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from trio_mcp_host import ConfigError, HostOptions
-from trio_mcp_host._config.read.files import MAX_FILE_SIZE
 from trio_mcp_host._config.settings import read_settings
 from trio_mcp_host._config.sources import load_servers
 
@@ -88,7 +87,7 @@ def test_numbers_reach_the_server_as_written():
         ('{"mcpServers": {}, "mcpServers": {}}', "'mcpServers' twice"),
         ('{"command": "x"}', "no name"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
-        pytest.param(" " * (MAX_FILE_SIZE + 1), "4 MiB", id="large"),
+        pytest.param(" " * (4 * 2**20 + 1), "4 MiB", id="large"),
     ],
 )
 def test_an_unusable_file_names_itself_and_the_cause(content, message):

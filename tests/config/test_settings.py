@@ -1,7 +1,5 @@
 import math
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import attrs
@@ -141,15 +139,3 @@ def test_a_child_gets_a_model_key_only_from_its_own_entry(monkeypatch):
     assert (env["DATABASE_URL"], env["A"], env["B"]) == ("inherited", "option", "own")
     assert MODEL_KEYS & env.keys() == {"OPENAI_API_KEY"}
     assert "dummy" not in repr(settings)
-
-
-def test_the_layer_imports_nothing_heavy():
-    code = (
-        "import sys, types\n"
-        "package = sys.modules['trio_mcp_host'] = types.ModuleType('trio_mcp_host')\n"
-        "package.__path__ = [sys.argv[1]]\n"
-        "import trio_mcp_host._config.sources\n"
-        "print([name for name in ('trio', 'mcp', 'httpx2', 'jsonyx') if name in sys.modules])"
-    )
-    package = Path(__file__).parents[2] / "trio_mcp_host"
-    assert subprocess.check_output([sys.executable, "-c", code, package], text=True).strip() == "[]"

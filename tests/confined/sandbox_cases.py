@@ -19,7 +19,6 @@ from tests.support.outside import npm_program, program
 from tests.support.postgres import postgres
 from tests.support.sandbox import attempt, boxed, probing
 from trio_mcp_host import HostOptions, StdioServer, open_host
-from trio_mcp_host._host.supervisor import MAX_REFUSED_HOSTS
 from trio_mcp_host._transports.sandbox import network
 
 HELPERS = """
@@ -100,8 +99,8 @@ async def test_refusals_are_shown_once_masked_and_capped(caplog):
             f"server 's': its sandbox refused {name}: {why}" for name, why in expected.items()
         ]
         await attempt(host, "[get(f'http://n{n}.test/') for n in range(50)]")
-        assert len(host.servers["s"].refused_hosts) == MAX_REFUSED_HOSTS
-        assert len(caplog.messages) == MAX_REFUSED_HOSTS + 1
+        assert len(host.servers["s"].refused_hosts) == 32
+        assert len(caplog.messages) == 32 + 1
 
 
 async def test_the_status_command_shows_a_refused_host(tmp_path):

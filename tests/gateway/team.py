@@ -3,16 +3,16 @@
 import contextlib
 import json
 import re
+from functools import partial
 from pathlib import Path
 
+import h11
 import httpx2
 import trio
 
 from tests.gateway.clients import envelope
 from tests.support.played_server import LEGACY, MODERN, text
 from trio_mcp_host import HostOptions, UsersFile, open_gateway, open_host
-from trio_mcp_host._concurrency import hidden_nursery
-from trio_mcp_host._gateway.wire import listener
 
 JSON = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
 OPERATOR = "the-operators-token"
@@ -96,7 +96,7 @@ async def team(users, servers=None, in_process=None, host_options=None, **option
             await host.add_server(name, {"type": "sdk", "name": name, "instance": server})
         async with (
             open_gateway(host, users=users, **{"token": OPERATOR} | options) as gateway,
-            hidden_nursery() as nursery,
+            trio.open_nursery() as nursery,
             new_http() as http,
         ):
             yield Team(host, gateway, await nursery.start(gateway.serve_http, 0), http)
@@ -107,20 +107,34 @@ async def team(users, servers=None, in_process=None, host_options=None, **option
 async def web_server(answer):
     """`answer(path, headers, body)` gives a status and what to send as JSON."""
 
-    async def app(exchange):
-        body, has_more = b"", True
-        while has_more:
-            piece, has_more = await exchange.read()
-            body += piece
-        status, reply = await answer(exchange.path, exchange.headers, body)
-        fields = ((b"content-type", b"application/json"),)
-        await exchange.respond(status, fields, json.dumps(reply).encode())
+    async def serve(stream):
+        connection, body = h11.Connection(h11.SERVER), b""
+        with contextlib.suppress(trio.BrokenResourceError, h11.RemoteProtocolError):
+            while not isinstance(event := connection.next_event(), h11.ConnectionClosed):
+                if event is h11.NEED_DATA:
+                    connection.receive_data(await stream.receive_some())
+                elif isinstance(event, h11.Request):
+                    path = event.target.decode().partition("?")[0]
+                    headers, body = {k.decode(): v.decode() for k, v in event.headers}, b""
+                elif isinstance(event, h11.Data):
+                    body += event.data
+                else:
+                    status, reply = await answer(path, headers, body)
+                    data = json.dumps(reply).encode()
+                    fields = [
+                        ("content-type", "application/json"),
+                        ("content-length", str(len(data))),
+                    ]
+                    head = h11.Response(status_code=status, headers=fields)
+                    events = head, h11.Data(data), h11.EndOfMessage()
+                    await stream.send_all(b"".join(map(connection.send, events)))
+                    if connection.our_state is h11.MUST_CLOSE:
+                        return
+                    connection.start_next_cycle()
 
-    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    async with hidden_nursery() as nursery:
-        nursery.start_soon(listener.serve, app, listeners)
-        await trio.lowlevel.checkpoint()
-        yield f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}"
+    async with trio.open_nursery() as nursery:
+        [listener] = await nursery.start(partial(trio.serve_tcp, serve, 0, host="127.0.0.1"))
+        yield f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
         nursery.cancel_scope.cancel()
 
 

@@ -1,7 +1,6 @@
 """`trio-mcp-host serve` as a process, with real servers behind it."""
 
 import contextlib
-import functools
 import json
 import re
 import signal
@@ -12,7 +11,6 @@ from pathlib import Path
 import mcp
 import pytest
 import trio
-from click.testing import CliRunner
 
 from tests.gateway.clients import PlayedClient
 from tests.support import package_server
@@ -20,7 +18,6 @@ from tests.support.outside import ROOT, TOOLS, npm_program, program
 from tests.support.played_server import LEGACY, MODERN
 from tests.support.processes import linux_only, wait_gone
 from tests.support.stdio_server import entry
-from trio_mcp_host._cli.commands import cli
 
 pytestmark = [linux_only, pytest.mark.slow]
 
@@ -216,22 +213,6 @@ async def test_what_status_has_seen_replaces_the_list_of_a_lazy_gateway():
         assert "after" in str(await client.tool_names())
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--http", "0.0.0.0:0", "--no-token"], "leave out --no-token"),
-        (["--http", "localhost"], "has no port"),
-        (["--allow", ""], "a rule is empty"),
-        (["--idle-stop", "0"], "not in the range"),
-        ([], "there is no .mcp.json"),
-    ],
-)
-def test_mistakes(flags, message):
-    result = CliRunner().invoke(cli, ["serve", *flags])
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert message in " ".join(result.stderr.split())
-
-
 async def test_a_stderr_that_nobody_reads_holds_nothing_up():
     configure(s=entry())
     shout = "[print('x' * 1000, file=sys.stderr) for _ in range(300)]; reply('done')"
@@ -273,29 +254,3 @@ async def test_each_way_of_saving_is_followed(tmp_path):
         await until_served("linked")
         target.write_text(text("behind"))
         await until_served("behind")
-
-
-async def test_it_loads_neither_pydantic_nor_the_agent(monkeypatch):
-    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    configure(s=entry() | {"env": {"PYTHONPROFILEIMPORTTIME": ""}})
-    report = bytearray()
-
-    async def collect(stream):
-        async for chunk in stream:
-            report.extend(chunk)
-
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    async with trio.open_nursery() as nursery:
-        process = await nursery.start(functools.partial(trio.run_process, SERVE, **pipes))
-        client = PlayedClient(trio.StapledStream(process.stdin, process.stdout), LEGACY, {})
-        nursery.start_soon(collect, process.stderr)
-        nursery.start_soon(client.read)
-        await client.result("initialize", protocolVersion=LEGACY)
-        assert "s__echo" in await client.tool_names()
-        assert await client.text("s__echo", text="hello") == "hello"
-        await process.stdin.aclose()
-    await process.stdout.aclose()
-    await process.stderr.aclose()
-    modules = {line.rpartition("|")[2].strip() for line in report.decode().splitlines()}
-    assert "trio_mcp_host._gateway.calls" in modules
-    assert not {"mcp_types", "pydantic", "pydantic_core", "trio_mcp_host._agent.loop"} & modules

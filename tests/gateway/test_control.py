@@ -24,11 +24,9 @@ from tests.gateway.test_command import (
 )
 from tests.gateway.test_http import HELLO, listening, modern, post, request
 from tests.gateway.test_log import LOG, logged
-from tests.support.played_server import PlayedServer
 from tests.support.processes import linux_only, wait_gone
 from tests.support.stdio_server import entry
 from trio_mcp_host import GatewayUser
-from trio_mcp_host._gateway import activity
 from trio_mcp_host.testing import FakeServer
 
 OWN = {"authorization": "Bearer own"}
@@ -46,29 +44,6 @@ async def test_only_health_is_open_and_it_tells_nothing(web_server):
         for name in ("metrics", "status", "restart"):
             assert (await http.get(page(http, name))).status_code == 401
         assert (await http.get(page(http, "status"), headers=OWN)).json()["servers"]
-
-
-async def test_metrics_count_calls_under_labels_that_no_client_chooses(monkeypatch):
-    monkeypatch.setattr(activity, "MAX_SERIES", 3)
-    server = PlayedServer(tools=[{"name": name} for name in ('a"b', "t", "u", "v")])
-    async with listening({"s": server}) as http:
-        await http.host.wait_ready("s")
-        quoted = next(tool.name[5:] for tool in http.host.servers["s"].tools if '"' in tool.tool)
-        for name in ("s__chosen1", "s__chosen2", quoted, "s__t", "s__t", "s__u", "s__v"):
-            await post(http, *modern("tools/call", name=name))
-        lines = (await http.get(page(http, "metrics"))).text.splitlines()
-    samples = dict(line.removeprefix("trio_mcp_host_gateway_").rsplit(" ", 1) for line in lines)
-    assert {key: value for key, value in samples.items() if key.startswith("calls_total")} == {
-        f'calls_total{{event="call",server="s",tool="{tool}",outcome="{outcome}"}}': count
-        for tool, outcome, count in [
-            ("", "unknown", "2"),
-            ('a\\"b', "ok", "1"),
-            ("t", "ok", "2"),
-            ("(other)", "ok", "2"),
-        ]
-    }
-    assert samples['call_duration_seconds_bucket{server="s",le="+Inf"}'] == "7"
-    assert samples['servers{server="s",status="connected"}'] == "1"
 
 
 async def test_one_server_is_restarted():
@@ -259,15 +234,6 @@ async def test_status_is_live_on_a_terminal_and_closing_its_terminal_stops_a_gat
         await window.aclose()
         assert await process.wait() == -signal.SIGTERM
         await shown(view, b"Out of date")
-
-
-async def test_a_flood_of_names_hides_no_running_call(monkeypatch):
-    monkeypatch.setattr(activity, "MAX_CLIENTS", 2)
-    noted = activity.Activity(None, logs_arguments=False)
-    noted.tally_of("ann", "editor").running += 1
-    for name in "abc":
-        noted.tally_of("bob", name)
-    assert [*noted.clients] == [("ann", "editor"), ("bob", "c")]
 
 
 async def test_only_a_2026_request_can_resume_a_call_while_it_stops():

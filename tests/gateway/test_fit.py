@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 import trio
+import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,6 @@ from tests.gateway.clients import ASKABLE, connect, serving
 from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, in_turn, text
 from tests.support.stdio_server import entry
 from trio_mcp_host import HookMatcher, RemoteServer, StdioServer
-from trio_mcp_host._gateway import schemas
 
 LONG = ["list_service_level_objective_alerts_in_" + end for end in ("region", "family")]
 
@@ -164,7 +164,12 @@ async def test_an_invalid_schema_is_mended(given, mended, autojump_clock):
     assert tool["inputSchema"]["properties"] == tool["outputSchema"]["properties"] == {"a": mended}
 
 
-KEYWORDS = sorted({*jsonschema.Draft202012Validator.VALIDATORS, *schemas._CHECKS, "$defs"})
+# Those that the validator has no function for.
+OTHER_KEYWORDS = """
+    title description $comment $schema $id $anchor $dynamicAnchor $defs contentEncoding
+    contentMediaType deprecated readOnly writeOnly examples minContains maxContains
+""".split()
+KEYWORDS = sorted({*jsonschema.Draft202012Validator.VALIDATORS, *OTHER_KEYWORDS})
 LEAVES = st.sampled_from([None, True, False, 0, -1, 1.5, "", "int", "array", "#a b"])
 SCHEMAS = st.recursive(
     LEAVES,
@@ -173,11 +178,31 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.dictionaries(st.sampled_from(KEYWORDS), SCHEMAS, max_size=5))
-def test_whatever_is_mended_is_valid(schema):
-    jsonschema.Draft202012Validator.check_schema(schemas.input_schema(schema))
-    jsonschema.Draft202012Validator.check_schema(schemas.output_schema(schema))
+@pytest.mark.slow
+def test_whatever_is_mended_is_valid():
+    tools = []
+
+    @settings(max_examples=150, derandomize=True, deadline=None)
+    @given(st.dictionaries(st.sampled_from(KEYWORDS), SCHEMAS, max_size=5))
+    def add_tool(schema):
+        tools.append({"name": f"t{len(tools)}", "inputSchema": schema, "outputSchema": schema})
+
+    async def listed():
+        async with (
+            serving({"s": PlayedServer(tools=tools)}) as gateway,
+            connect(gateway, MODERN) as client,
+        ):
+            return (await client.result("tools/list"))["tools"]
+
+    add_tool()
+    served = trio.run(listed, clock=trio.testing.MockClock(autojump_threshold=0))
+    assert len(served) == len(tools)
+    for tool in served:
+        jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
+        jsonschema.Draft202012Validator.check_schema(tool.get("outputSchema", {}))
+    assert (
+        sum("outputSchema" in tool for tool in served) > len(tools) / 2
+    )  # An empty one is left out.
 
 
 CARD = {"type": "object", "properties": {"card": {"type": "string"}, "n": {}}, "required": ["n"]}

@@ -21,8 +21,6 @@ from trio_mcp_host import (
     open_host,
     tool,
 )
-from trio_mcp_host._gateway import dispatch, messages, questions
-from trio_mcp_host._protocol.questions import ASKS_AFTER_CANCEL
 from trio_mcp_host.testing import FakeServer, sweep_cancellation
 
 each_client = pytest.mark.parametrize("era", ERAS)
@@ -212,7 +210,7 @@ async def test_a_failed_server_is_tried_again_for_a_later_client(autojump_clock)
         async with connect(gateway) as early:
             server.gate = lambda method: None
             assert await early.tool_names() == []
-            await trio.sleep(dispatch.RETRY_INTERVAL)
+            await trio.sleep(30)
             async with connect(gateway):
                 assert methods(await early.heard()) == ["tools/list_changed"]
             assert await early.tool_names() == ["s__t"]
@@ -434,7 +432,7 @@ async def test_a_cancelled_calls_question_goes_to_no_other_client(next_caller, a
             ask = functools.partial(server.ask, "elicitation/create", **FORM)
             nursery.start_soon(ask)
             assert len(await client.heard()) == (client is ann)
-            await trio.sleep(ASKS_AFTER_CANCEL)
+            await trio.sleep(30)
             nursery.start_soon(ask)
             assert methods(await client.heard()) == ["elicitation/create"]
             nursery.cancel_scope.cancel()
@@ -491,7 +489,7 @@ async def test_a_request_state_works_once_for_its_own_request_and_for_a_while(au
         assert "error" in await again(second)
 
         abandoned = await client.call("s__t")
-        await trio.sleep(questions.ANSWER_TIMEOUT + 1)
+        await trio.sleep(10 * 60 + 1)
         assert "expired" in (await again(abandoned))["error"]["message"]
     assert server.runs == 2
 
@@ -720,7 +718,7 @@ async def test_search_serves_two_tools(era, autojump_clock):
         (b'{"jsonrpc":"2.0","id":9,"method":"ping","params":7}', -32602),
         (b'{"jsonrpc":"2.0","id":9,"method":"tools/call"}', -32602),
         (b'{"jsonrpc":"2.0","id":9,"method":"tools/list","params":{"cursor":"x"}}', -32602),
-        (b'"' + b"x" * messages.MAX_REQUEST_SIZE + b'"', -32600),
+        (b'"' + b"x" * 4 * 2**20 + b'"', -32600),
     ],
     ids=lambda value: str(value)[:70],
 )
@@ -740,13 +738,12 @@ async def test_an_unknown_revision_is_told_which_there_are(autojump_clock):
         assert (error["code"], error["data"]["supported"]) == (-32022, [MODERN])
 
 
-async def test_one_clients_flood_is_refused_and_harms_no_other(monkeypatch, autojump_clock):
-    monkeypatch.setattr(dispatch, "MAX_FOR_ONE_CLIENT", 3)
+async def test_one_clients_flood_is_refused_and_harms_no_other(autojump_clock):
     async with serving({"s": FakeServer()}) as gateway:
         async with connect(gateway) as ann, connect(gateway) as bob:
-            for _ in range(3):
+            for _ in range(256):
                 await ann.begin("tools/call", name="s__sleep", arguments={"seconds": 100})
-            assert "limit is 3" in (await ann.reply("ping"))["error"]["message"]
+            assert "limit is 256" in (await ann.reply("ping"))["error"]["message"]
             assert await bob.text("s__echo", text="hi") == "hi"
             assert trio.current_time() == 0
 

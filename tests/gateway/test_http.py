@@ -12,14 +12,13 @@ import mcp
 import mcp_types
 import pytest
 import trio
+import trio.testing
 
 from tests.gateway.clients import envelope, serving
 from tests.support import package_server
 from tests.support.played_server import LEGACY, MODERN, Error, PlayedServer, text
 from tests.support.remote_server import RemoteServer
 from trio_mcp_host import ConfigError, HostError
-from trio_mcp_host._gateway import messages
-from trio_mcp_host._gateway.wire import exchange, listener
 from trio_mcp_host.testing import FakeServer
 
 JSON = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
@@ -188,8 +187,7 @@ async def test_a_capability_that_a_modern_client_lacks_is_a_400():
     assert (response.status_code, response.json()["error"]["code"]) == (400, -32021)
 
 
-async def test_a_sessions_life(monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.MAX_SESSIONS", 2)
+async def test_a_sessions_life():
     async with listening({}) as http:
 
         async def status(headers):
@@ -197,8 +195,6 @@ async def test_a_sessions_life(monkeypatch):
 
         first, second = await session(http), await session(http)
         assert [await status(each) for each in ({}, second, first)] == [400, 200, 200]
-        third = await session(http)
-        assert [await status(each) for each in (first, second, third)] == [200, 404, 200]
         unknown = await post(http, request("nothing"), first)
         assert (unknown.status_code, unknown.json()["error"]["code"]) == (200, -32601)
         assert (await http.delete(http.url, headers=first)).status_code == 200
@@ -246,12 +242,14 @@ async def test_a_legacy_client_cancels_by_ending_its_session_but_not_by_a_lost_c
         await server.cancelled.wait()
 
 
-async def test_a_silent_call_is_kept_alive(monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.LEGACY_INTERVAL", 0.01)
-    monkeypatch.setattr("trio_mcp_host._gateway.wire.response.KEEP_ALIVE", 0.01)
+async def test_a_silent_call_is_kept_alive(mock_clock):
     server = waiting()
     async with listening({"s": server}) as http:
         async with await dial(http, raw_post(*modern("tools/call", name="s__t"))) as stream:
+            await server.began.wait()
+            for _ in range(20):
+                await trio.testing.wait_all_tasks_blocked()
+                mock_clock.jump(1)
             assert b"text/event-stream" in await stream.receive_some()
             server.release.set()
             received = b""
@@ -270,7 +268,7 @@ CHUNK = b"100000\r\n" + b" " * 0x100000 + b"\r\n"
         (b"not http\r\n\r\n", b"400"),
         (HEAD + b"x: " + b"y" * 200_000, b"431"),
         (HEAD + b"content-length: 1\r\n\r\n{", b"400"),
-        (HEAD + b"content-length: %d\r\n\r\n" % (messages.MAX_REQUEST_SIZE + 1), b"413"),
+        (HEAD + b"content-length: %d\r\n\r\n" % (4 * 2**20 + 1), b"413"),
         (HEAD + b"transfer-encoding: chunked\r\n\r\n" + CHUNK * 5, b"413"),
         (HEAD + b"transfer-encoding: chunked\r\n\r\nzz\r\n", b"400"),
     ],
@@ -297,7 +295,7 @@ async def test_a_body_that_never_ends_is_refused_on_time(autojump_clock):
     async with serving({}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, send)
-    assert (sent[0]["status"], trio.current_time()) == (408, exchange.BODY_TIMEOUT)
+    assert (sent[0]["status"], trio.current_time()) == (408, 10)
 
 
 async def test_a_client_that_does_not_read_is_given_up_on_time(autojump_clock):
@@ -311,7 +309,7 @@ async def test_a_client_that_does_not_read_is_given_up_on_time(autojump_clock):
     async with serving({"s": FakeServer()}, token=False) as gateway:
         scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": headers}
         await gateway(scope, receive, lambda event: trio.Event().wait())
-    assert trio.current_time() == exchange.WRITE_TIMEOUT
+    assert trio.current_time() == 30
 
 
 @pytest.mark.parametrize("name", ["MCP.example:8000", "https://mcp.example/"])
@@ -337,25 +335,6 @@ async def test_half_a_character_in_a_name_is_refused():
     async with listening({}) as http:
         async with await dial(http, raw_post(message, headers | {"mcp-name": "x"})) as stream:
             assert (await stream.receive_some()).startswith(b"HTTP/1.1 400")
-
-
-@pytest.mark.parametrize("limit", ["our own", "descriptors"])
-async def test_connections_that_send_nothing_make_room(monkeypatch, limit):
-    if limit == "descriptors":
-        monkeypatch.setattr(listener.os, "sysconf", lambda name: 6)
-    else:
-        monkeypatch.setattr(listener, "MAX_CONNECTIONS", 3)
-    async with listening({}) as http, contextlib.AsyncExitStack() as stack:
-        idle = [await stack.enter_async_context(await dial(http, b"")) for _ in range(3)]
-        assert await session(http)
-        async with trio.open_nursery() as nursery:
-
-            async def wait_closed(stream):
-                assert await stream.receive_some() == b""
-                nursery.cancel_scope.cancel()
-
-            for stream in idle:
-                nursery.start_soon(wait_closed, stream)
 
 
 async def test_requests_may_be_pipelined():

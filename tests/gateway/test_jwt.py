@@ -7,10 +7,10 @@ import types
 import jwt
 import pytest
 import trio
+import trio.testing
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.gateway.team import team, web_server, write_users
-from trio_mcp_host._gateway.users import provider
 
 KEYS = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("old", "new")}
 PUBLIC = "https://mcp.example.com/mcp"
@@ -19,14 +19,14 @@ METADATA = "/.well-known/oauth-protected-resource/mcp"
 
 @contextlib.asynccontextmanager
 async def with_provider(**settings):
-    state = types.SimpleNamespace(keys=["old"], fetches=0, hangs=False)
+    state = types.SimpleNamespace(keys=["old"], fetches=0, on_fetch=None)
 
     async def answer(path, headers, body):
         if path == "/.well-known/openid-configuration":
             return 200, {"issuer": issuer, "jwks_uri": f"{issuer}/keys"}
         state.fetches += 1
-        if state.hangs:
-            await trio.sleep_forever()
+        if state.on_fetch:
+            await state.on_fetch()
         as_jwk = jwt.algorithms.ECAlgorithm.to_jwk
         return 200, {"keys": [as_jwk(KEYS[k].public_key(), True) | {"kid": k} for k in state.keys]}
 
@@ -108,39 +108,45 @@ async def test_a_client_learns_where_to_sign_in():
             }
 
 
-async def test_keys_rotate_and_strangers_cause_few_fetches(monkeypatch):
+async def pass_time(clock, seconds):
+    await trio.testing.wait_all_tasks_blocked()
+    clock.jump(seconds)
+    await trio.testing.wait_all_tasks_blocked()  # Idle connections are closed now.
+
+
+async def test_keys_rotate_and_strangers_cause_few_fetches(mock_clock):
     async with with_provider() as t:
         for _ in range(3):
             assert await t.client(t.token("new")).status() == 401
         assert t.provider.fetches == 1
         t.provider.keys = ["new"]
-        monkeypatch.setattr(provider, "FETCH_INTERVAL", 0)
+        await pass_time(mock_clock, 30)
         assert await t.client(t.token("new")).status() == 200
         assert await t.client(t.token("old")).status() == 401
 
         t.provider.keys = []  # A key that is withdrawn stops working, though no other is asked for.
-        monkeypatch.setattr(provider, "KEYS_FRESH_FOR", 0)
+        await pass_time(mock_clock, 5 * 60)
         assert await t.client(t.token("new")).status() == 401
 
 
-@pytest.mark.parametrize(("usable_for", "status"), [(3600, 200), (0, 503)])
-async def test_known_keys_outlast_a_provider_for_a_while(monkeypatch, usable_for, status):
+@pytest.mark.parametrize(("minutes", "status"), [(59, 200), (60, 503)])
+async def test_known_keys_outlast_a_provider_for_a_while(mock_clock, minutes, status):
+    async def hang():
+        mock_clock.jump(10)  # All the time that a fetch has.
+        await trio.sleep_forever()
+
     async with with_provider() as t:
         assert await t.client(t.token()).status() == 200
-        t.provider.hangs = True
-        for name in ("FETCH_INTERVAL", "KEYS_FRESH_FOR", "FETCH_TIMEOUT"):
-            monkeypatch.setattr(provider, name, 0.001)
-        monkeypatch.setattr(provider, "KEYS_USABLE_FOR", usable_for)
-        await trio.sleep(0.001)
-        assert await t.client(t.token()).status() == status
+        t.provider.on_fetch = hang
+        await pass_time(mock_clock, minutes * 60)
+        assert (await t.client(t.token()).status(), t.provider.fetches) == (status, 2)
 
 
-async def test_a_stream_ends_with_its_token(monkeypatch):
+async def test_a_stream_ends_with_its_token(mock_clock):
     async with with_provider() as t:
         client = await t.client(t.token()).initialize()
-        later = types.SimpleNamespace(time=lambda: time.time() + 3600)
-        monkeypatch.setattr("trio_mcp_host._gateway.wire.admission.time", later)
         async with client.stream() as stream:
+            await pass_time(mock_clock, 600 + 30)  # Its life, and what clocks may differ by.
             await stream.aread()
         assert stream.status_code == 200
 

@@ -10,7 +10,6 @@ from tests.support.agents import constant
 from tests.support.played_server import LEGACY, PlayedServer
 from tests.support.programs import recording
 from trio_mcp_host import HookMatcher
-from trio_mcp_host._code import slots
 from trio_mcp_host.testing import FakeServer
 
 each_client = pytest.mark.parametrize("era", ERAS)
@@ -94,17 +93,16 @@ async def test_a_search_shows_the_output_schema(autojump_clock):
     assert found["outputSchema"] == {"type": "object"}
 
 
-async def test_one_clients_flood_of_programs_costs_only_that_client(autojump_clock, monkeypatch):
-    monkeypatch.setattr(slots, "MAX_WORKERS", 3)
-    monkeypatch.setattr(slots, "MAX_FOR_ONE_USER", 2)
+async def test_one_clients_flood_of_programs_costs_only_that_client(autojump_clock):
+    """Ann starts more than the 64 that may run in all, and 8 of them run."""
     slow = {"name": "RunCode", "arguments": {"code": "import time\ntime.sleep(100)"}}
     async with serving({"s": FakeServer([constant("t")])}, code_mode=True) as gateway:
         async with connect(gateway) as ann, connect(gateway) as bob:
-            replies = [(await ann.begin("tools/call", **slow))[1] for _ in range(5)]
+            replies = [(await ann.begin("tools/call", **slow))[1] for _ in range(70)]
             await trio.sleep(1)
             began = trio.current_time()
             assert await bob.text("RunCode", code="await call_tool('s__t')") == "ok"
             assert trio.current_time() == began
             results = [(await reply.receive())["result"] for reply in replies]
     refused = [result["content"][0]["text"] for result in results if result["isError"]]
-    assert refused == ["The program did not run: too many are running. Try again later."] * 3
+    assert refused == ["The program did not run: too many are running. Try again later."] * (70 - 8)

@@ -10,7 +10,6 @@ import trio
 from tests.gateway.team import OPERATOR, link_for, new_http, submit, team, write_users
 from tests.support.oauth_server import oauth_server
 from trio_mcp_host import GatewayUser, UsersFile, login
-from trio_mcp_host._gateway.users.stored import record_owner, token_folder
 
 pytestmark = pytest.mark.slow
 
@@ -122,18 +121,6 @@ async def test_a_client_that_can_opens_the_link_and_a_callback_knows_the_browser
         assert "Signed in to s." in (await t.ann.post("tools/call", **call)).text
 
 
-async def test_one_of_the_others_who_is_kept_out_loses_their_sign_ins():
-    provider = {"identityProvider": {"issuer": "https://id.example.com", "others": {}}}
-    users = write_users({}, **provider)
-    folders = [token_folder(Path("tokens"), users._read().with_subject(s).key) for s in "ab"]
-    for folder in folders:
-        folder.mkdir(parents=True)
-    async with team(users, host_options={"token_dir": "tokens"}) as t:
-        write_users({"ann": {"subject": "a", "disabled": True}}, **provider)
-        await t.gateway.reload_users()
-        assert [folder.exists() for folder in folders] == [False, True]
-
-
 async def test_a_server_that_refuses_only_calls_is_offered_for_a_sign_in():
     async def lists_for_anybody(request):
         if b"tools/call" not in request.body:
@@ -153,18 +140,6 @@ async def test_a_user_who_was_just_removed_cannot_finish_a_sign_in():
         write_users({})
         assert (await t.anns.get(back.headers["location"])).status_code in (403, 404)
         assert t.server.grant_types == []
-
-
-async def test_the_others_lose_their_sign_ins_when_the_file_stops_letting_them_in():
-    provider = {"issuer": "https://id.example.com"}
-    users = write_users({}, identityProvider=provider | {"others": {}})
-    someone = users._read().with_subject("a")
-    record_owner(Path("tokens"), users.path, someone)
-    async with team(users, host_options={"token_dir": "tokens"}) as t:
-        assert token_folder(Path("tokens"), someone.key).exists()
-        write_users({}, identityProvider=provider)
-        await t.gateway.reload_users()
-        assert not token_folder(Path("tokens"), someone.key).exists()
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,11 @@ from tests.gateway.test_apps import APPS
 from tests.support.played_server import LEGACY, META, MODERN, PlayedServer, text
 from trio_mcp_host import GatewayUser, HookMatcher
 from trio_mcp_host._config.servers import ServerConfig, StandIn
-from trio_mcp_host._gateway import capacity
 from trio_mcp_host._gateway.records import RecordStore
-from trio_mcp_host._host import instances
 from trio_mcp_host._transports.in_process import LocalServer
 from trio_mcp_host.testing import sweep_cancellation
+
+IDLE_STOP, EVICTABLE_AFTER = 30 * 60, 60  # As docs/gateway.md gives them.
 
 each_client = pytest.mark.parametrize("era", ERAS)
 
@@ -226,7 +226,7 @@ async def test_an_instances_own_tools_are_shown_to_its_client_alone(autojump_clo
 
 @pytest.mark.parametrize("idle_stop", [None, 60])
 async def test_an_idle_instance_ends_and_its_client_is_told(idle_stop, autojump_clock):
-    db, limit = Database(), idle_stop or instances.IDLE_STOP
+    db, limit = Database(), idle_stop or IDLE_STOP
     async with serving({"db": db}, {"idle_stop": idle_stop}) as gateway:
         async with connect(gateway) as client:
             await client.call("db__use", name="scratch")
@@ -286,9 +286,9 @@ async def test_at_the_cap_only_an_idle_instance_gives_way(autojump_clock):
             await one.call("db__use", name="scratch")
             assert "no room" in await other.text("db__use", name="b")
             assert await one.text("db__wipe") == "scratch"
-            await trio.sleep(capacity.EVICTABLE_AFTER)
+            await trio.sleep(EVICTABLE_AFTER)
             assert await other.text("db__use", name="b") == "b"
-            await trio.sleep(capacity.EVICTABLE_AFTER)
+            await trio.sleep(EVICTABLE_AFTER)
             assert LOST in await one.text("db__wipe")
     assert db.wiped == ["scratch"]
 
@@ -477,7 +477,7 @@ async def test_a_read_says_once_that_the_state_was_lost(era, kind, autojump_cloc
     async with serving({"db": db}) as gateway, connect(gateway, era) as client:
         await client.call("db__use", name="scratch")
         assert await read() == ["scratch"]
-        await trio.sleep(instances.IDLE_STOP + 1)
+        await trio.sleep(IDLE_STOP + 1)
         content, notice = await read()
         assert content == "production" and "'db' has restarted or was stopped" in notice
         assert await read() == ["production"]
@@ -520,7 +520,7 @@ async def test_an_idle_client_costs_little(autojump_clock):
         try:
             for _ in range(10):
                 await said(http, await open_session(http), "db__wipe")
-            await trio.sleep(instances.IDLE_STOP + 10)
+            await trio.sleep(IDLE_STOP + 10)
             db.started.clear()
             gc.collect()
             assert tracemalloc.get_traced_memory()[0] / 10 < 100_000
@@ -543,7 +543,7 @@ async def test_one_user_cannot_take_all_instances_or_another_users(autojump_cloc
         assert refused == [False, False, True, True]
         await said(http, bob, "db__use", arguments={"name": "scratch"})
         for ann in anns:
-            await trio.sleep(capacity.EVICTABLE_AFTER)
+            await trio.sleep(EVICTABLE_AFTER)
             await said(http, ann, "db__wipe")
         assert await said(http, bob, "db__wipe") == "scratch"
 
@@ -652,7 +652,7 @@ async def test_a_view_does_not_take_the_news_that_its_model_needs(autojump_clock
     async with serving({"db": db}) as gateway, connect(gateway, LEGACY, APPS) as client:
         await client.call("db__use", name="scratch")
         await client.call("show")
-        await trio.sleep(instances.IDLE_STOP + 1)
+        await trio.sleep(IDLE_STOP + 1)
         assert LOST in await client.text("show")
         assert await client.text("show") == "production"
         assert LOST in await client.text("db__wipe")

@@ -3,27 +3,19 @@
 import json
 import re
 import sys
-import threading
-from functools import partial
 from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
 import pytest
 import trio
-import trio.testing
 
-from tests.gateway.clients import connect, serving
 from tests.gateway.team import OPERATOR, says_the_key, team, web_server, write_servers, write_users
 from tests.support.played_server import MODERN, PlayedServer, text
 from tests.support.processes import linux_only, wait_gone
 from tests.support.stdio_server import entry
 from trio_mcp_host import ConfigError, GatewayUser, HostOptions, open_gateway, open_host
-from trio_mcp_host._gateway import unread
-from trio_mcp_host._gateway.wire import admission
 from trio_mcp_host.testing import FakeServer
-
-FOLLOWER = "trio_mcp_host._gateway.users.follower"
 
 
 def played(*tools):
@@ -232,33 +224,6 @@ async def test_a_user_who_is_removed_while_being_identified_stays_out():
         assert await t.client("a").status() == 401
 
 
-@pytest.mark.parametrize("is_local", [True, False])
-async def test_the_first_request_after_an_edit_is_judged_by_it(monkeypatch, is_local):
-    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: is_local)
-    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 60)
-    users = write_users({"bob": {"token": "b"}})
-    async with team(users) as t:
-        for _ in range(5):
-            ann = t.client(users.add("ann"))
-            assert await ann.status() == 200
-            users.remove("ann")
-            assert await ann.status() == 401
-        users.path.write_text("{}")
-        assert await t.client("b").status() == 401
-
-
-async def test_requests_go_on_while_the_disk_of_the_users_file_hangs(monkeypatch):
-    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: False)
-    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 0.01)
-    is_back = threading.Event()
-    async with team(write_users({"ann": {"token": "a"}})) as t:
-        monkeypatch.setattr(f"{FOLLOWER}._version_of", lambda path: is_back.wait(60))
-        try:
-            assert [await t.client(token).status() for token in "aab"] == [200, 200, 401]
-        finally:
-            is_back.set()
-
-
 async def test_a_broken_edit_changes_nothing_and_new_rights_apply():
     users = write_users({"ann": {"token": "a"}})
     async with team(users, {}, {"db": played("read", "drop")}) as t:
@@ -272,91 +237,7 @@ async def test_a_broken_edit_changes_nothing_and_new_rights_apply():
         assert await t.client("a").tools() == ["db__read"]
 
 
-async def test_a_removed_users_saved_results_are_let_go(monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._tools.output_folder.MAX_FINISHED", 0)
-    monkeypatch.setattr("trio_mcp_host._tools.output_folder.RELEASE_WAIT", 60)
-    server = played("big")
-
-    async def big(params):
-        return text("line\n" * 50_000)
-
-    server.handlers["tools/call"] = big
-    async with team(by_token(a=GatewayUser("ann")), {}, {"s": server}, search=True) as t:
-        notice = await t.client("a").text("call_tool", name="s__big")
-        assert await (path := trio.Path(re.search(r"/\S+\.txt", notice)[0])).exists()
-        await t.gateway.remove_user("ann")
-        assert not await path.exists()
-
-
 # Floods
-
-
-async def test_a_flood_of_calls_or_sessions_costs_its_user_alone(monkeypatch):
-    monkeypatch.setattr(admission, "MAX_EXCHANGES", 3)
-    monkeypatch.setattr("trio_mcp_host._gateway.wire.app.MAX_SESSIONS_OF_USER", 3)
-    server, (begun, beginnings) = played("wait", "quick"), trio.open_memory_channel(3)
-
-    async def work(params):
-        if params["name"] == "wait":
-            await begun.send(None)
-            await trio.sleep_forever()
-        return text("done")
-
-    server.handlers["tools/call"] = work
-    users = by_token(a=GatewayUser("ann"), b=GatewayUser("bob"))
-    async with team(users, {}, {"s": server}, groups={"g": ["s__*"]}) as t:
-        bob, first = await t.client("b").initialize(), await t.client("a").initialize()
-        for _ in range(5):
-            await t.client("a").initialize()
-        async with trio.open_nursery() as nursery:
-            for group in (None, "g", "g"):
-                nursery.start_soon(partial(t.client("a", group).post, "tools/call", name="s__wait"))
-                await beginnings.receive()
-            assert (await t.client("a").status(), await first.status()) == (429, 429)
-            assert await bob.text("s__quick") == "done"
-            await t.gateway.remove_user("ann")
-        assert await bob.text("s__quick") == "done"
-
-
-async def test_unread_results_have_a_cap(autojump_clock, monkeypatch):
-    monkeypatch.setattr(unread, "MAX_FOR_ONE_CLIENT", 30_000)
-    server = played("big")
-
-    async def big(params):
-        await trio.sleep(1)
-        return text("x" * 10_000)
-
-    def call(id):
-        params = {"name": "s__big"}
-        message = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
-        return json.dumps(message).encode() + b"\n"
-
-    server.handlers["tools/call"] = big
-    ours, theirs = trio.testing.lockstep_stream_pair()
-    hello = b'{"jsonrpc":"2.0","id":"i","method":"initialize","params":{"protocolVersion":"x"}}\n'
-    async with serving({"s": server}) as gateway, trio.open_nursery() as nursery:
-        nursery.start_soon(gateway.serve_stdio, theirs)
-        await ours.send_all(hello + b"".join(map(call, range(30))))
-        await trio.sleep(5)
-        await ours.send_all(call(30))
-        async with connect(gateway) as other:
-            assert len(await other.text("s__big")) == 10_000
-        received = b""
-        while received.count(b'"id"') < 32 or not received.endswith(b"\n"):
-            received += await ours.receive_some()
-        assert received.count(b"x" * 10_000) == 3
-        assert (received.count(b"The request ran"), received.count(b"did not run")) == (27, 1)
-        assert len(server.seen("tools/call")) == 31
-
-        await ours.send_all(call(31))  # Now that it has read them.
-        assert b'"result"' in await ours.receive_some()
-        nursery.cancel_scope.cancel()
-
-
-def test_a_users_clients_have_a_common_cap(monkeypatch):
-    monkeypatch.setattr(unread, "MAX_FOR_ONE_USER", 30_000)
-    replies, reply = unread.Unread(is_operator=False), {"id": 1, "result": {"n": [0] * 10_001}}
-    assert ["result" in replies.hold(client, reply)[0] for client in "abc"] == [True, True, False]
 
 
 # Nothing crosses

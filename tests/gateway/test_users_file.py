@@ -4,16 +4,19 @@ import hashlib
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from tests.gateway.team import team, write_users
 from tests.support.outside import ROOT
 from trio_mcp_host import ConfigError, GatewayUser, UsersFile
-from trio_mcp_host._gateway.users.stored import token_folder
+from trio_mcp_host._gateway.users.stored import record_owner, token_folder
 from trio_mcp_host._host.shared import default_token_dir
 
 STORED = ROOT / "tests" / "stored" / "users-v1" / "users.json"
+FOLLOWER = "trio_mcp_host._gateway.users.follower"
 PROVIDER = {"issuer": "https://id.example.com"}
 
 
@@ -127,3 +130,54 @@ def test_the_commands(monkeypatch):
     assert user == GatewayUser("ann", disallowed_tools=["db__drop"])
     assert sys.platform == "win32" or Path("users.json").stat().st_mode & 0o777 == 0o600
     assert run("list").stdout == "ann\n"
+
+
+async def test_one_of_the_others_who_is_kept_out_loses_their_sign_ins():
+    provider = {"identityProvider": {"issuer": "https://id.example.com", "others": {}}}
+    users = write_users({}, **provider)
+    folders = [token_folder(Path("tokens"), users._read().with_subject(s).key) for s in "ab"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    async with team(users, host_options={"token_dir": "tokens"}) as t:
+        write_users({"ann": {"subject": "a", "disabled": True}}, **provider)
+        await t.gateway.reload_users()
+        assert [folder.exists() for folder in folders] == [False, True]
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+async def test_the_first_request_after_an_edit_is_judged_by_it(monkeypatch, is_local):
+    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: is_local)
+    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 60)
+    users = write_users({"bob": {"token": "b"}})
+    async with team(users) as t:
+        for _ in range(5):
+            ann = t.client(users.add("ann"))
+            assert await ann.status() == 200
+            users.remove("ann")
+            assert await ann.status() == 401
+        users.path.write_text("{}")
+        assert await t.client("b").status() == 401
+
+
+async def test_requests_go_on_while_the_disk_of_the_users_file_hangs(monkeypatch):
+    monkeypatch.setattr(f"{FOLLOWER}._is_local", lambda path: False)
+    monkeypatch.setattr(f"{FOLLOWER}.RELOAD_WAIT", 0.01)
+    is_back = threading.Event()
+    async with team(write_users({"ann": {"token": "a"}})) as t:
+        monkeypatch.setattr(f"{FOLLOWER}._version_of", lambda path: is_back.wait(60))
+        try:
+            assert [await t.client(token).status() for token in "aab"] == [200, 200, 401]
+        finally:
+            is_back.set()
+
+
+async def test_the_others_lose_their_sign_ins_when_the_file_stops_letting_them_in():
+    provider = {"issuer": "https://id.example.com"}
+    users = write_users({}, identityProvider=provider | {"others": {}})
+    someone = users._read().with_subject("a")
+    record_owner(Path("tokens"), users.path, someone)
+    async with team(users, host_options={"token_dir": "tokens"}) as t:
+        assert token_folder(Path("tokens"), someone.key).exists()
+        write_users({}, identityProvider=provider)
+        await t.gateway.reload_users()
+        assert not token_folder(Path("tokens"), someone.key).exists()

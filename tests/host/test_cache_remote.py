@@ -2,14 +2,14 @@
 
 import json
 import threading
+from pathlib import Path
 
+import pytest
 import trio
-import trio.testing
 
 from tests.support.agents import converse
 from tests.support.remote_server import RemoteServer, reply
 from trio_mcp_host import HostOptions, open_host
-from trio_mcp_host._host import cache
 
 
 async def test_twenty_cached_servers_are_sent_no_request(nursery):
@@ -49,14 +49,43 @@ async def test_the_servers_ttl_is_kept(nursery, tmp_path):
     assert [json.loads(path.read_text())["ttl"] for path in tmp_path.iterdir()] == [1.5]
 
 
-async def test_a_disk_that_hangs_holds_up_neither_start_up_nor_a_cancellation(nursery, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(cache, "_write", lambda *arguments: released.wait(100))
-    monkeypatch.setattr(cache, "WRITE_TIMEOUT", 100)
+@pytest.fixture
+def stopped_clock():
+    """No deadline ends a wait. Under a `MockClock`, the host would not use a thread."""
+
+    class Stopped(trio.abc.Clock):
+        def start_clock(self):
+            pass
+
+        def current_time(self):
+            return 0
+
+        def deadline_to_sleep_time(self, deadline):
+            return 1 if deadline > 0 else 0
+
+    return Stopped()
+
+
+async def test_a_disk_that_hangs_holds_up_neither_start_up_nor_a_cancellation(
+    nursery, monkeypatch, stopped_clock, tmp_path
+):
+    hangs, released, is_back = trio.Event(), threading.Event(), threading.Event()
+    token, mkdir = trio.lowlevel.current_trio_token(), Path.mkdir
+
+    def slow_mkdir(path, *arguments, **options):
+        if path == tmp_path:
+            token.run_sync_soon(hangs.set)
+            released.wait(50)
+            is_back.set()
+        mkdir(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "mkdir", slow_mkdir)
     server = await RemoteServer().start(nursery)
-    with trio.fail_after(50), trio.CancelScope() as scope:
-        async with open_host(HostOptions(mcp_servers={"s": server.entry()})) as host:
+    options = HostOptions(mcp_servers={"s": server.entry()}, cache_dir=tmp_path)
+    with trio.CancelScope() as scope:
+        async with open_host(options) as host:
             assert host.servers["s"].status == "connected"
-            await trio.testing.wait_all_tasks_blocked()
+            await hangs.wait()
             scope.cancel()
+    assert not is_back.is_set()
     released.set()

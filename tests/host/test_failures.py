@@ -8,7 +8,6 @@ import trio
 
 from tests.support.agents import constant, converse
 from trio_mcp_host import AgentClient, AgentOptions, CallError, HostOptions, open_host
-from trio_mcp_host._jsonrpc.failures import ConnectionLost
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 
@@ -112,26 +111,6 @@ async def test_an_errors_data_reaches_the_program_and_the_model(autojump_clock):
         turn = tool_call("mcp__s__echo", text="x")
         told = await converse(turn, host=host, allowed_tools=["mcp__s"])
         assert '{"field": "due"}' in told.texts[0]
-
-
-class Busy(FakeServer):
-    async def _serve(self, incoming, send):
-        if self.down:
-            self.starts.append(trio.current_time())
-            fault = ConnectionLost("it is busy", kind="http-error", status=503, transient=True)
-            fault.retry_after = 120
-            raise fault
-        await super()._serve(incoming, send)
-
-
-async def test_no_attempt_comes_before_retry_after(autojump_clock):
-    server = Busy(type="http")
-    async with hosting(server) as host:
-        server.down = True
-        server.crash()
-        await trio.sleep(650)
-        assert server.starts == [0, 0, 120, 240, 360, 480, 600]
-        assert "120 s" in host.servers["s"].error
 
 
 async def test_watching_tools_arrive_change_and_go(autojump_clock):

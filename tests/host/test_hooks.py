@@ -20,8 +20,6 @@ from trio_mcp_host import (
     open_host,
     query,
 )
-from trio_mcp_host._agent.loop import MAX_OBJECTIONS
-from trio_mcp_host._calls.hooks import CANCEL_GRACE
 from trio_mcp_host.testing import FakeServer, ScriptedModel, tool_call
 
 ECHO = tool_call("mcp__s__echo", text="hi")
@@ -356,7 +354,7 @@ async def test_a_cancelled_call_ends_in_one_hook_and_in_time(autojump_clock, sec
         with trio.move_on_after(1) as scope:
             await host.call_tool("mcp__s__sleep", {"seconds": seconds})
         assert scope.cancelled_caught
-        assert 1 < trio.current_time() <= 1 + CANCEL_GRACE
+        assert 1 < trio.current_time() <= 1 + 0.1
     assert log.events == [ending]
     assert log[0].get("is_interrupt") is (True if seconds else None)
 
@@ -441,7 +439,7 @@ async def test_a_stop_hook_can_send_the_model_back_but_not_for_ever(autojump_clo
     assert (told.result.result, "Check it." in sent(told)) == ("Done.", True)
     always = on("Stop", says({"decision": "block"}))
     told = await converse(*["No."] * 20, hooks=always)
-    assert (told.result.subtype, told.result.num_turns) == ("success", MAX_OBJECTIONS + 1)
+    assert (told.result.subtype, told.result.num_turns) == ("success", 8 + 1)
     told = await converse(*["No."] * 20, hooks=always, max_turns=2)
     assert told.result.subtype == "error_max_turns"
     told = await converse(hooks=on("Stop", raises, on_failure="block"))

@@ -17,7 +17,6 @@ from trio_mcp_host import (
     UnknownNameError,
     open_host,
 )
-from trio_mcp_host._host.broadcast import WATCH_BACKLOG
 from trio_mcp_host.testing import FakeServer
 
 
@@ -200,12 +199,12 @@ async def test_disable_fails_calls_in_flight_and_enable_starts_afresh(autojump_c
 
 async def test_a_watcher_that_never_reads_holds_up_nothing_and_keeps_the_newest(autojump_clock):
     async with hosting(FakeServer()) as host, host.watch() as changes:
-        for _ in range(WATCH_BACKLOG):
+        for _ in range(4096):
             host._fleet.servers["s"].disable("a test")
             host._fleet.servers["s"].restart()
         await host.wait_ready("s")
         seen = drain(changes)
-    assert (len(seen), seen[-1]) == (WATCH_BACKLOG, "connected")
+    assert (len(seen), seen[-1]) == (4096, "connected")
 
 
 async def test_a_closed_host_ends_its_watchers_and_refuses_work(autojump_clock):

@@ -1,18 +1,19 @@
 """Servers that run only while they are wanted: `lazy` with the cache, and `idle_stop`."""
 
 import os
+import shutil
 import time
 
+import platformdirs
 import pytest
 import trio
 
 from tests.support.agents import converse, drain
+from tests.support.oauth_server import oauth_server
 from tests.support.processes import echo, nothing_left
 from tests.support.remote_server import RemoteServer
 from tests.support.stdio_server import entry
-from trio_mcp_host import ConfigError, HostOptions, open_host
-from trio_mcp_host._auth.credentials import Credentials
-from trio_mcp_host._host import cache
+from trio_mcp_host import ConfigError, HostOptions, login, open_host
 from trio_mcp_host.testing import FakeServer, tool_call
 
 DAY = 24 * 60 * 60
@@ -67,20 +68,22 @@ async def test_a_program_is_cached_only_on_request_and_never_with_a_secret(monke
     assert not await is_known(quoting)
 
 
-async def test_accounts_that_share_a_cache_folder_are_kept_apart(autojump_clock, monkeypatch):
-    async def signed_in(self, config, *more):
-        return True
-
-    for method in ("has_token", "load_modules", "auth_for"):
-        monkeypatch.setattr(Credentials, method, signed_in)
-    server = FakeServer(type="http", url="https://mail.example/mcp")
-    await learn(server, token_dir="ann")
-    known = [await is_known(server, token_dir=folder) for folder in ("ann", "bob", None)]
+@pytest.mark.slow
+async def test_accounts_that_share_a_cache_folder_are_kept_apart():
+    async with oauth_server() as server:
+        protected = {"url": server.url}
+        async with hosting(protected, token_dir="ann") as host:
+            await login(host, "s", open_url=server.browser)
+        for folder in ("bob", platformdirs.user_data_path("trio-mcp-host") / "tokens"):
+            shutil.copytree("ann", folder)
+        known = [await is_known(protected, token_dir=folder) for folder in ("ann", "bob", None)]
     assert known == [True, False, False]
 
 
-async def test_old_cache_files_are_pruned_and_no_others(autojump_clock, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_FILES", 3)
+async def test_old_cache_files_are_pruned_and_no_others(autojump_clock, tmp_path):
+    (new := tmp_path / "new").touch()
+    for number in range(5000 - 3):  # The cache keeps 5,000 files.
+        os.link(new, f"{tmp_path}/{number:064}.json")
     ages = {f"{str(days)[0] * 64}.json": days for days in (1, 2, 4)} | {"notes.json": 99}
     for name, days in ages.items():
         (tmp_path / name).touch()

@@ -7,7 +7,6 @@ import trio
 
 from tests.support.processes import echo, run, scripted_host
 from trio_mcp_host import CallError
-from trio_mcp_host._jsonrpc.wire import Quoted, decode
 
 WRONG = '{"content":[{"type":"text","text":"wrong"}]}'
 REPLY = f'{{"jsonrpc":"2.0","id":$ID,"result":{WRONG}}}'
@@ -36,10 +35,13 @@ async def test_the_real_reply_wins_over_a_log_line():
             assert await run(host, f"write({line!r} + '\\n'); reply('real')") == "real", line
 
 
-@pytest.mark.parametrize("before", ["Ready", "Loading... ", "50%\r", "\x1b[2K\x1b[0m ", "[ "])
-def test_output_that_lacks_its_newline_is_no_log_line(before):
-    [found] = decode((before + REPLY.replace("$ID", "1")).encode())
-    assert not isinstance(found, Quoted)
+@pytest.mark.slow
+async def test_output_that_lacks_its_newline_is_no_log_line():
+    first = REPLY.replace("wrong", "first")
+    async with scripted_host() as host:
+        for before in ("Ready", "Loading... ", "50%\r", "\x1b[2K\x1b[0m ", "[ "):
+            code = f"write({before + first!r} + '\\n'); reply('second')"
+            assert await run(host, code) == "first", before
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Many servers' calls within one limit on descriptors."""
+"""Many servers' calls within one limit on descriptors, and users' turns at one server."""
 
 import pytest
 import trio
@@ -7,6 +7,7 @@ import trio.testing
 from tests.support.remote_server import RemoteServer
 from trio_mcp_host import CallError, HostOptions, open_host
 from trio_mcp_host._net import budget
+from trio_mcp_host._transports.http.queue import FairQueue
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +54,29 @@ async def test_calls_past_the_budget_wait_within_their_deadlines(nursery, mock_c
         assert may_have_run.count(True) == ran <= 5
         await server.until(lambda: server.open_connections <= 1)  # No more may be idle.
         await host.call_tool("mcp__a__echo")
+
+
+def test_users_take_turns_for_a_connection():
+    queue, order = FairQueue(1), []
+    for request, user in enumerate("aaaabbc"):
+        queue.add(request, user)
+    queue.remove(1)
+    while admitted := list(queue.admit()):
+        order += admitted
+        queue.remove(*admitted)
+    assert order == [0, 4, 6, 2, 5, 3]
+
+
+def test_two_floods_come_to_share_alike():
+    queue = FairQueue(128)
+    for request in range(1000):
+        queue.add(request, "alice")
+    running = list(queue.admit())
+    assert len(running) == 114
+    for request in range(1000, 2000):
+        queue.add(request, "bob")
+    for _ in range(500):
+        queue.remove(running.pop(0))
+        running += queue.admit()
+    bobs = sum(request >= 1000 for request in running)
+    assert {bobs, len(running) - bobs} <= set(range(56, 65))

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from tests.support.processes import Heard, echo, scripted_host
+from tests.support.raw_server import raw_entry
 from trio_mcp_host import HostOptions, open_host
-from trio_mcp_host._transports.in_process import LocalServer
 
 OLD = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"]
 NEW = "2026-07-28"
@@ -37,7 +37,7 @@ TOO_OLD = refuse(-32022, "Unsupported protocol version", data={"supported": [NEW
 
 
 @attrs.define(eq=False)
-class Server(LocalServer):
+class Server:
     """A reaction is a reply's fields, `IGNORE`, `EXIT`, or a list of those to use in turn."""
 
     probe: object = refuse()
@@ -47,7 +47,7 @@ class Server(LocalServer):
     pages: dict = attrs.Factory(lambda: {None: {"tools": [tool("t")]}})
     lives: list = attrs.Factory(list)  # The methods that each process was sent.
 
-    async def _serve(self, incoming, send):
+    async def serve(self, incoming, send):
         self.lives.append(methods := [])
         # As a pipe would, this takes input while the server boots.
         pipe, reader = trio.open_memory_channel(math.inf)
@@ -88,7 +88,7 @@ class Server(LocalServer):
 async def connect(server):
     """The server's status at `init`, and when that was."""
     start = trio.current_time()
-    options = HostOptions(mcp_servers={"s": {"type": "sdk", "name": "s", "instance": server}})
+    options = HostOptions(mcp_servers={"s": raw_entry(server.serve)})
     async with open_host(options) as host:
         took = trio.current_time() - start
         for name in host.tools:

@@ -11,7 +11,6 @@ import trio
 from tests.protocol.test_questions import ELICIT, FORM, Person, asking, user
 from tests.support.played_server import LEGACY, PlayedServer, call, hosting, text
 from trio_mcp_host._protocol import departed
-from trio_mcp_host._protocol.questions import ASKS_AFTER_REPLY
 
 
 def server_with_a_slow_tool():
@@ -42,7 +41,7 @@ async def test_a_call_that_has_just_ended_still_counts(autojump_clock, hosts, al
     server, bobs = server_with_a_slow_tool(), Person()
     async with hosting(server, on_elicitation=hosts()) as host, hanging(host, "bob", bobs):
         await use(host, "alice", "t", alices())
-        await trio.sleep(ASKS_AFTER_REPLY - 0.25)
+        await trio.sleep(5 - 0.25)
         await server.ask(ELICIT, **FORM)
         assert bobs.asked_as == []
         await trio.sleep(0.25)
@@ -115,6 +114,6 @@ async def test_an_idle_connection_lets_go_of_the_user(autojump_clock):
         login.reset(token)
         await host.list_resources("s")  # A server in process keeps each message's context.
         server.received.clear()
-        await trio.sleep(2 * ASKS_AFTER_REPLY + 1)
+        await trio.sleep(2 * 5 + 1)
         gc.collect()
         assert held() is None

@@ -191,6 +191,19 @@ async def test_each_subscriber_hears_of_its_own_resources_and_of_the_lists(
             assert await unread(second) == ["n://b", "prompts"]
 
 
+async def test_duplicates_are_merged_and_a_full_queue_keeps_its_list_changes(autojump_clock):
+    uris = [f"n://a/{number}" for number in range(4096 + 1)]
+    async with (
+        hosting(server := Publisher(LEGACY)) as host,
+        host.subscribe("s", "n://a") as changes,
+    ):
+        server.publish("prompts/list_changed")
+        for uri in [*uris, uris[-1]]:
+            server.publish("resources/updated", uri=uri)
+        await trio.sleep(1)
+        assert await unread(changes) == ["prompts", *uris[2:]]
+
+
 async def test_a_resource_is_let_go_with_its_last_subscriber(autojump_clock, revision):
     async with hosting(server := Publisher(revision)) as host:
         async with host.subscribe("s", "n://a"):

@@ -18,7 +18,6 @@ from tests.support.played_server import (
 )
 from tests.support.remote_server import EVENTS, RemoteServer, reply
 from trio_mcp_host import CallError, CallTimeoutError
-from trio_mcp_host._protocol import tasks
 
 FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": {}}}
 
@@ -210,13 +209,12 @@ async def test_a_legacy_task_keeps_its_progress_token_and_is_woken_by_its_status
 
 
 @pytest.mark.parametrize("trouble", ["cut", "hang up", "503"])
-async def test_a_poll_that_http_loses_is_made_again(nursery, monkeypatch, trouble):
-    monkeypatch.setattr(tasks, "DEFAULT_INTERVAL", 0.01)
+async def test_a_poll_that_http_loses_is_made_again(nursery, trouble):
     server = await RemoteServer(modern=True).start(nursery)
 
     async def script(request):
         if request.rpc == "tools/call":
-            begun = {"resultType": "task", "taskId": "7", "status": "working"}
+            begun = {"resultType": "task", "taskId": "7", "status": "working", "pollIntervalMs": 1}
             await request.respond(200, reply(request.message, begun))
         elif request.rpc == "tasks/get" and len(server.seen("tasks/get")) > 1:
             ended = {"taskId": "7", "status": "completed", "result": text("done")}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support.processes import PATIENCE, run
 from trio_mcp_host import GatewayUser, HostOptions, open_host
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bubblewrap")]
+
+CACHES = ".cache/trio-mcp-host/tools/sandboxes"
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def leave(name):
 
 
 def on_disk():
-    caches = Path.home() / ".cache/trio-mcp-host/tools/sandboxes"
+    caches = Path.home() / CACHES
     return {path.name: path.parents[2] for path in caches.glob("*/*/files/npm/*")}
 
 
@@ -91,8 +94,10 @@ async def test_each_entry_has_a_cache_until_it_is_long_unused(npx):
     assert [await visit(first, "a2"), await visit(second, "b2")] == ["a1 a2", "b2"]
 
 
-async def test_past_the_limit_the_oldest_cache_that_is_not_in_use_is_deleted(npx, monkeypatch):
-    monkeypatch.setattr("trio_mcp_host._transports.sandbox.packages.MAX_CACHES", 2)
+async def test_past_the_limit_the_oldest_cache_that_is_not_in_use_is_deleted(npx):
+    for number in range(200 - 2):  # They stay the newest, which leaves room for two.
+        (other := Path.home() / CACHES / ("0" * 64) / f"{number:064}").mkdir(parents=True)
+        os.utime(other, (time.time() + 3600,) * 2)
     async with open_host(HostOptions(mcp_servers={"s": npx})) as host:
         await run(host, leave("running"), "s")
         for user in ("ann", "bob", "cy"):

@@ -16,7 +16,6 @@ from tests.support.outside import program
 from tests.support.processes import PATIENCE, children, nothing_left
 from tests.support.sandbox import attempt, boxed, probing
 from trio_mcp_host import HostOptions, UsersFile, open_gateway, open_host
-from trio_mcp_host._transports.sandbox.entrances import CA_VARIABLES, PROXY_VARIABLES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bubblewrap")]
 
@@ -81,7 +80,9 @@ async def test_it_has_its_own_variables_and_no_command_line_shows_them(monkeypat
                 assert "LD_DEBUG" not in text
     assert inside.items() >= env.items()
     basic = "HOME TMPDIR PWD LANG LANGUAGE LC_ALL LC_CTYPE LOGNAME TZ USER CLAUDE_PROJECT_DIR"
-    assert inside.keys() <= {*env, *basic.split(), *PROXY_VARIABLES, *CA_VARIABLES}
+    proxy = "HTTP_PROXY HTTPS_PROXY ALL_PROXY http_proxy https_proxy all_proxy NODE_USE_ENV_PROXY"
+    ca = "SSL_CERT_FILE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO"
+    assert inside.keys() <= {*env, *basic.split(), *proxy.split(), *ca.split()}
 
 
 async def test_it_reaches_no_socket_of_the_host(project):

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import types
 
 import pytest
 
@@ -10,7 +9,6 @@ from tests.support.processes import Heard
 from tests.support.sandbox import boxed
 from tests.support.stdio_server import entry
 from trio_mcp_host import HostOptions, StdioServer, open_host
-from trio_mcp_host._host import connection
 
 RAN = "say('ran')"
 
@@ -53,9 +51,13 @@ async def test_only_a_program_can_be_confined(keys):
 
 
 async def test_on_another_system(monkeypatch):
-    monkeypatch.setattr(connection, "sys", types.SimpleNamespace(platform="darwin"))
-    failure = await failure_of(boxed(RAN))
-    assert (failure.kind, "only Linux" in failure.cause) == ("sandbox", True)
+    async with open_host(HostOptions(stderr=(heard := Heard()))) as host:
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", "darwin")
+            await host.add_server("s", boxed(RAN))
+            status = await host.wait_ready("s")
+    assert (status.status, status.failure.kind) == ("failed", "sandbox")
+    assert "only Linux" in status.failure.cause and "ran" not in heard.lines
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")

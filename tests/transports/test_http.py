@@ -33,8 +33,11 @@ from tests.support.remote_server import (
     reply,
     text_result,
 )
+from trio_mcp_host import HostOptions, open_host
+from trio_mcp_host._jsonrpc.failures import ConnectionLost
 from trio_mcp_host._net.pacing import Pacer, retry_after
 from trio_mcp_host._transports.http import posts
+from trio_mcp_host.testing import FakeServer
 
 
 @pytest.fixture
@@ -791,3 +794,51 @@ async def test_a_401_for_a_legacy_streams_session_gets_a_new_stream(server):
     async with hosting(server.entry("sse")) as host:
         assert await call(host) == "hi"
     assert (server.calls, len(server.seen("initialize"))) == (["hi"], 2)
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_a_refused_connection_spares_the_calls_that_are_running(
+    either_era, monkeypatch, comes_back
+):
+    server = either_era
+
+    async def wait(self, asked=None):
+        await trio.lowlevel.checkpoint()
+        if comes_back:
+            await server.accept_again()
+
+    async with hosting(server.entry()) as host, host.watch() as changes:
+        await server.until(lambda: server.listeners)
+        async with trio.open_nursery() as callers:
+            for _ in range(20):
+                callers.start_soon(call, host, "hang", "all")
+            await server.until(lambda: len(server.calls) == 20)
+            await server.stop_accepting()
+            monkeypatch.setattr(Pacer, "wait", wait)
+            if comes_back:
+                assert await call(host) == "hi"
+            else:
+                error = await failed_call(host)
+                assert (error.failure.kind, error.may_have_run) == ("connection-refused", False)
+            server.note("release all")
+        assert changes.statistics().current_buffer_used == 0
+
+
+class Busy(FakeServer):
+    async def _serve(self, incoming, send):
+        if self.down:
+            self.starts.append(trio.current_time())
+            fault = ConnectionLost("it is busy", kind="http-error", status=503, transient=True)
+            fault.retry_after = 120
+            raise fault
+        await super()._serve(incoming, send)
+
+
+async def test_no_attempt_comes_before_retry_after(autojump_clock):
+    server = Busy(type="http")
+    async with open_host(HostOptions(mcp_servers={"s": server})) as host:
+        server.down = True
+        server.crash()
+        await trio.sleep(650)
+        assert server.starts == [0, 0, 120, 240, 360, 480, 600]
+        assert "120 s" in host.servers["s"].error

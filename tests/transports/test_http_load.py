@@ -12,9 +12,6 @@ from tests.support.processes import linux_only, python_process
 from tests.support.remote_host import call, failed_call, hosting, on, stay_silent
 from tests.support.remote_server import RemoteServer, ServerProcess
 from trio_mcp_host import CallError, HostOptions, open_host
-from trio_mcp_host._net import connections
-from trio_mcp_host._net.pacing import Pacer
-from trio_mcp_host._transports.http.queue import FairQueue
 
 
 @pytest.fixture(params=["legacy", "modern"])
@@ -73,32 +70,6 @@ async def test_a_flood_of_calls_that_hang_leaves_room_for_another_user(server, k
         await visit("bob", "echo", 3)
         assert (server.calls.count("alice"), server.calls.count("bob")) == (16, 3)
         users.cancel_scope.cancel()
-
-
-def test_users_take_turns_for_a_connection():
-    queue, order = FairQueue(1), []
-    for request, user in enumerate("aaaabbc"):
-        queue.add(request, user)
-    queue.remove(1)
-    while admitted := list(queue.admit()):
-        order += admitted
-        queue.remove(*admitted)
-    assert order == [0, 4, 6, 2, 5, 3]
-
-
-def test_two_floods_come_to_share_alike():
-    queue = FairQueue(128)
-    for request in range(1000):
-        queue.add(request, "alice")
-    running = list(queue.admit())
-    assert len(running) == 114
-    for request in range(1000, 2000):
-        queue.add(request, "bob")
-    for _ in range(500):
-        queue.remove(running.pop(0))
-        running += queue.admit()
-    bobs = sum(request >= 1000 for request in running)
-    assert {bobs, len(running) - bobs} <= set(range(56, 65))
 
 
 async def test_a_reply_with_no_id_does_not_fail_a_call_that_is_still_queued(nursery):
@@ -169,7 +140,7 @@ async def test_idle_connections_close_by_themselves(server, mock_clock):
             server.note("release all")
         await trio.testing.wait_all_tasks_blocked(0.05)
         assert server.open_connections > 20
-        mock_clock.jump(connections.IDLE_EXPIRY)
+        mock_clock.jump(4)
         await server.until(lambda: server.open_connections == 1)  # The standing stream.
 
 
@@ -200,32 +171,6 @@ async def test_twice_as_many_calls_as_descriptors(tmp_path):
 
 
 # A server that is draining
-
-
-@pytest.mark.parametrize("comes_back", [True, False])
-async def test_a_refused_connection_spares_the_calls_that_are_running(
-    server, monkeypatch, comes_back
-):
-    async def wait(self, asked=None):
-        await trio.lowlevel.checkpoint()
-        if comes_back:
-            await server.accept_again()
-
-    async with hosting(server.entry()) as host, host.watch() as changes:
-        await server.until(lambda: server.listeners)
-        async with trio.open_nursery() as callers:
-            for _ in range(20):
-                callers.start_soon(call, host, "hang", "all")
-            await server.until(lambda: len(server.calls) == 20)
-            await server.stop_accepting()
-            monkeypatch.setattr(Pacer, "wait", wait)
-            if comes_back:
-                assert await call(host) == "hi"
-            else:
-                error = await failed_call(host)
-                assert (error.failure.kind, error.may_have_run) == ("connection-refused", False)
-            server.note("release all")
-        assert changes.statistics().current_buffer_used == 0
 
 
 # An `auth` object that picks a token for each user

@@ -13,7 +13,6 @@ from tests.support.remote_host import (
     statuses_until,
 )
 from tests.support.remote_server import EVENTS, Outbox, RemoteServer, reply
-from trio_mcp_host._transports.http import posts
 
 
 @pytest.fixture
@@ -95,15 +94,18 @@ async def test_an_acknowledgement_is_not_taken_for_the_reply(server):
         assert await call(host) == "hi"
 
 
-async def test_posts_that_are_never_answered_hold_up_nothing_and_are_let_go(server, monkeypatch):
+async def test_posts_that_are_never_answered_hold_up_nothing_and_are_let_go(server, mock_clock):
     async def never_answer(request):
         server.sessions[request.query].send_nowait(request.message)
+        if request.rpc == "notifications/initialized":
+            mock_clock.jump(2)  # Requests wait this long for its answer.
         await trio.sleep_forever()
 
-    monkeypatch.setattr(posts, "GREETING_TIMEOUT", 0.1)
+    mock_clock.rate = 1
     server.script = on("POST", never_answer)
     async with hosting(server.entry("sse")) as host:
         assert [await call(host) for _ in range(5)] == ["hi"] * 5
+        mock_clock.jump(1)
         await server.until(lambda: server.open_connections == 2)  # And the notification's.
 
 

@@ -6,6 +6,7 @@ import attrs
 import pytest
 import trio
 
+from tests.support.raw_server import raw_entry
 from tests.support.remote_host import (
     all_tasks,
     call,
@@ -24,7 +25,6 @@ from tests.support.remote_server import (
     stdio_entry,
 )
 from trio_mcp_host import CallTimeoutError
-from trio_mcp_host._transports.in_process import LocalServer
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +37,8 @@ REMOTE = {
 }
 
 
-class InProcess(Tools, LocalServer):
-    async def _serve(self, incoming, send):
+class InProcess(Tools):
+    async def serve(self, incoming, send):
         with trio.CancelScope() as scope:
             outbox = Outbox(scope.cancel)
             outbox.send = send
@@ -62,7 +62,7 @@ async def target(request, nursery, tmp_path):
     if request.param == "stdio":
         return Target(stdio_entry(journal), journal)
     if request.param == "in process":
-        return Target({"type": "sdk", "name": "s", "instance": InProcess(journal=journal)}, journal)
+        return Target(raw_entry(InProcess(journal=journal).serve), journal)
     kind, options = REMOTE[request.param]
     server = await RemoteServer(journal=journal, **options).start(nursery)
     return Target(server.entry(kind), journal, server)

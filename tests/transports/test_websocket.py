@@ -9,7 +9,6 @@ from wsproto.events import BytesMessage, CloseConnection, Ping, TextMessage
 from tests.support.remote_host import call, failed_call, failure_of, hosting, on, statuses_until
 from tests.support.remote_server import RemoteServer
 from trio_mcp_host import HostOptions, open_host
-from trio_mcp_host._transports import websocket
 
 
 @pytest.fixture
@@ -65,9 +64,11 @@ async def test_pings_are_answered(server):
         await server.noted("pong")
 
 
-async def test_a_quiet_connection_has_a_heartbeat(server, monkeypatch):
-    monkeypatch.setattr(websocket, "HEARTBEAT", 0.01)
+async def test_a_quiet_connection_has_a_heartbeat(server, mock_clock):
     async with hosting(server.entry("ws")):
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(25)
+        mock_clock.rate = 1
         await server.noted("pong")
 
 
@@ -83,7 +84,7 @@ async def test_a_peer_that_vanishes_is_noticed_within_two_minutes(server, mock_c
             outbox.send = lambda message: None
         for _ in range(4):
             assert changes.statistics().current_buffer_used == 0
-            mock_clock.jump(websocket.HEARTBEAT)
+            mock_clock.jump(25)
             await trio.testing.wait_all_tasks_blocked(0.05)
         if how == "vanished":
             assert "stopped answering pings" in (await changes.receive()).error
