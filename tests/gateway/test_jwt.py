@@ -56,6 +56,7 @@ async def test_only_a_good_token_is_taken():
             t.token(iss=t.issuer[:-1]),
             t.token(exp=time.time() - 60),
             t.token(exp=None),
+            t.token(exp=10**400),
             t.token(nbf=time.time() + 600),
             t.token(sub=None),
             t.token("new", kid="old"),

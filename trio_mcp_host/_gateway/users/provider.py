@@ -15,6 +15,7 @@ import logging
 import math
 import re
 import ssl
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
@@ -117,6 +118,8 @@ class Provider:
             raise AuthError(f"it has no usable {name} claim")
         if name == "email" and claims.get("email_verified") is not True:
             raise AuthError("its email is not verified")
+        if int(claims["exp"]) > sys.float_info.max:
+            raise AuthError("its exp claim is not a time")
         if nonce and claims.get("nonce") != nonce:
             raise AuthError("it belongs to another sign-in")
         return VerifiedToken(

@@ -14,7 +14,7 @@ Event: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Event]]
 SendEvent: TypeAlias = Callable[[Event], Awaitable[None]]
 
-CANCEL_GRACE = 0.25  # For a write to finish after its request is cancelled.
+CANCEL_GRACE = 0.2  # For a write to finish after a cancellation. A whole stop may take 0.25 s.
 
 
 async def serve(
