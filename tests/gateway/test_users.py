@@ -347,18 +347,3 @@ async def test_denials_with_spaces_between_them_all_deny():
     users = write_users({"ann": {"token": "a", "deny": ["s__echo t__echo"]}})
     async with team(users, in_process={name: FakeServer() for name in "stu"}) as t:
         assert [name for name in await t.client("a").tools() if "echo" in name] == ["u__echo"]
-
-
-async def test_a_removal_holds_though_the_first_read_of_it_failed(monkeypatch, caplog):
-    def out_of_descriptors(self):
-        raise ConfigError("Cannot read users.json: Too many open files.")
-
-    monkeypatch.setattr("trio_mcp_host._gateway.users.follower.RETRY_INTERVAL", 0)
-    async with team(write_users({"ann": {"token": "a"}})) as t:
-        assert await t.client("a").status() == 200
-        with monkeypatch.context() as failing:
-            failing.setattr("trio_mcp_host.UsersFile._read", out_of_descriptors)
-            write_users({})
-            assert await t.client("a").status() == await t.client("a").status() == 200
-        assert await t.client("a").status() == 401
-    assert caplog.text.count("the users stay as they were") == 1

@@ -181,3 +181,18 @@ async def test_the_others_lose_their_sign_ins_when_the_file_stops_letting_them_i
         write_users({}, identityProvider=provider)
         await t.gateway.reload_users()
         assert not token_folder(Path("tokens"), someone.key).exists()
+
+
+async def test_a_removal_holds_though_the_first_read_of_it_failed(monkeypatch, caplog):
+    def out_of_descriptors(self):
+        raise ConfigError("Cannot read users.json: Too many open files.")
+
+    monkeypatch.setattr(f"{FOLLOWER}.RETRY_INTERVAL", 0)
+    async with team(write_users({"ann": {"token": "a"}})) as t:
+        assert await t.client("a").status() == 200
+        with monkeypatch.context() as failing:
+            failing.setattr("trio_mcp_host.UsersFile._read", out_of_descriptors)
+            write_users({})
+            assert await t.client("a").status() == await t.client("a").status() == 200
+        assert await t.client("a").status() == 401
+    assert caplog.text.count("the users stay as they were") == 1
