@@ -9,7 +9,7 @@ import trio
 
 from tests.gateway.team import OPERATOR, link_for, new_http, submit, team, write_users
 from tests.support.oauth_server import oauth_server
-from trio_mcp_host import GatewayUser, UsersFile, login
+from trio_mcp_host import GatewayUser, UsersFile, login, logout
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +47,20 @@ async def test_a_sign_in_is_one_users():
         assert await t.ann.text("sign_out", server="s") == "Signed out."
         assert await t.ann.tools() == ["sign_in"]
         assert await t.client(OPERATOR).text("s__whoami") == "read"
+
+
+async def test_signing_out_ends_the_instances_that_were_signed_in():
+    async with protected() as t:
+        await login(t.host, "s", open_url=t.server.browser)
+        operator = t.client(OPERATOR)
+        assert await operator.text("s__whoami") == "read"
+        async with t.host.watch() as statuses, trio.open_nursery() as nursery:
+            nursery.start_soon(logout, t.host, "s")
+            async for status in statuses:
+                if status.status == "pending":
+                    break
+            assert not t.host._fleet.server("s").instances
+        assert await operator.tools() == []
 
 
 async def test_a_later_user_of_the_same_name_is_not_signed_in():

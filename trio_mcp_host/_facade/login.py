@@ -117,6 +117,7 @@ async def logout(host: Host, server: str) -> bool:
 
 async def _start_afresh(host: Host, target: Supervisor) -> ServerStatus:
     """Drop the tools that were listed for the previous account, and reconnect if in use."""
+    target.end_instances("its account has changed")  # Their sessions are the previous account's.
     await target.forget_cache()
     unwanted = target.is_resting and host._fleet.shared.settings.lazy
     if unwanted or target.status.status == "disabled":

@@ -164,18 +164,18 @@ class Supervisor:
 
     def disable(self, reason: str) -> None:
         """Stop the server until `restart`. Calls in flight fail with `reason`."""
-        self._end_instances(reason)
+        self.end_instances(reason)
         self._interrupt(reason)
         self._update_status(status="disabled", failure=None)
 
     def retire(self, reason: str) -> None:
         """Stop the server for good. Calls in flight fail with `reason`."""
         self.is_retired = True
-        self._end_instances(reason)
+        self.end_instances(reason)
         self._interrupt(reason)
         self._changed.unpark_all()
 
-    def _end_instances(self, reason: str) -> None:
+    def end_instances(self, reason: str) -> None:
         for instance in list(self.instances):
             instance.retire(reason)
 
@@ -238,7 +238,7 @@ class Supervisor:
 
     def withdraw_tools(self) -> None:
         """Forget the tool list, which was read with credentials that have now changed."""
-        self._end_instances("its credentials changed")
+        self.end_instances("its credentials changed")
         self._shared.catalogue.remove(self.config.name)
         self._listing = None
         self._update_status(cached=False, withheld=())
