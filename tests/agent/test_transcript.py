@@ -11,7 +11,7 @@ import hypothesis.strategies as st
 import pytest
 import trio
 import trio.testing
-from hypothesis import example, given, settings
+from hypothesis import example, given, note, settings
 from mcp.server.mcpserver import MCPServer
 
 from tests.agent.test_stores import ID, options, talk
@@ -367,6 +367,11 @@ def tools_of(version):
     return [slow, *tools[version // 2 :]]
 
 
+def said(stop_reason):
+    return ModelReply(content=[{"type": "text", "text": "So"}], stop_reason=stop_reason)
+
+
+LOOK = tool_call("mcp__a__look")
 SERVERS = st.sampled_from("ab")
 CALLS = st.builds(
     lambda server, name, search: (
@@ -385,9 +390,7 @@ TURNS = st.one_of(
     st.sampled_from(["quota", "invalid_request", "unsupported_form", "refusal"]).map(
         lambda kind: ModelError("no", kind=kind)
     ),
-    st.sampled_from(["refusal", "pause_turn", "max_tokens"]).map(
-        lambda reason: ModelReply(content=[{"type": "text", "text": "So"}], stop_reason=reason)
-    ),
+    st.sampled_from(["refusal", "pause_turn", "max_tokens"]).map(said),
 )
 EVENTS = st.tuples(
     st.sampled_from([0, 0.5, 1, 3]),
@@ -427,13 +430,35 @@ async def happen(client, servers, events):
     threshold=st.sampled_from([None, None, 5000]),
 )
 @example(
-    turns=[[tool_call("mcp__a__look")], ModelError("no", kind="invalid_request"), "Done.", "Done."],
+    turns=[[LOOK], ModelError("no", kind="invalid_request"), "Done.", "Done."],
     events=[],
     search=False,
     fixed=False,
     threshold=None,
 )
+@example(  # The reminder that is withdrawn was written by a compaction.
+    turns=[
+        [LOOK],
+        said("max_tokens"),
+        ModelError("no", kind="invalid_request"),
+        said("refusal"),
+        ".",
+    ],
+    events=[],
+    search=False,
+    fixed=False,
+    threshold=None,
+)
+@example(  # An interrupted request takes no turn from the script, and a trial follows.
+    turns=[[LOOK], ModelError("no", kind="invalid_request"), ModelError("no", kind="quota"), "."],
+    events=[(0.5, "interrupt", "a", 0)],
+    search=False,
+    fixed=False,
+    threshold=None,
+)
 def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed, threshold):
+    # A failing example is printed without the errors' kinds, and cannot be replayed without them.
+    note(f"kinds of the errors: {[turn.kind for turn in turns if isinstance(turn, ModelError)]}")
     model = Claude(turns, delay=1, fixed_tools=fixed)  # It checks each request's growth and prefix.
     writer, history = ScriptedModel(itertools.repeat("A summary.")), []
 
@@ -462,25 +487,25 @@ def test_in_any_order_of_events_requests_only_grow(turns, events, search, fixed,
             answered[request.prefix_id] = tools, body["input"]
     # A request starts afresh only at a revision or a compaction, and each has a cause.
     starts = [e for e in history if e["type"] in ("opening", "revision", "compaction")]
-    # Once the script has run out, it raises errors of no known cause.
-    refused = [getattr(turn, "kind", "") == "invalid_request" for turn in turns]
-    refused += [True] * (len(model.requests) - len(turns))
+    unexplained = ("invalid_request", "unknown")  # A script that has run out raises the second.
     for n, (request, reply) in enumerate(zip(model.requests, model.replies, strict=True)):
         if request.prefix_id not in {entry["uuid"] for entry in starts}:
-            assert (refused[n - 1], reply) == (True, None)  # A trial compaction that was not kept.
+            # This was a trial compaction that was not kept.
+            assert (model.errors.get(n - 1) in unexplained, reply) == (True, None)
     for entry in starts[1:]:
         before = history[: history.index(entry)]
         if entry["type"] == "compaction":
             is_full = threshold and entry["pre_tokens"] >= threshold
             *_, last = (earlier for earlier in before if earlier["type"] != "saved")
-            assert is_full or last.get("kind") in ("invalid_request", "unknown")
+            assert is_full or last.get("kind") in unexplained
         elif entry["reason"] == "notice":  # A prompt that ends withdraws its unanswered reminders.
-            assert {e["type"] for e in before if e["uuid"] in entry["replace"]} == {"notice"}
+            known = {e["uuid"]: e for top in before for e in (top, *top.get("kept", ()))}
+            assert {known[uuid].get("unfinished") for uuid in entry["replace"]} == {True}
         elif entry["reason"] == "images":
             held = json.dumps([earlier for earlier in before if earlier["type"] != "revision"])
             assert held.count('"image/png"') + held.count("An image was left out") > 20
         elif entry["reason"] == "form":
-            assert any(getattr(turn, "kind", "") == "unsupported_form" for turn in turns)
+            assert "unsupported_form" in model.errors.values()
         else:
             assert any(earlier["type"] == "error" for earlier in before)
     # All the thinking since the last revision goes back, and so does a result for every call.

@@ -20,12 +20,17 @@ class Claude(ScriptedModel):
         self.fixed_tools = fixed_tools
         self.bodies = []
         self.replies = []  # `None` for a request that got none.
+        self.errors = {}  # The kind of each `ModelError`, by the index of its request.
 
     async def reply(self, request, on_event=None):
         body = json.loads(anthropic_body(request, native_tool_search=True))
         self.bodies.append(check_rules(body, {*TOOL_CHANGE_BETAS, *request.betas}))
         self.replies.append(None)
-        reply = self.replies[-1] = await super().reply(request, on_event)
+        try:
+            reply = self.replies[-1] = await super().reply(request, on_event)
+        except ModelError as error:
+            self.errors[len(self.replies) - 1] = error.kind
+            raise
         thought = {"type": "thinking", "thinking": "", "signature": sign(body, len(self.bodies))}
         return attrs.evolve(reply, content=[thought, *reply.content])
 
