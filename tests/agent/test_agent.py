@@ -353,8 +353,9 @@ async def test_arguments_that_nest_without_end_cost_only_their_call(autojump_clo
         call = tool_call("mcp__s__echo", text=deep)
         run = await converse([call, ECHO], host=host, allowed_tools=["mcp__s"])
         assert run.errors == [True, False]
+        deeper = functools.reduce(lambda inner, _: [inner], range(5000), [])
         with pytest.raises(CallError, match="did not run"):
-            await host.call_tool("mcp__s__echo", {"text": deep})
+            await host.call_tool("mcp__s__echo", {"text": deeper})
 
 
 async def test_nothing_that_a_shared_host_was_told_is_ignored(autojump_clock):

@@ -76,7 +76,7 @@ PROGRAMS = {
 import re
 print(re.sub(r"\d+", lambda m: str(int(m[0]) * 2), "é1 b22"), re.sub("a", lambda m: None, "bab"))
 print((None or re.compile("^", re.M)).subn(lambda m: "> ", "a\nb"))
-print(re.subn("b+", lambda m: "-", "babb"), re.subn("", "-", "éa", 2))
+print(re.subn("b+", lambda m: "-", "babb"), re.subn("", "-", "éa", count=2))
 attempt(lambda: re.sub("a", lambda m: 1, "a"))
 """,
     "isocalendar": for_each(

@@ -50,7 +50,7 @@ def test_a_default_serves_only_without_a_value(name, value, default):
     assert expand(text, {name: value}).text == (value or default)
 
 
-@given(tricky.filter(lambda text: ":-" not in text))
-def test_with_no_variables_and_no_defaults_nothing_changes(text):
+@given(tricky.filter(lambda text: ":-" not in text and "$${" not in text))
+def test_with_no_variables_defaults_or_escapes_nothing_changes(text):
     result = expand(text, {})
     assert (result.text, result.unset) == (text, result.names)

@@ -1,6 +1,7 @@
 """The application's code raises something that is no `Exception`, and only its own call fails."""
 
 import asyncio
+import inspect
 import signal
 import sys
 
@@ -79,7 +80,7 @@ async def prompts(door, bad):
     async def stream():
         yield await bad()
 
-    is_plain = type(door) is Blocking and not asyncio.iscoroutinefunction(bad)
+    is_plain = type(door) is Blocking and not inspect.iscoroutinefunction(bad)
     with pytest.raises((RuntimeError, aio.ClosedError)):
         await door.query(agent(), map(bad, [1]) if is_plain else stream())
 

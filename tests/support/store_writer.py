@@ -63,7 +63,9 @@ class SharedPlainStore:
 
     async def _run(self, statement, key, *values):
         def run():
-            with contextlib.closing(sqlite3.connect(self._path, 60, isolation_level=None)) as file:
+            with contextlib.closing(
+                sqlite3.connect(self._path, timeout=60, isolation_level=None)
+            ) as file:
                 file.execute("CREATE TABLE IF NOT EXISTS batches (key, entries)")
                 return file.execute(statement, [str(sorted(key.items())), *values]).fetchall()
 

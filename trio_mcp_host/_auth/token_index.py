@@ -55,7 +55,7 @@ def _records(folder: Path) -> list[Any]:
     address = f"{(folder / 'oauth.sqlite3').absolute().as_uri()}?mode=ro"
     with (
         sqlite_connections,
-        contextlib.closing(sqlite3.connect(address, STORE_TIMEOUT, uri=True)) as store,
+        contextlib.closing(sqlite3.connect(address, timeout=STORE_TIMEOUT, uri=True)) as store,
     ):
         rows = store.execute("SELECT value FROM entries WHERE key LIKE '%/tokens/%'").fetchall()
     return [json.loads(value) for (value,) in rows]
