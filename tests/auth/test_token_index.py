@@ -20,8 +20,8 @@ from trio_mcp_host._transports.http.client import http_url
     ],
 )
 async def test_a_stored_token_is_found_under_any_spelling_of_its_url(url, expected):
-    shutil.copytree(Path(__file__).parents[1] / "stored/tokens-v1", "v1")
-    assert await may_hold_token(Path("v1"), url) is expected
+    shutil.copytree(Path(__file__).parents[1] / "stored/tokens-v1", "é ?#%41")
+    assert await may_hold_token(Path("é ?#%41"), url) is expected
     assert not await may_hold_token(Path("missing"), url)
 
 

@@ -56,9 +56,7 @@ async def test_a_daemon_ends_with_its_server(how):
             if how == "cancel":
                 scope.cancel()
             elif how == "disable":
-                inside = [p for p in processes if Path(f"/proc/{p}/comm").read_text() != "sh\n"]
                 await host.set_enabled("s", False)
-                await wait_gone(*inside)  # The kernel ends a killed namespace in its own time.
                 assert len(list(filter(is_running, processes))) == 1  # The guard.
     assert not list(filter(is_running, processes))
 

@@ -11,6 +11,7 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import trio
 
@@ -52,7 +53,9 @@ async def fingerprint(folder: Path) -> int | None:
 def _records(folder: Path) -> list[Any]:
     import sqlite3
 
-    address = f"{(folder / 'oauth.sqlite3').absolute().as_uri()}?mode=ro"
+    # From Python 3.14, `Path.as_uri` would import all of `urllib.request` within our deadline.
+    path = (folder / "oauth.sqlite3").absolute().as_posix().lstrip("/")
+    address = f"file:///{quote(os.fsencode(path))}?mode=ro"
     with (
         sqlite_connections,
         contextlib.closing(sqlite3.connect(address, timeout=STORE_TIMEOUT, uri=True)) as store,

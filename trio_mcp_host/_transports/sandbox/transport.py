@@ -1,6 +1,7 @@
 """This module starts a stdio server inside bubblewrap, and cleans up when the sandbox has ended."""
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
@@ -26,6 +27,7 @@ from .program import SYSTEM
 from .watch import Watch
 
 TIME_TO_FAIL = 1.0
+_PIDFD_OPEN = 434  # The number of this system call, on every architecture that has a sandbox.
 _INSTALL = "install bubblewrap 0.8 or later, as with `apt install bubblewrap`"
 _ALLOW_NAMESPACES = (
     "allow unprivileged user namespaces: on Ubuntu 24.04 with an AppArmor profile for bwrap, and "
@@ -174,8 +176,8 @@ class SandboxedTransport(StdioTransport):
         """
         info = b"" if self._info is None else os.pread(self._info, 4096, 0)
         if found := re.search(rb'"child-pid": (\d+)', info):
-            with contextlib.suppress(OSError, AttributeError):  # It is gone, or Linux is old.
-                first = os.pidfd_open(int(found[1]))
+            # Not `os.pidfd_open`, which conda-forge's Python lacks. -1 means that it is gone.
+            if (first := ctypes.CDLL(None).syscall(_PIDFD_OPEN, int(found[1]), 0)) >= 0:
                 self._held.callback(os.close, first)
                 await trio.lowlevel.wait_readable(first)
 
