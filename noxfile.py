@@ -177,7 +177,7 @@ def soak_users(session):
 @nox.session(default=False)
 def soak_gateway(session):
     """Serve many users through server restarts, gateway restarts and reloads."""
-    session.install("-e", ".")
+    session.install("-e", ".[serve]")
     session.run("python", "benchmarks/soak_gateway.py", *session.posargs)
 
 
