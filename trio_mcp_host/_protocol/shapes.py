@@ -162,7 +162,12 @@ _ANY_QUESTION: dict[str, Reader] = {
 FORM_QUESTION = Shape(
     {"message": _string, "requestedSchema": _object}, mode=_one_of("form"), **_ANY_QUESTION
 )
-URL_QUESTION = Shape({"message": _string, "url": _string}, elicitationId=_string, **_ANY_QUESTION)
+URL_QUESTION = Shape(
+    {"message": _string, "url": _string},
+    mode=_one_of("url"),
+    elicitationId=_string,
+    **_ANY_QUESTION,
+)
 FORM_FIELDS = _map_of(_object)
 ELICITATION_ANSWER = Shape(
     {"action": _one_of("accept", "decline", "cancel")},
