@@ -45,7 +45,7 @@ def to_declare(capabilities: JsonObject) -> Mapping[str, JsonObject | None]:
     A server that is told of MCP Apps may leave its work to a view, so it is told only if this
     client can show one. A value of None withdraws the host's own declaration.
     """
-    return {EXTENSION: SETTINGS if EXTENSION in capabilities.get("extensions", ()) else None}
+    return {EXTENSION: SETTINGS if is_declared(capabilities) else None}
 
 
 def policy_for_apps(policy: Policy) -> Policy:

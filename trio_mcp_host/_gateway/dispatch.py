@@ -283,7 +283,7 @@ class Dispatcher:
         A legacy client is sent each question as a request. A modern client gets it as a reply, so
         the call is held until the client comes back with the answer.
         """
-        if request.is_modern:
+        if self._held_calls.may_hold(request):
             return self._held_calls.call(request, partial(self._calls.answer, handler, request))
         ask = partial(request.client.ask, request.send)
         return self._calls.answer(handler, request, ask, request.report_progress)

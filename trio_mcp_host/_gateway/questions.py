@@ -14,7 +14,6 @@ import json
 import math
 import secrets
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import attrs
@@ -131,19 +130,23 @@ class HeldCalls:
         self._limit = MAX_HELD_CALLS if account.is_operator else MAX_HELD_FOR_USER
         self._held: dict[str, _HeldCall] = {}  # By `requestState`, the oldest first.
 
-    async def call(self, request: Request, work: Work) -> JsonObject:
-        """Return the result of `work`, or for a modern client perhaps an `input_required` result.
+    def may_hold(self, request: Request) -> bool:
+        """Whether a request resumes a held call, or is from a modern client that can be asked."""
+        return request.is_modern and (
+            request.params.get("requestState") is not None
+            or bool(request.capabilities.keys() - {"extensions"})
+        )
 
-        If a modern client can be asked anything, `work` runs in a task of its own, which can
-        outlast this request.
+    async def call(self, request: Request, work: Work) -> JsonObject:
+        """Return the result of `work`, or an `input_required` result. `may_hold` must be true.
+
+        `work` runs in a task of its own, which can outlast this request.
         """
-        if request.is_modern and request.params.get("requestState") is not None:
+        if request.params.get("requestState") is not None:
             held = self._resume(request)
-        elif request.is_modern and request.capabilities.keys() - {"extensions"}:
+        else:
             held = _HeldCall(request)
             self._nursery.start_soon(self._run, request.client, held, work)
-        else:
-            return await work(partial(request.client.ask, request.send), request.report_progress)
         try:
             if (result := await held.next_outcome(request)) is not None:
                 return result

@@ -59,7 +59,7 @@ class App:
                 await response.whole(503 if self._activity.is_draining else 200)
             elif route.foreign_header:
                 raise _refusal(403, f"The {route.foreign_header} header is not an allowed host")
-            elif self.admission.directory and self.admission.is_public(exchange.path):
+            elif self.admission.is_public(exchange.path):
                 await self._public_page(exchange, route, response)
             else:
                 admitted = await self.admission.admit(exchange.path, route.headers)
