@@ -33,12 +33,34 @@ from ._tools.search import EmbeddingRanker, Ranker
 
 if TYPE_CHECKING:
     from ._agent.api import *  # noqa: F403
+    from ._agent.client import AgentClient, ClaudeSDKClient
+    from ._agent.stores.sessions import (
+        SDKSessionInfo,
+        SessionMessage,
+        delete_session_via_store,
+        get_session_info_from_store,
+        get_session_messages_from_store,
+        get_subagent_messages_from_store,
+        list_sessions_from_store,
+        list_subagents_from_store,
+    )
     from ._gateway.gateway import Gateway, open_gateway
     from ._gateway.user import GatewayUser
     from ._gateway.users.file import UsersFile
     from ._host.sdk_server import SdkMcpTool, ToolAnnotations, create_sdk_mcp_server, tool
 else:
     _ELSEWHERE = {
+        "._agent.client": ("AgentClient", "ClaudeSDKClient"),
+        "._agent.stores.sessions": (
+            "SDKSessionInfo",
+            "SessionMessage",
+            "delete_session_via_store",
+            "get_session_info_from_store",
+            "get_session_messages_from_store",
+            "get_subagent_messages_from_store",
+            "list_sessions_from_store",
+            "list_subagents_from_store",
+        ),
         "._gateway.gateway": ("Gateway", "open_gateway"),
         "._gateway.user": ("GatewayUser",),
         "._gateway.users.file": ("UsersFile",),

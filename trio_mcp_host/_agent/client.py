@@ -363,3 +363,7 @@ class _MessageIterator:
         """End this iterator. The prompt goes on, and another iterator gets its other messages."""
         self._over = True
         await trio.lowlevel.checkpoint_if_cancelled()
+
+
+ClaudeSDKClient = AgentClient
+"""Another name for `AgentClient`, for programs that were written for `claude_agent_sdk`."""

@@ -120,8 +120,7 @@ class Defer(NamedTuple):
     """An approver's decision to answer later, perhaps in another process."""
 
 
-@attrs.frozen(slots=False)
-class Approver:
+class Approver(NamedTuple):
     """Decides the calls that need approval: first the `PermissionRequest` hooks, then `ask`."""
 
     ask: Callable[[Call], Awaitable[Allow | Deny | Defer]] | None

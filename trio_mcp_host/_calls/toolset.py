@@ -17,7 +17,7 @@ import functools
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import attrs
 import trio
@@ -51,8 +51,7 @@ REFRESH_WAIT = 2.0  # Seconds to wait for the new list of a server that has repo
 DETAIL = "trio-mcp-host/detail"  # The key, in a local tool's result, of data for our own code.
 
 
-@attrs.frozen
-class LocalTool:
+class LocalTool(NamedTuple):
     """A tool that the host itself provides, such as tool search.
 
     Local tools run without a permission rule, except for those in `_policy/web.py`.

@@ -8,9 +8,7 @@ matched, resolved and shown, so the rules and the resolver cannot read a name di
 import re
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_network
-from typing import TypeAlias
-
-import attrs
+from typing import NamedTuple, TypeAlias
 
 Address: TypeAlias = IPv4Address | IPv6Address
 
@@ -55,8 +53,7 @@ def _delivered_to(address: Address) -> Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
-@attrs.frozen
-class Destination:
+class Destination(NamedTuple):
     """Where a server asks to connect. A name is in lower-case ASCII, with no final dot."""
 
     host: str | Address
@@ -82,8 +79,7 @@ class Destination:
         return LOCALHOST if f".{self.host}".endswith(".localhost") else ()
 
 
-@attrs.frozen
-class DomainRule:
+class DomainRule(NamedTuple):
     """One item of `allowedDomains` or `deniedDomains`.
 
     Its host may be `*` or begin with `*.`. If it has no port, it matches every port.
@@ -120,8 +116,7 @@ class DomainRule:
         return False
 
 
-@attrs.frozen
-class Refusal:
+class Refusal(NamedTuple):
     """Why a destination was refused, with the change that would allow it."""
 
     reason: str
@@ -137,8 +132,7 @@ class Refusal:
         return cls(f'it is denied; take "{item}" out of sandbox.network.deniedDomains')
 
 
-@attrs.frozen
-class DomainRules:
+class DomainRules(NamedTuple):
     """An entry's two lists. A connection must pass `check_host`, and then `check_address`."""
 
     allowed: tuple[DomainRule, ...] = ()

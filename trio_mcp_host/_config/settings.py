@@ -10,7 +10,7 @@ import re
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
@@ -109,8 +109,7 @@ class Settings:
         return {"CLAUDE_PROJECT_DIR": str(self.cwd), **inherited, **server.env}
 
 
-@attrs.frozen
-class _OptionRule:
+class _OptionRule(NamedTuple):
     """What an option must be: a description for the error message, and a test of the value."""
 
     expected: str

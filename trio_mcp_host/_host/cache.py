@@ -22,6 +22,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -51,8 +52,7 @@ _GATEWAYS_ABOVE = "TRIO_MCP_HOST_GATEWAYS"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\.(json|[\w.]+\.tmp)")
 
 
-@attrs.frozen
-class Hit:
+class Hit(NamedTuple):
     """A list from the cache. If it is not `fresh`, the host should connect to renew it."""
 
     listing: Listing

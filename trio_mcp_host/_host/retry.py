@@ -4,6 +4,7 @@ They do no I/O.
 """
 
 import math
+from typing import NamedTuple
 
 import attrs
 
@@ -17,8 +18,7 @@ RETRY_INTERVAL = 30.0  # For a remote server that has `failed` for a transient c
 PROVEN_AFTER = 10.0
 
 
-@attrs.frozen
-class Step:
+class Step(NamedTuple):
     """What to do after a failure: report `status`, and make the next attempt after `delay`."""
 
     status: Status

@@ -9,7 +9,7 @@ to import. Every limit starts after those imports.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 import trio
@@ -60,8 +60,7 @@ class Startup:
     waits: tuple[StartupWait, ...]
 
 
-@attrs.frozen
-class _WaitReason:
+class _WaitReason(NamedTuple):
     """A reason to wait for a server, and for how many seconds at most."""
 
     limit: float

@@ -2,9 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import SupportsInt
-
-import attrs
+from typing import NamedTuple, SupportsInt
 
 from .wire import EDGE, Unreadable, ends_with_a_message
 
@@ -16,8 +14,7 @@ _SMALLEST_UNIT = 1024 * 1024  # A smaller limit counts as this size in those mul
 _OPENERS = (b"{", b"{\r")  # How the first line of pretty-printed JSON ends.
 
 
-@attrs.frozen
-class Overflow:
+class Overflow(NamedTuple):
     """Reports a line that is over the size limit.
 
     It is reported once when the line passes the limit. It is reported again, with `final` set, when
@@ -141,8 +138,7 @@ class Messages(Lines):
             super()._newline(found)
 
 
-@attrs.frozen
-class Event:
+class Event(NamedTuple):
     """One server-sent event."""
 
     name: bytes

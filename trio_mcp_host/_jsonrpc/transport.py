@@ -5,7 +5,7 @@ import itertools
 import ssl
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 import trio
@@ -30,8 +30,7 @@ MAX_UNSENT_NOTICES = 1024
 MAX_UNSENT_BYTES = 4 * 1024 * 1024  # A reply repeats its request's id, which can be any size.
 
 
-@attrs.frozen
-class Grace:
+class Grace(NamedTuple):
     """The seconds that a server gets to exit after its input is closed, and then after TERM."""
 
     close: float
@@ -42,8 +41,7 @@ class Grace:
         return self.close + self.term
 
 
-@attrs.frozen
-class HostFiles:
+class HostFiles(NamedTuple):
     """The host's own files, which a sandbox must protect from servers."""
 
     config: tuple[Path, ...] = ()  # A server must not change these.

@@ -14,9 +14,7 @@ whatever surrounds them, and sorts what it finds:
 import json
 import math
 import re
-from typing import Any
-
-import attrs
+from typing import Any, NamedTuple
 
 from .._json import JsonObject, to_utf8
 
@@ -60,8 +58,7 @@ _TRAILING_MEMBERS = re.compile(rb"[}\]]\s*+(?:,%s)++\}\s*+$" % _MEMBER)
 _KEY_AND_VALUE = re.compile(rb'"(\w++)"\s*+:\s*+(%s)?' % _SCALAR)
 
 
-@attrs.frozen
-class Quoted:
+class Quoted(NamedTuple):
     """Something that looks like a reply, but is more likely a log line that quotes one.
 
     It does not settle a request unless the peer decides to trust it. `wrapping` holds what makes it
@@ -72,8 +69,7 @@ class Quoted:
     wrapping: tuple[str, frozenset[str]]
 
 
-@attrs.frozen
-class Unreadable:
+class Unreadable(NamedTuple):
     """The first and last bytes of a message that is invalid or too large, and the reason."""
 
     head: bytes

@@ -6,9 +6,7 @@ tell whether anything has changed by comparing snapshots with `is`.
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
-
-import attrs
+from typing import Any, NamedTuple, TypeAlias
 
 from .._concurrency import map_with_checkpoints
 from .info import ToolInfo
@@ -24,8 +22,7 @@ _KNOWN_FIELDS = frozenset(
 _NO_TOOLS = ToolList()
 
 
-@attrs.frozen
-class _ServerTools:
+class _ServerTools(NamedTuple):
     """A server's tools, and the entries of its `tools/list` reply from which they were made."""
 
     tools: ToolList
@@ -33,8 +30,7 @@ class _ServerTools:
     always_load: bool
 
 
-@attrs.frozen
-class _Snapshot:
+class _Snapshot(NamedTuple):
     """The catalogue at one moment."""
 
     view: ToolView

@@ -6,14 +6,12 @@ application asked for and nothing more. If it refuses that, the client tries a p
 """
 
 import re
-
-import attrs
+from typing import NamedTuple
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-@attrs.frozen(kw_only=True)
-class Abilities:
+class Abilities(NamedTuple):
     """What a model accepts. `None` means that it is not known.
 
     Attributes:
@@ -48,7 +46,7 @@ def _claude(*thinking: str, efforts: tuple[str, ...] = _efforts("low", "max")) -
 
 def _early_claude(max_output: int, efforts: tuple[str, ...] = ()) -> Abilities:
     abilities = _claude("enabled", "disabled", efforts=efforts)
-    return attrs.evolve(abilities, max_output=max_output, has_small_window=True)
+    return abilities._replace(max_output=max_output, has_small_window=True)
 
 
 def _gpt(efforts: tuple[str, ...]) -> Abilities:
@@ -57,11 +55,11 @@ def _gpt(efforts: tuple[str, ...]) -> Abilities:
 
 _TABLE = {
     r"claude-((opus-5-[56]|sonnet-5-6)|(fable|mythos)-5(-[12])?)": _claude("adaptive"),
-    r"claude-sonnet-5-5": attrs.evolve(
-        _claude("adaptive", "between_tools"), top_effort_without_thinking="high"
+    r"claude-sonnet-5-5": _claude("adaptive", "between_tools")._replace(
+        top_effort_without_thinking="high"
     ),
-    r"claude-(opus-5|haiku-5-5)": attrs.evolve(
-        _claude("adaptive", "disabled"), top_effort_without_thinking="high"
+    r"claude-(opus-5|haiku-5-5)": _claude("adaptive", "disabled")._replace(
+        top_effort_without_thinking="high"
     ),
     r"claude-(sonnet-5|opus-4-[78])": _claude("adaptive", "disabled"),
     r"claude-(opus|sonnet)-4-6": _claude(

@@ -7,7 +7,7 @@ so the default model never needs it.
 
 import math
 import re
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 
@@ -54,8 +54,8 @@ class Price:
 
 
 def cost_at(price: Price, tokens: Tokens) -> float:
-    kinds = (field.name for field in attrs.fields(Tokens))
-    return math.fsum(getattr(price, kind) * getattr(tokens, kind) for kind in kinds) / _MILLION
+    counts = tokens._asdict().items()
+    return math.fsum(getattr(price, kind) * count for kind, count in counts) / _MILLION
 
 
 def cost_of_searches(price: Price | None, count: int) -> float:
@@ -71,8 +71,7 @@ class PriceSheet(Protocol):
     def cost(self, tokens: Tokens) -> float: ...
 
 
-@attrs.frozen
-class _BuiltInPriceSheet:
+class _BuiltInPriceSheet(NamedTuple):
     """A `PriceSheet` whose figures are written in this module."""
 
     price: Price

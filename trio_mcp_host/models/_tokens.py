@@ -1,9 +1,7 @@
 """This module reads the token counts in a reply's `usage`, and estimates them where it has none."""
 
 from collections.abc import Mapping
-from typing import Any, Self
-
-import attrs
+from typing import Any, NamedTuple, Self
 
 from .._tools.content import is_pdf
 from .._tools.pdf import TOKENS_PER_PAGE, count_pages
@@ -13,8 +11,7 @@ BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1600
 
 
-@attrs.frozen(kw_only=True)
-class Tokens:
+class Tokens(NamedTuple):
     """The token counts of one reply. They do not overlap, so each has its own price."""
 
     input: int

@@ -7,9 +7,7 @@ object. Such a reply is repaired before it is stored, so that an API will accept
 import json
 import uuid
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
-
-import attrs
+from typing import Any, NamedTuple
 
 from ..._calls.local import define
 from ..._tools.content import Block
@@ -33,8 +31,7 @@ CALL_TOOL = define(
 _DECLINED = ("thinking", "redacted_thinking", "connector_text", "tool_use")
 
 
-@attrs.frozen
-class ToolUse:
+class ToolUse(NamedTuple):
     """One tool call that a model has asked for."""
 
     id: str

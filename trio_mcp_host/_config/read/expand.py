@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Mapping
-
-import attrs
+from typing import NamedTuple
 
 from ..._values import env_name
 
@@ -37,8 +36,7 @@ def foreign_references(text: str) -> list[tuple[str, str]]:
     return [(match[0], match[match.lastindex or 0]) for match in _FOREIGN_REFERENCE.finditer(text)]
 
 
-@attrs.frozen
-class Expansion:
+class Expansion(NamedTuple):
     """The expanded text, and the references that were met on the way."""
 
     text: str

@@ -11,7 +11,7 @@ A "slot" is the number by which the postings know a tool.
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 import trio
@@ -206,8 +206,7 @@ class Index:
         self._retired += [(slot, entry.terms) for slot, entry in entries.items()]
 
 
-@attrs.frozen(kw_only=True)
-class _Corpus:
+class _Corpus(NamedTuple):
     """All that one index can find, with its parent's tools. Valid until the next checkpoint."""
 
     terms: Terms

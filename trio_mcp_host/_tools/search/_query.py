@@ -9,8 +9,7 @@ news". Paths, URLs and numbers count for little, apart from a file's extension.
 import itertools
 import re
 from collections.abc import Iterator
-
-import attrs
+from typing import NamedTuple
 
 from . import _lexicon
 from ._lexicon import stem
@@ -41,8 +40,7 @@ _PATH = re.compile(r"""(?<![^\s"'`(])(?:~?/|\.\.?/|[A-Za-z]:\\)[!-~]+""")
 _EXTENSION = re.compile(r"\.([A-Za-z]\w{1,4})\W*$")
 
 
-@attrs.frozen
-class Concept:
+class Concept(NamedTuple):
     """One word of a query: its own `term`, and the `trust` in each term that may stand for it."""
 
     term: str

@@ -7,8 +7,7 @@ that has all of the query's own words, and a tool whose server matches as a whol
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
-
-import attrs
+from typing import NamedTuple
 
 from ..info import ToolInfo
 from ._document import FULL_STRENGTH
@@ -25,8 +24,7 @@ _LITERAL_BONUS = 0.8
 _SERVER_BONUS = 0.5
 
 
-@attrs.frozen
-class IndexedTool:
+class IndexedTool(NamedTuple):
     """A tool in the index."""
 
     server: str
