@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         list_sessions_from_store,
         list_subagents_from_store,
     )
+    from ._agent.stores.sqlite import SqliteSessionStore
     from ._gateway.gateway import Gateway, open_gateway
     from ._gateway.user import GatewayUser
     from ._gateway.users.file import UsersFile
@@ -61,6 +62,7 @@ else:
             "list_sessions_from_store",
             "list_subagents_from_store",
         ),
+        "._agent.stores.sqlite": ("SqliteSessionStore",),
         "._gateway.gateway": ("Gateway", "open_gateway"),
         "._gateway.user": ("GatewayUser",),
         "._gateway.users.file": ("UsersFile",),

@@ -34,9 +34,9 @@ def also_dataclass(kind: type[T]) -> type[T]:
     For `vars` to work too, define the class with `slots=False`.
     """
     # `make_dataclass` would compile methods that are never used, which slows the import.
-    fields = {}
+    fields, [example] = {}, dataclasses.fields(_TemplateDataclass)
     for field in attrs.fields(kind):  # type: ignore[arg-type]
-        entry = fields[field.name] = copy.copy(dataclasses.fields(_TemplateDataclass)[0])
+        entry = fields[field.name] = copy.copy(example)
         entry.name, entry.type = field.name, Any
         entry.repr, entry.kw_only = bool(field.repr), field.kw_only
         if isinstance(field.default, attrs.Factory):  # type: ignore[arg-type]

@@ -29,7 +29,6 @@ from .messages import UserMessage as UserMessage
 from .options import AgentOptions as AgentOptions
 from .query import query as query
 from .stores.protocol import SessionStore as SessionStore
-from .stores.sqlite import SqliteSessionStore as SqliteSessionStore
 
 ClaudeAgentOptions = AgentOptions
 """Another name for `AgentOptions`, for programs that were written for `claude_agent_sdk`."""

@@ -273,7 +273,7 @@ class AgentClient:
         await self.host.set_enabled(server_name, enabled)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _ConnectedState:
     """The state of a connected client: its conversation and its queue of prompts."""
 
@@ -340,7 +340,7 @@ class _ConnectedState:
             await self.handoff.emit(result)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _MessageIterator:
     """The iterator of `receive_response` and `receive_messages`."""
 

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from .structured import OutputFormat
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class ModelClients:
     """Opens a client for each model name that a conversation uses, and closes them with it.
 

@@ -46,7 +46,7 @@ async def open_conversation(
         options, settings = agent_options.on_shared_host(options, host._fleet)
     else:
         settings = read_settings(options)
-    options = with_store(agent_options.translated(options), settings.env)
+    options = await with_store(agent_options.translated(options), settings.env)
     async with contextlib.AsyncExitStack() as stack:
         output_format = await _read_output_format(options)
         if options.on_elicitation or options.on_sampling:

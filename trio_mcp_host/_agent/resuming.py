@@ -5,20 +5,24 @@ from pathlib import Path
 
 import attrs
 
+from .._concurrency import preload
 from .._errors import ConfigError, SessionStoreError
 from .._values import expand_home
 from .cost import Ledger
 from .options import AgentOptions
 from .stores.journal import Journal, fork
 from .stores.project import Project, check_id, follow_parents
-from .stores.sqlite import STORE_VARIABLE, SqliteSessionStore
+from .stores.protocol import STORE_VARIABLE
 from .transcript.entries import Entry, new_id
 from .transcript.render import render
 
 
-def with_store(options: AgentOptions, env: Mapping[str, str]) -> AgentOptions:
+async def with_store(options: AgentOptions, env: Mapping[str, str]) -> AgentOptions:
     """If the options have no store, give them the SQLite file that `TRIO_MCP_HOST_STORE` names."""
     if options.session_store is None and (path := env.get(STORE_VARIABLE)):
+        await preload(f"{__package__}.stores.sqlite")
+        from .stores.sqlite import SqliteSessionStore
+
         return attrs.evolve(options, session_store=SqliteSessionStore(expand_home(path, env)))
     return options
 

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from .._agent.stores import sessions
 from .._agent.stores.project import Directory, Project
+from .._agent.stores.protocol import STORE_VARIABLE
 from .._agent.stores.sessions import SDKSessionInfo, SessionMessage
-from .._agent.stores.sqlite import STORE_VARIABLE, SqliteSessionStore
+from .._agent.stores.sqlite import SqliteSessionStore
 from .._errors import ConfigError
 from .crossing import BlockingCrossing, block
 

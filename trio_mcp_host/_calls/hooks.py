@@ -41,7 +41,7 @@ _WITHHELD = {
 }
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Hooks:
     """The hooks that apply to one caller, and the requests that they have made so far.
 

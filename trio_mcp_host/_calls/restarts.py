@@ -22,7 +22,7 @@ _ADVICE = (
 )
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Restarts:
     """Tracks, for one conversation or gateway client, which servers have lost their state."""
 

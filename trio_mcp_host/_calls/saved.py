@@ -58,7 +58,7 @@ class Archive(Protocol):
     async def fetch(self, path: str) -> str | None: ...
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Outputs:
     """Applies one conversation's output limit, and keeps the results that were saved for it."""
 

@@ -30,7 +30,7 @@ class Fate(enum.Enum):
     NOT_RUN = "did not run"
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class CallHistory:
     """What became of a program's calls: counts for all of them, and a line each for a few."""
 

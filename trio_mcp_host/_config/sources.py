@@ -32,7 +32,7 @@ _MANIFEST = Path(".claude-plugin", "plugin.json")
 _OPTION = "The option mcp_servers"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class _Source:
     """A table of entries from one file, or from JSON text.
 
@@ -49,7 +49,7 @@ class _Source:
 
     scope: Scope
     origin: str
-    entries: FileObject = attrs.field(repr=False)
+    entries: FileObject
     prefix: str = ""
     plugin_root: str | None = None
     restrictions: tuple[Restrictions, ...] = ()
@@ -166,7 +166,7 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
     return Loaded(restricted, claude, folders, _locks(options, settings, beside))
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(eq=False, repr=False)
 class _Entry:
     """One entry of a file, with everything needed to read it.
 
@@ -281,12 +281,12 @@ def _skills_folders(options: HostOptions, settings: Settings) -> Iterator[Skills
                 yield SkillsFolder(Path(os.path.normpath(folder)), root, f"{name}:")
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class _ClaudeJson:
     """The file `~/.claude.json`. It is read only if the scope `local` or `user` is wanted."""
 
     path: Path
-    document: FileObject = attrs.field(repr=False)
+    document: FileObject
 
     def projects(self, cwd: Path) -> list[FileObject]:
         """The file's settings for `cwd`, under that path as given or with its links resolved."""

@@ -59,7 +59,7 @@ class Hit(NamedTuple):
     fresh: bool
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class CacheFolder:
     """The folder of cache files, which a host shares with its child hosts."""
 

@@ -23,7 +23,7 @@ from .connection import Connection, choose_transport
 from .shared import Shared
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Dialer:
     """Opens connections to one server, and remembers the latest."""
 

@@ -25,7 +25,7 @@ class Step(NamedTuple):
     delay: float
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Schedule:
     """Counts the reconnection attempts that one server has left."""
 

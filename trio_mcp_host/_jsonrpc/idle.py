@@ -17,7 +17,7 @@ from .failures import Silence
 _TOLERANCE = 1e-6
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Timer:
     limit: float
     due: float

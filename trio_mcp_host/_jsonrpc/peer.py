@@ -80,7 +80,7 @@ class Delivery:
     may_have_run = False
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class _PendingRequest:
     """A request that waits for its reply."""
 

@@ -52,7 +52,7 @@ class HostFiles(NamedTuple):
     cache: Path | None = None
 
 
-@attrs.frozen(kw_only=True, repr=False)
+@attrs.frozen(eq=False, kw_only=True, repr=False)
 class Endpoint:
     """All that a transport needs to reach one server."""
 

@@ -51,7 +51,7 @@ class SoleClient(Protocol):
         """Take a log message, with secrets masked, or a change to the prompts or resources."""
 
 
-@attrs.define(eq=False, kw_only=True)
+@attrs.define(eq=False, kw_only=True, repr=False)
 class Origin:
     """What the protocol layer knows about the caller of one request.
 

@@ -51,7 +51,7 @@ _ANSWERS = {"elicitation": shapes.ELICITATION_ANSWER, "sampling": shapes.SAMPLIN
 _WEB_URL = re.compile(r"https?://[^\x00-\x20\x7f/?#\\]+([/?#][^\x00-\x1f\x7f]*)?", re.IGNORECASE)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class _OpenQuestion:
     """A question from a legacy server that has not been answered yet."""
 

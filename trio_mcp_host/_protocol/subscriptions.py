@@ -23,7 +23,7 @@ logger = logging.getLogger("trio_mcp_host")
 UPDATED = "notifications/resources/updated"
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class ServerSubscription:
     """The lists and URIs that one subscriber follows. It can move from session to session.
 

@@ -16,7 +16,6 @@ A *form* is one alternative of a schema: a branch of its `anyOf`, or else the sc
 import json
 import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = Mapping[str, Any]
@@ -64,6 +63,8 @@ def read_exactly(text: str) -> Any:
 
 
 def _exact_float(text: str) -> float:
+    from decimal import Decimal  # Imported late: few models write a number as a string.
+
     if Decimal(repr(number := float(text))) != Decimal(text):
         raise ValueError(f"{text[:40]} would be rounded")
     return number

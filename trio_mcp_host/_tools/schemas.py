@@ -127,7 +127,7 @@ class _TooLarge(Exception):
     """The rewritten schema has passed `MAX_SIZE`."""
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _SchemaRewriter:
     """Rewrites one schema, with each `$ref` written out in place.
 

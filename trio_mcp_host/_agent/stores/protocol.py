@@ -7,6 +7,8 @@ loads, or leave short windows for races.
 
 from typing import Any, NotRequired, Protocol, TypeAlias, TypedDict
 
+STORE_VARIABLE = "TRIO_MCP_HOST_STORE"  # Names a SQLite file, for options that have no store.
+
 SessionStoreEntry: TypeAlias = dict[str, Any]
 """One stored JSON object. A store should give it back unchanged, in any order of keys."""
 

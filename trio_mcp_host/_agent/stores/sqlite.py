@@ -20,10 +20,9 @@ from ..._marks import runs_on_trio
 from ..transcript.entries import ImageFilter
 from . import sqlite_deletion
 from .project import overtaken
-from .protocol import SessionKey, SessionStoreEntry, SessionStoreListEntry
+from .protocol import STORE_VARIABLE, SessionKey, SessionStoreEntry, SessionStoreListEntry
 from .sqlite_file import Database, SqliteFile, file_at
 
-STORE_VARIABLE = "TRIO_MCP_HOST_STORE"
 _KEY = "project_key = ? AND session_id = ? AND subpath = ?"
 _ROWS_PER_READ = 128
 _BYTES_PER_READ = 4 * 2**20

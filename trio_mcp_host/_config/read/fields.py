@@ -77,7 +77,7 @@ def rename(table: dict[str, Any], aliases: Mapping[str, str]) -> None:
             put(table, ours, table.pop(theirs), theirs)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Fields:
     """A reader for the fields of one entry, which also records the variables that they use.
 
@@ -96,9 +96,9 @@ class Fields:
 
     where: str
     variables: Mapping[str, str] | None
-    secrets: list[str] = attrs.field(factory=list, repr=False)
+    secrets: list[str] = attrs.field(factory=list)
     variables_used: list[str] = attrs.field(factory=list)
-    env_file: dict[str, str] = attrs.field(factory=dict, repr=False)
+    env_file: dict[str, str] = attrs.field(factory=dict)
     user_variables: frozenset[str] = frozenset()
 
     @property

@@ -216,7 +216,7 @@ class _Corpus(NamedTuple):
     slots_of: Callable[[str], Set[int]]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class _SearchSteps:
     """The steps of one search, which share a corpus and a filter."""
 

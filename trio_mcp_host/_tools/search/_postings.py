@@ -121,7 +121,7 @@ class Postings:
         return row
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Layers:
     """A child host's postings and its parent host's, as one table.
 
