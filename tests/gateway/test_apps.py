@@ -1,6 +1,9 @@
 """MCP Apps through the gateway."""
 
+import json
+
 import pytest
+import trio
 
 from tests.gateway.clients import ERAS, connect, serving
 from tests.gateway.team import OPERATOR, team
@@ -112,12 +115,14 @@ async def test_a_view_is_not_offered_the_tools_of_a_plain_server(autojump_clock)
 async def test_no_view_reaches_the_app_only_tool_of_a_server_without_views(autojump_clock):
     plain = charts(private="reset")
     del plain.tools[0]
-    async with serving({"s": charts(), "db": plain}) as gateway:
+    async with serving({"s": charts(), "db": plain}, log="calls.jsonl") as gateway:
         async with connect(gateway, LEGACY, APPS) as client:
             assert "db__reset" not in await client.tool_names()
             for name in ("reset", "db__reset"):
                 assert "Unknown tool" in await error(client, "tools/call", name=name)
     assert not plain.seen("tools/call")
+    last = json.loads((await trio.Path("calls.jsonl").read_text()).splitlines()[-1])
+    assert (last["server"], last["tool"], last["outcome"]) == ("db", "reset", "denied")
 
 
 async def test_a_group_keeps_one_servers_views_from_anothers_tools(caplog):

@@ -116,8 +116,8 @@ async def test_unread_results_have_a_cap(autojump_clock, monkeypatch):
 
 def test_a_users_clients_have_a_common_cap(monkeypatch):
     monkeypatch.setattr(unread, "MAX_FOR_ONE_USER", 30_000)
-    replies, reply = unread.Unread(is_operator=False), {"id": 1, "result": {"n": [0] * 10_001}}
-    assert ["result" in replies.hold(client, reply)[0] for client in "abc"] == [True, True, False]
+    replies = unread.Unread(is_operator=False)
+    assert [replies.hold(client, 20_000) is None for client in "abc"] == [True, True, False]
 
 
 async def test_a_removed_users_saved_results_are_let_go(monkeypatch):

@@ -90,9 +90,6 @@ class Toolset(Visibility):
         self.fleet = fleet
         self.caller = caller  # If this is replaced, calls that have not yet run are judged again.
         self.local = {tool.name: tool for tool in local} if local else {}
-        self._visible = None
-        self._interpreted = None
-        self.warned = set()
 
     def has_local(self, name: str) -> bool:
         """Return whether this local tool exists and the rules do not hide it."""
@@ -151,8 +148,8 @@ class Toolset(Visibility):
 
     async def run(self, call: Call) -> JsonObject:
         """Take a call from `find` through the remaining steps, and return its result."""
-        caller = self.caller
-        began = trio.current_time() - call.waited if caller.on_end else 0.0
+        caller, now = self.caller, self.fleet.now
+        began = now() - call.waited if caller.on_end else 0.0
         try:
             if telemetry.is_on():
                 result = await self._run_in_span(call)
@@ -170,10 +167,10 @@ class Toolset(Visibility):
                 result = await self._execute(call)
         except BaseException as error:
             if caller.on_end:
-                caller.on_end(call, error, trio.current_time() - began)
+                caller.on_end(call, error, now() - began)
             raise
         if caller.on_end:
-            caller.on_end(call, result, trio.current_time() - began)
+            caller.on_end(call, result, now() - began)
         return result
 
     def _find_local(self, local: LocalTool, arguments: JsonObject, id: str) -> Call:
@@ -298,6 +295,8 @@ class Toolset(Visibility):
         if call.is_local and (judged_as := self.local[call.name].judged_as):
             tool = judged_as(tool, call.arguments)
         verdict = policy.judge(tool)
+        if verdict is Verdict.ALLOW and not call.hooks_said.decision:
+            return False
         if verdict is Verdict.HIDE and (reason := policy.reason_to_hide(tool)):
             raise _withheld_error(call, reason)
         return consent.needs_approval(call, verdict)

@@ -31,19 +31,20 @@ class Matches(NamedTuple):
 
 
 class Visibility:
-    """The part of `Toolset` that applies a caller's rules to the host's servers and tools.
-
-    `Toolset.__init__` sets these attributes itself, to save a call for each gateway request.
-    """
+    """The part of `Toolset` that applies a caller's rules to the host's servers and tools."""
 
     fleet: Fleet
     caller: Caller
-    warned: set[str]  # The warnings about rules that have been logged already.
     # The cache of `visible`: all the tools, the rules that hide some, and the result.
-    _visible: tuple[ToolView, Policy, ToolView] | None
+    _visible: tuple[ToolView, Policy, ToolView] | None = None
     # The cache of `policy`: the caller's policy, the tools (if its rules depend on them), the
     # servers' names, and the result.
-    _interpreted: tuple[Policy, ToolView | None, frozenset[str], Policy] | None
+    _interpreted: tuple[Policy, ToolView | None, frozenset[str], Policy] | None = None
+
+    @functools.cached_property
+    def warned(self) -> set[str]:
+        """The warnings about rules that have been logged already."""
+        return set()
 
     @property
     def policy(self) -> Policy:
@@ -52,7 +53,7 @@ class Visibility:
         The result is cached until the policy, the servers or the tools that it depends on change.
         """
         policy = self.caller.policy
-        if not policy.clauses:
+        if not policy.has_names:
             return policy
         names, last = self.fleet.names, self._interpreted
         if last and last[0] is policy and last[2] is names:
@@ -73,7 +74,7 @@ class Visibility:
         Resolving the rules takes a pass over all tools, which is too slow to repeat for each
         request.
         """
-        if other.fleet is self.fleet and other.policy.clauses:
+        if other.fleet is self.fleet and other.policy.has_names:
             self._interpreted = other._interpreted
 
     def _with_issued_names(self) -> Policy:

@@ -39,13 +39,13 @@ def is_declared(capabilities: JsonObject) -> bool:
     return isinstance(dig(capabilities, "extensions", EXTENSION), dict)
 
 
-def to_declare(capabilities: JsonObject) -> Mapping[str, JsonObject | None]:
+def to_declare(has_apps: bool) -> Mapping[str, JsonObject | None]:
     """Return the extensions to declare to a server on behalf of a client.
 
     A server that is told of MCP Apps may leave its work to a view, so it is told only if this
     client can show one. A value of None withdraws the host's own declaration.
     """
-    return {EXTENSION: SETTINGS if is_declared(capabilities) else None}
+    return {EXTENSION: SETTINGS if has_apps else None}
 
 
 def policy_for_apps(policy: Policy) -> Policy:

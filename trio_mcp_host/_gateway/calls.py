@@ -25,7 +25,7 @@ from .._protocol import methods
 from .._protocol.origin import Answerer
 from .._tools.content import text_block, text_of
 from . import apps
-from .activity import Recorder
+from .activity import Recorder, note_miss
 from .addresses import NOTICE_URI, VIEW_SCHEME, read_uri
 from .clients import Request
 from .messages import CONNECTION_ERRORS, field
@@ -73,7 +73,8 @@ class Calls:
             if request.log_level:
                 await state.lower_log_level(request.log_level)
             toolset = self._toolset(request, state, ask, on_progress, recorder)
-            toolset.reuse_policy_of(state.toolset)
+            if toolset.caller.policy.has_names:
+                toolset.reuse_policy_of(state.toolset)
             result = await handler(request, toolset)
             await state.wait_logs_sent()
             return result
@@ -113,7 +114,7 @@ class Calls:
             restarts=state.restarts_for(request),
             on_progress=on_progress if request.wants_progress else None,
             meta=request.meta_for_server,
-            extensions=apps.to_declare(request.capabilities),
+            extensions=apps.to_declare(request.has_apps),
             asks_together=request.is_modern,
         )
         if request.method != "tools/call":
@@ -165,6 +166,7 @@ class Calls:
         if toolset.fleet is not for_apps.fleet:
             for_apps = self._offer.over(toolset.fleet).for_apps
         toolset.caller = attrs.evolve(toolset.caller, policy=for_apps.caller.policy)
+        toolset.reuse_policy_of(for_apps)
         if not listed_tool(for_apps.fleet, name):
             await self._offer.is_ready.wait()
             tool = (await apps.Apps.of(for_apps)).find_tool(name)
@@ -174,6 +176,7 @@ class Calls:
                 toolset.caller = attrs.evolve(toolset.caller, restarts=restarts)
         call = await find_tool(toolset, name, arguments)
         if call.tool.app_only and not (await apps.Apps.of(for_apps)).serves(call.tool):
+            note_miss(toolset, name, arguments, call.denied("No view of its server is served."), 0)
             raise UnknownNameError(f"Unknown tool: {name[:200]}")
         return call
 

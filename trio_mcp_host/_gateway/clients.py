@@ -26,7 +26,9 @@ WITHDRAWAL_TIMEOUT = 0.05
 
 def revision_in(message: JsonObject) -> object:
     """Return the protocol revision that a modern message names, or None for a legacy message."""
-    return dig(message, "params", "_meta", f"{PREFIX}protocolVersion")
+    if type(params := message.get("params")) is dict and "_meta" in params:
+        return dig(params["_meta"], f"{PREFIX}protocolVersion")
+    return None
 
 
 class ClientAddress(NamedTuple):

@@ -40,6 +40,7 @@ from .search import TOOLS, Search
 from .sessions import KeptSessions
 from .sign_in import SIGN_IN_TOOLS, SignInTools
 from .state import States
+from .unread import SMALL
 
 logger = logging.getLogger("trio_mcp_host")
 
@@ -189,8 +190,11 @@ class Dispatcher:
                     reply = _reply_with(request, await handlers[request.method](request))
                 except Exception as error:
                     reply = _as_protocol_error(request, error).reply_to(request.id)
-                reply, size = unread.hold(request.owner, reply)
-                await send(reply)
+                if len(encoded := messages.encode(reply)) >= SMALL:
+                    if refusal := unread.hold(request.owner, len(encoded)):
+                        reply, encoded = refusal.reply_to(request.id), b""
+                    size = len(encoded)
+                await send(reply, encoded)
         finally:
             if size:
                 unread.release(request.owner, size)

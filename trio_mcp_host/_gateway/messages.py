@@ -5,8 +5,7 @@ strict with clients: a message that breaks JSON-RPC gets an error that says what
 """
 
 import json
-from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 from .._json import JsonObject
 from .._jsonrpc.codes import (
@@ -19,7 +18,6 @@ from .._jsonrpc.codes import (
     UNSUPPORTED_VERSION,
 )
 
-Send: TypeAlias = Callable[[JsonObject], Awaitable[None]]
 RequestId: TypeAlias = int | str
 
 MAX_REQUEST_SIZE = 4 * 1024 * 1024
@@ -36,6 +34,12 @@ CONNECTION_ERRORS = (
 )
 
 _JSON_TYPES: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
+
+
+class Send(Protocol):
+    """Sends a message to a client. `encoded` is its JSON, if the caller has that already."""
+
+    async def __call__(self, message: JsonObject, encoded: bytes = b"", /) -> None: ...
 
 
 class ProtocolError(Exception):

@@ -99,7 +99,7 @@ async def find_tool(toolset: Toolset, name: str, arguments: JsonObject) -> Call:
     Raises `UnknownNameError` alike for a hidden tool and for one that does not exist. The error
     suggests no similar name, so that a client cannot learn which tools are hidden from it.
     """
-    fleet, waited, began = toolset.fleet, 0.0, trio.current_time()
+    fleet, waited, began = toolset.fleet, 0.0, toolset.fleet.now()
     try:
         if not (tool := listed_tool(fleet, name)) and len(name) == MAX_SERVED_LENGTH:
             # The name may have been shortened, and then only its server's list says what it means.
@@ -113,7 +113,7 @@ async def find_tool(toolset: Toolset, name: str, arguments: JsonObject) -> Call:
             return call._replace(waited=call.waited + waited) if waited else call
         raise call.denied("It is not served.")
     except BaseException as error:
-        note_miss(toolset, name, arguments, error, trio.current_time() - began)
+        note_miss(toolset, name, arguments, error, fleet.now() - began)
         if not isinstance(error, UnknownNameError | Denied):
             raise
     raise UnknownNameError(f"Unknown tool: {name[:200]}")

@@ -265,7 +265,9 @@ class ClientState:
     def extensions(self) -> Mapping[str, JsonObject | None]:
         """The extensions that this client's instances declare in their handshakes."""
         # The host's own servers may connect before the client has declared anything.
-        return {} if self._has_the_hosts_servers else apps.to_declare(self._capabilities)
+        if self._has_the_hosts_servers:
+            return {}
+        return apps.to_declare(apps.is_declared(self._capabilities))
 
     def note_initialized(self) -> None:
         self._is_initialized.set()

@@ -6,9 +6,8 @@ limit. At the cap, new requests are refused, and large replies to running reques
 
 from collections.abc import Hashable
 
-from .._json import JsonObject
 from .._jsonrpc.codes import INTERNAL_ERROR
-from .messages import ProtocolError, encode, id_of
+from .messages import ProtocolError
 
 MAX_FOR_ONE_CLIENT = 64 * 1024 * 1024
 MAX_FOR_ONE_USER = 128 * 1024 * 1024
@@ -37,38 +36,19 @@ class Unread:
             problem = "The request did not run, as too many earlier replies are unread"
             raise ProtocolError(INTERNAL_ERROR, problem, status=429)
 
-    def hold(self, client: Hashable, reply: JsonObject) -> tuple[JsonObject, int]:
-        """Return the reply, or an error in its place, and the size to `release` once it is sent."""
-        if (size := _size(reply)) < SMALL:
-            return reply, 0
+    def hold(self, client: Hashable, size: int) -> ProtocolError | None:
+        """Count a reply's bytes until `release`. At the cap, return an error to send instead."""
         if self._is_full(client):
             problem = (
                 "The request ran, and must not be repeated if it changes anything. Its reply was "
                 "dropped, as too many earlier ones are unread"
             )
-            return ProtocolError(INTERNAL_ERROR, problem).reply_to(id_of(reply)), 0
+            return ProtocolError(INTERNAL_ERROR, problem)
         self._by_client[client] = self._by_client.get(client, 0) + size
         self._total += size
-        return reply, size
+        return None
 
     def release(self, client: Hashable, size: int) -> None:
         self._total -= size
         if left := self._by_client.pop(client) - size:
             self._by_client[client] = left
-
-
-def _size(message: JsonObject) -> int:
-    """Estimate a message's length as JSON. For very many values, encoding it is quicker."""
-    size = 0
-    values: list[object] = [message]
-    for value in values:
-        if type(value) is str:
-            size += len(value)
-        elif type(value) is dict:
-            size += sum(map(len, value))
-            values += value.values()
-        elif type(value) is list:
-            values += value
-        if len(values) > 10_000:
-            return len(encode(message))
-    return size + 4 * len(values)

@@ -109,6 +109,7 @@ class Fleet:
         self._stopping: list[Supervisor] = []  # Removed by a reload, and perhaps still running.
         self.startup = Startup(duration=0, waits=())
         self.is_closed = False
+        self.now = trio.lowlevel.current_clock().current_time  # Quicker than `trio.current_time`.
         self._nursery = nursery
         self.parent = parent
         self._children: set[Fleet] = set()

@@ -42,6 +42,9 @@ class Clause(abc.ABC):
     same verdicts.
     """
 
+    # Whether it may name servers or tools. Such names are resolved against those of the host.
+    has_names = True
+
     @abc.abstractmethod
     def judge(self, tool: ToolInfo) -> Verdict: ...
 
@@ -77,10 +80,15 @@ class Policy:
     """Clauses that all apply. A policy with no clauses allows everything, and `&` joins two."""
 
     clauses: tuple[Clause, ...] = ()
+    has_names: bool = attrs.field(init=False, eq=False, repr=False)
     # The last tool judged and its verdict, since one call has its tool judged several times.
     _last: list[tuple[ToolInfo | None, Verdict]] = attrs.field(
         factory=lambda: [(None, Verdict.HIDE)], init=False, eq=False, repr=False
     )
+
+    @has_names.default
+    def _any_has_names(self) -> bool:
+        return any(clause.has_names for clause in self.clauses)
 
     def __and__(self, other: "Policy") -> "Policy":
         return Policy((*self.clauses, *other.clauses))
@@ -117,6 +125,7 @@ class ServerMarks(Clause):
     """Follows a tool's `_meta`, which can keep it from models or ask for calls to be confirmed."""
 
     hides_app_only: bool = True
+    has_names = False
 
     def judge(self, tool: ToolInfo) -> Verdict:
         if tool.app_only and self.hides_app_only:

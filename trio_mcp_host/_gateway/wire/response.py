@@ -57,9 +57,9 @@ class Response:
         if on_disconnect:
             on_disconnect.cancel()
 
-    async def message(self, message: JsonObject) -> None:
+    async def message(self, message: JsonObject, encoded: bytes = b"") -> None:
         """Send a request's reply, or a notification or question that comes before the reply."""
-        data = messages.encode(message)
+        data = encoded or messages.encode(message)
         if "method" in message or self._is_streaming:
             # A reply is the last event on its stream.
             await self.event(b"event: message\ndata: %s\n\n" % data, more="method" in message)

@@ -43,7 +43,7 @@ async def serve(dispatcher: Dispatcher, stream: trio.abc.Stream, *, is_alone: bo
     With `is_alone`, this is the gateway's only client, and it uses the host's own servers.
     """
     # A single task does all the writing, so that a cancelled call never leaves half a line.
-    outgoing, unwritten = trio.open_memory_channel[JsonObject](0)
+    outgoing, unwritten = trio.open_memory_channel[bytes](0)
     client = dispatcher.new_client()
     if is_alone:
         dispatcher.states.give_all_to(client)
@@ -51,12 +51,15 @@ async def serve(dispatcher: Dispatcher, stream: trio.abc.Stream, *, is_alone: bo
     # The writer outlives a cancellation briefly, to tell the client that its subscriptions end.
     writing = trio.CancelScope(shield=True)
 
+    async def send(message: JsonObject, encoded: bytes = b"") -> None:
+        await outgoing.send(encoded or messages.encode(message))
+
     async def write() -> None:
         with writing, contextlib.suppress(OSError, trio.BrokenResourceError):
-            async for message in unwritten:
+            async for line in unwritten:
                 activity.begin_work()
                 try:
-                    await stream.send_all(messages.encode(message) + b"\n")
+                    await stream.send_all(line + b"\n")
                 finally:
                     activity.end_work()
         everything.cancel_scope.cancel()
@@ -68,13 +71,13 @@ async def serve(dispatcher: Dispatcher, stream: trio.abc.Stream, *, is_alone: bo
                 raise messages.too_large()
             message = messages.decode(line)
             if request := dispatcher.accept(client, message):
-                requests.start_soon(dispatcher.answer, request, outgoing.send)
+                requests.start_soon(dispatcher.answer, request, send)
         except ProtocolError as error:
-            await outgoing.send(error.reply_to(messages.id_of(message)))
+            await send(error.reply_to(messages.id_of(message)))
 
     async def read() -> None:
         async with hidden_nursery() as notices:
-            notices.start_soon(client.subscription.deliver, outgoing.send)
+            notices.start_soon(client.subscription.deliver, send)
             async with hidden_nursery() as requests:
                 lines = Lines(MAX_REQUEST_SIZE)
                 with contextlib.suppress(OSError, trio.BrokenResourceError):
