@@ -35,7 +35,6 @@ SERVER = ROOT / "benchmarks" / "workers" / "stateful_server.py"
 LEGACY, MODERN, META = "2025-11-25", "2026-07-28", "io.modelcontextprotocol/"
 OPERATOR = "dummy-token-of-the-operator"
 FAULT_INTERVAL = 4.0
-EDIT_DEADLINE = 5.0  # Seconds for the gateway to apply an edit of the users' file.
 DEADLINE = 90.0  # Seconds for a call, for the gateway to start, and for the final recovery.
 
 counts = collections.Counter()
@@ -225,10 +224,8 @@ async def cause_faults(gateway, http, until):
     async def remove_and_add_a_user():
         for others, status in (([], 401), (["visitor"], 200)):
             gateway.write_users(others)
-            with trio.move_on_after(EDIT_DEADLINE) as waiting:
-                while (await visitor.post("tools/list", {})).status_code != status:  # noqa: ASYNC110
-                    await trio.sleep(0.05)
-            check(not waiting.cancelled_caught, f"after an edit, a visitor did not get {status}")
+            got = (await visitor.post("tools/list", {})).status_code
+            check(got == status, f"just after an edit, a visitor got {got} and not {status}")
 
     async def restart_the_gateway(how):
         await gateway.stop(how)

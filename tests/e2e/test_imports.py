@@ -93,7 +93,8 @@ def test_a_query_on_the_default_model_reaches_init_without_http():
     options = AgentOptions(mcp_servers=servers, env=env)
     async with query(prompt="Go.", options=options) as messages:
         assert (await anext(messages)).data["mcp_servers"][0]["status"] == "connected"
-        assert not {"httpx2", "jsonyx", "sqlite3"} & set(sys.modules)
+        assert not {"httpx2", "jsonyx", "sqlite3", "decimal"} & set(sys.modules)
+        assert "trio_mcp_host._agent.stores.sqlite" not in sys.modules
         assert not _lexicon._thesaurus.cache_info().currsize
 """
     imports = "from trio_mcp_host import AgentOptions, query\n"

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trio_mcp_host._jsonrpc.failures import ErrorReply, Fault
-from trio_mcp_host._jsonrpc.framing import Event, EventParser, Lines, Messages, Overflow
+from trio_mcp_host._jsonrpc.framing import Event, EventParser, JsonLines, Lines, Overflow
 from trio_mcp_host._jsonrpc.peer import Peer
 from trio_mcp_host._jsonrpc.wire import (
     EDGE,
@@ -85,7 +85,7 @@ def test_lines(data, limit, cuts):
 
 @given(soup(b"\n", b"\r\n", b"{", b"{\n", b"}", b" ", b'"', b"a"), CUTS)
 def test_messages_lose_nothing_and_do_not_depend_on_the_chunks(data, cuts):
-    split, whole = Messages(1000), Messages(1000)
+    split, whole = JsonLines(1000), JsonLines(1000)
     found = fed(split, data, cuts) + split.flush()
     assert found == whole.feed(data) + whole.flush()
     assert b"".join(found).replace(b"\n", b"") == data.replace(b"\n", b"")
@@ -102,7 +102,7 @@ def test_messages_come_out_as_they_went_in(items, newline, escape, cuts):
         f"{banner}\n{json.dumps(message, indent=indent, ensure_ascii=escape)}\n"
         for banner, message, indent in items
     )
-    lines = fed(Messages(10**6), text.replace("\n", newline).encode(), cuts)
+    lines = fed(JsonLines(10**6), text.replace("\n", newline).encode(), cuts)
     assert [found for line in lines for found in decode(line)] == [item[1] for item in items]
 
 
@@ -266,7 +266,7 @@ def test_each_call_gets_its_own_outcome(steps, cuts):
         outcomes.setdefault(number, "cancel")
 
     async def main():
-        peer, framing = Peer(endpoint, lambda *_: wire, listener), Messages(LIMIT)
+        peer, framing = Peer(endpoint, lambda *_: wire, listener), JsonLines(LIMIT)
         async with trio.open_nursery() as nursery:
             for number in range(1, CALLS + 1):
                 nursery.start_soon(call, peer, number)

@@ -208,6 +208,7 @@ def translated(options: AgentOptions) -> AgentOptions:
 
 
 def _check_model_options(options: AgentOptions) -> None:
+    """Raise `ConfigError` for a bad value of an option for thinking, effort or betas."""
     if (budget := options.max_thinking_tokens) is not None:
         if type(budget) is not int or budget < 0:
             raise ConfigError(

@@ -231,6 +231,7 @@ class Run:
         self._transcript.add("revision", reason="prompt", replace=replace)
 
     def _result(self, finish: Finish, began: float) -> ResultMessage:
+        """Build the message that ends a prompt, from how it finished and what it used."""
         conversation, last = self._conversation, self._loop.turns.last
         failed = _LIMITS.get(finish.reason, "error_during_execution")
         is_structured = conversation.output_format and last and finish.reason == "completed"

@@ -348,6 +348,7 @@ class _OAuthPool(Pool):
         self._helper = helper
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        """Send one request of an OAuth flow. The entry's headers go only to the server's origin."""
         sent = request
         # A gateway in front of the server needs the entry's headers on these requests too. They are
         # added to a copy, because the library builds a redirect from the original request, and they

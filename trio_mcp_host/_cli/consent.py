@@ -41,6 +41,7 @@ class Consent:
         self.is_serving = False
 
     async def __call__(self, servers: Sequence[ProjectServer]) -> list[str]:
+        """Return the names of the approved servers, asking about any that are new or changed."""
         project = await project_at()
         stored = await trio.to_thread.run_sync(self._store.find, project, [s.name for s in servers])
         verdicts = {

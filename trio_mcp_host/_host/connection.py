@@ -16,7 +16,7 @@ from .._config.options import HostOptions
 from .._config.servers import ServerConfig
 from .._jsonrpc.failures import ConnectionLost
 from .._jsonrpc.peer import Peer
-from .._jsonrpc.transport import Endpoint, Grace, Transport
+from .._jsonrpc.transport import Grace, ServerEndpoint, Transport
 from .._protocol.origin import SoleClient
 from .._protocol.session import Session
 from .._transports.in_process import InProcessTransport
@@ -32,7 +32,7 @@ CANCEL_GRACE = Grace(close=0.06, term=0.04)
 
 async def choose_transport(
     config: ServerConfig, guard: Guard
-) -> Callable[[Endpoint, Peer], Transport]:
+) -> Callable[[ServerEndpoint, Peer], Transport]:
     """Return the transport class for an entry, importing its module in a thread if need be."""
     if config.instance is not None:
         return InProcessTransport
@@ -62,8 +62,8 @@ class Connection:
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        make_transport: Callable[[Endpoint, Peer], Transport],
+        endpoint: ServerEndpoint,
+        make_transport: Callable[[ServerEndpoint, Peer], Transport],
         options: HostOptions,
         sole_client: Callable[[], SoleClient | None],
     ) -> None:

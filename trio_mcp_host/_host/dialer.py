@@ -15,7 +15,7 @@ from .._concurrency import preload
 from .._config.servers import ServerConfig
 from .._jsonrpc.failures import AuthNeeded
 from .._jsonrpc.framing import MessageLimit
-from .._jsonrpc.transport import Endpoint
+from .._jsonrpc.transport import ServerEndpoint
 from .._protocol.handshake import Greeting, HandshakeError, is_modern_error
 from .._secrets import Redactor
 from .._transports.in_process import LocalServer
@@ -98,7 +98,7 @@ class Dialer:
         options = self._shared.options
         make_transport = await choose_transport(config, self._shared.guard)
         await trio.lowlevel.checkpoint_if_cancelled()
-        endpoint = Endpoint(
+        endpoint = ServerEndpoint(
             config=config,
             settings=self._shared.settings,
             redact=self._redact,

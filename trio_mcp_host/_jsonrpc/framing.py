@@ -99,7 +99,7 @@ class Lines:
         self._size, self._head, self._given_up = 0, b"", False
 
 
-class Messages(Lines):
+class JsonLines(Lines):
     """Splits bytes into lines, but keeps a pretty-printed JSON object together as one line.
 
     Such an object starts at a line that ends with its only `{`, and goes on while the following

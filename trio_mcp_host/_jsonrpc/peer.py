@@ -27,7 +27,7 @@ from .framing import Overflow
 from .idle import IdleWatch
 from .strays import LogLines, LongLines, RepliesWithoutId
 from .tracing import traced_request
-from .transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Transport
+from .transport import DISCOVER, HANDSHAKES, LISTEN, ServerEndpoint, Transport
 from .wire import BARE, Quoted, Unreadable, decode, decode_plain
 
 logger = logging.getLogger("trio_mcp_host")
@@ -117,8 +117,8 @@ class Peer:
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        make_transport: Callable[[Endpoint, "Peer"], Transport],
+        endpoint: ServerEndpoint,
+        make_transport: Callable[[ServerEndpoint, "Peer"], Transport],
         listener: Listener,
     ) -> None:
         self.lost: ConnectionLost | None = None

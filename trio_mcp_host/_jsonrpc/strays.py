@@ -11,7 +11,7 @@ from .._json import JsonObject
 from .codes import METHOD_NOT_FOUND
 from .failures import ErrorReply, Fault
 from .framing import Overflow
-from .transport import HANDSHAKES, Endpoint
+from .transport import HANDSHAKES, ServerEndpoint
 from .wire import Quoted
 
 logger = logging.getLogger("trio_mcp_host")
@@ -26,7 +26,7 @@ class LogLines:
     shows that wrapping, and later replies count only if they have the same.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: ServerEndpoint) -> None:
         self._endpoint = endpoint
         self._usual_wrapping: object = None
         self._skipped = 0

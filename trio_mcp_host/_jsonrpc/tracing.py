@@ -9,7 +9,7 @@ import trio
 from .. import _telemetry as telemetry
 from .._config.servers import ServerConfig
 from .._json import JsonObject
-from .transport import Endpoint
+from .transport import ServerEndpoint
 
 _PROTOCOLS = {"http": "http", "sse": "http", "ws": "websocket"}
 
@@ -41,7 +41,7 @@ def session_duration(config: ServerConfig, version: str) -> Iterator[dict[str, A
 
 
 async def traced_request(
-    endpoint: Endpoint,
+    endpoint: ServerEndpoint,
     number: int,
     method: str,
     params: Mapping[str, Any] | None,

@@ -53,7 +53,7 @@ class HostFiles(NamedTuple):
 
 
 @attrs.frozen(eq=False, kw_only=True, repr=False)
-class Endpoint:
+class ServerEndpoint:
     """All that a transport needs to reach one server."""
 
     config: ServerConfig
@@ -92,7 +92,7 @@ class Transport(abc.ABC):
     Sending never waits, so that no server can delay a deadline or a cancellation.
     """
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         self._endpoint = endpoint
         self._peer = peer
 
@@ -137,7 +137,7 @@ class QueueingTransport(Transport):
     on it.
     """
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         # A request's key is its id, and a notice's is negative.
         self._unsent: dict[int, bytes] = {}

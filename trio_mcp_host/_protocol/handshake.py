@@ -133,6 +133,7 @@ class _Handshake:
         return Greeting.LEGACY if probe is None or probe.may_have_run else None
 
     async def run(self, greeting: Greeting) -> Agreement:
+        """Agree on a revision: by a probe for the modern one, by `initialize`, or by both."""
         if greeting is Greeting.LEGACY:
             await self._initialize()
         else:

@@ -23,7 +23,7 @@ from .._json import JsonObject
 from .._jsonrpc.codes import HEADER_MISMATCH, INTERNAL_ERROR, METHOD_NOT_FOUND, UNSUPPORTED_VERSION
 from .._jsonrpc.failures import ConnectionLost, ErrorReply, Fault, SessionExpired
 from .._jsonrpc.peer import Peer
-from .._jsonrpc.transport import Endpoint
+from .._jsonrpc.transport import ServerEndpoint
 from . import envelope, handshake, repair
 from .callbacks import answerers_for
 from .envelope import MODERN
@@ -53,7 +53,7 @@ class Link:
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: ServerEndpoint,
         peer: Peer,
         options: HostOptions,
         on_renewed: Callable[[], None],

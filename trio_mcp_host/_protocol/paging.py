@@ -8,7 +8,7 @@ from typing import TypeVar
 from .._concurrency import map_with_checkpoints
 from .._json import JsonObject
 from .._jsonrpc.failures import Fault
-from .._jsonrpc.transport import Endpoint
+from .._jsonrpc.transport import ServerEndpoint
 from . import repair
 from .envelope import finished
 
@@ -23,7 +23,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 
 
 async def read_pages(
-    endpoint: Endpoint,
+    endpoint: ServerEndpoint,
     fetch: Callable[[JsonObject | None], Awaitable[JsonObject]],
     key: str,
     read: Callable[[object], T],

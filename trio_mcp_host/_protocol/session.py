@@ -23,7 +23,7 @@ from .._json import JsonObject
 from .._jsonrpc.codes import URL_REQUIRED
 from .._jsonrpc.failures import ErrorReply, Fault
 from .._jsonrpc.peer import Peer
-from .._jsonrpc.transport import Endpoint, Transport
+from .._jsonrpc.transport import ServerEndpoint, Transport
 from . import envelope, repair
 from .handshake import Agreement
 from .input_required import Rounds
@@ -68,8 +68,8 @@ class Session:
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        make_transport: Callable[[Endpoint, Peer], Transport],
+        endpoint: ServerEndpoint,
+        make_transport: Callable[[ServerEndpoint, Peer], Transport],
         options: HostOptions,
         sole_client: Callable[[], SoleClient | None],
     ) -> None:

@@ -17,7 +17,7 @@ from .._concurrency import is_instance_of, leaves_of, preload
 from .._context import callers_loop, on_callers_loop
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost
-from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
+from .._jsonrpc.transport import Grace, QueueingTransport, Receiver, ServerEndpoint
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -43,7 +43,7 @@ class LocalServer(abc.ABC):
 class InProcessTransport(QueueingTransport):
     """Connects to a server that is an object in this process, and runs it in a task."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._to_server, self._incoming = trio.open_memory_channel[Incoming](0)
         self._ended = trio.Event()

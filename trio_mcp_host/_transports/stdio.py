@@ -17,8 +17,8 @@ import trio
 from .._concurrency import call_safely
 from .._json import JsonObject
 from .._jsonrpc.failures import ConnectionLost, too_large
-from .._jsonrpc.framing import MAX_OVERRUN, Lines, Messages, Overflow
-from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
+from .._jsonrpc.framing import MAX_OVERRUN, JsonLines, Lines, Overflow
+from .._jsonrpc.transport import Grace, QueueingTransport, Receiver, ServerEndpoint
 from .._jsonrpc.wire import Unreadable, decode, encode, ends_with_a_message
 from . import platform
 
@@ -49,7 +49,7 @@ _SPAWN_FIXES = {
 class StdioTransport(QueueingTransport):
     """Starts a server's process, and exchanges messages with it over its pipes."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver, guard: platform.Guard) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver, guard: platform.Guard) -> None:
         super().__init__(endpoint, peer)
         self._guard = guard
         self._process: trio.Process | None = None
@@ -66,6 +66,7 @@ class StdioTransport(QueueingTransport):
     # delivers the `KeyboardInterrupt` to the main task instead.
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
+        """Start the server and serve its pipes. However this ends, the process is killed."""
         try:
             process = self._process = await self._spawn()
         except ConnectionLost as lost:
@@ -141,7 +142,7 @@ class StdioTransport(QueueingTransport):
     async def _read(self, stdout: trio.abc.ReceiveStream) -> None:
         """Pass each line of stdout to the peer, until end of file."""
         limit = self._endpoint.max_message_size
-        messages = Messages(limit)
+        messages = JsonLines(limit)
         newline_wait = NEWLINE_WAIT
         chunk = await platform.read(stdout)
         while chunk:

@@ -20,7 +20,7 @@ import trio_websocket
 
 from .._jsonrpc.failures import ConnectionLost, Fault, too_large
 from .._jsonrpc.framing import Overflow
-from .._jsonrpc.transport import Endpoint, Grace, QueueingTransport, Receiver
+from .._jsonrpc.transport import Grace, QueueingTransport, Receiver, ServerEndpoint
 from .._jsonrpc.wire import EDGE, Unreadable
 from .http.bodies import quoting, read_start
 from .http.client import HttpClient
@@ -44,7 +44,7 @@ logging.getLogger("trio-websocket").addFilter(lambda record: not _ours.get())
 class WebSocketTransport(QueueingTransport):
     """Carries messages over a WebSocket, and pings the server to notice when it has gone."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._http = HttpClient(endpoint)
         self._quiet_beats = 0

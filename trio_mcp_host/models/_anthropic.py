@@ -139,6 +139,7 @@ class AnthropicModel(ModelClient):
         headers: Mapping[str, str] | None,
         env: Mapping[str, str],
     ) -> ApiEndpoint:
+        """Work out the URL and the credentials, from the arguments or else the environment."""
         for variable, client in () if base_url else _PLATFORMS.items():
             if SWITCHES.get(env.get(variable, "").strip().lower() or "0", True):
                 raise ConfigError(
@@ -167,6 +168,7 @@ class AnthropicModel(ModelClient):
         return ApiEndpoint.at(base, self._PATH, ours, custom, key)
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
+        """Build the body of a request to the Messages API."""
         # Only Claude gets text documents as they are. Other servers that copy this API may ignore a
         # document block silently.
         messages = fit_attachments(

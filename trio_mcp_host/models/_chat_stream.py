@@ -68,6 +68,7 @@ class ChatStream(StreamTranslator):
         return self._out.take()
 
     def finish(self, *, announced: bool) -> list[Json]:
+        """Return the closing events, with the tool calls, or none if the reply was cut off."""
         if self._finish_reason in _FAILED:
             raise FailedAttempt("failed in the middle of the reply", "server_error")
         if not (self._finish_reason or (announced and self._seems_whole())):

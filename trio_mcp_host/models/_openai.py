@@ -147,6 +147,7 @@ class OpenAIModel(_OpenAIClient):
         self._warned = False
 
     def _body(self, request: ModelRequest, features: Features) -> Json:
+        """Build the body of a request to the Chat Completions API."""
         tools = request.tools
         if len(tools) > self._max_tools:
             tools = most_needed_tools(request, self._max_tools)

@@ -49,6 +49,7 @@ class ResponsesStream(StreamTranslator):
         self._has_incomplete_item = False
 
     def translate(self, data: Json) -> list[Json]:
+        """Turn one event of the Responses API into any number of Messages API events."""
         kind, response = data.get("type", ""), data.get("response") or {}
         if usage := response.get("usage"):
             self.usage = usage_of(usage)

@@ -106,6 +106,7 @@ class FakeServer(ToolServer, StandIn):
     async def _serve(
         self, incoming: trio.MemoryReceiveChannel[Incoming], send: Callable[[JsonObject], None]
     ) -> None:
+        """Serve one connection, unless the server is set to be down or to need a login."""
         self.starts.append(trio.current_time())
         self._token = trio.lowlevel.current_trio_token()
         if self.down:
@@ -135,6 +136,8 @@ class FakeServer(ToolServer, StandIn):
             nursery.cancel_scope.cancel()
 
     def _default_tools(self) -> list[SdkMcpTool]:
+        """Return `echo`, `sleep` and `crash`."""
+
         @runs_on_trio
         async def echo(arguments: Mapping[str, str]) -> str:
             await trio.lowlevel.checkpoint()

@@ -14,7 +14,7 @@ import attrs
 import httpx2
 
 from ..._jsonrpc.failures import Broken, Fault, Unreachable
-from ..._jsonrpc.transport import Endpoint
+from ..._jsonrpc.transport import ServerEndpoint
 from ..._net.pool import ON_SEND, Pool, diagnose, proxy_for
 from .bodies import read_refusal
 from .credentials import Authenticator
@@ -52,7 +52,7 @@ class HttpClient:
     It uses httpx's connections directly. httpx's client would log each URL, with any key in it.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: ServerEndpoint) -> None:
         config = endpoint.config
         try:
             url = httpx2.URL(config.url)

@@ -25,7 +25,7 @@ import httpx2
 from ..._concurrency import is_instance_of
 from ..._context import context_key
 from ..._jsonrpc.failures import AuthNeeded, Fault
-from ..._jsonrpc.transport import Endpoint
+from ..._jsonrpc.transport import ServerEndpoint
 from ..._net.pool import ON_SEND, Pool
 from ..._values import looks_secret
 from .bodies import is_about_the_session, read_start
@@ -62,7 +62,7 @@ class _ShownRequest(httpx2.Request):
 class Authenticator:
     """Sends requests through an `auth` object, and keeps a cookie jar for each credential."""
 
-    def __init__(self, endpoint: Endpoint, pool: Pool, server_url: httpx2.URL) -> None:
+    def __init__(self, endpoint: ServerEndpoint, pool: Pool, server_url: httpx2.URL) -> None:
         self.has_many_users = False  # Whether the auth object has been seen to serve several.
         self._auth = auth = endpoint.config.auth
         self._redact = endpoint.redact

@@ -24,9 +24,9 @@ from ..._jsonrpc.transport import (
     LISTEN,
     MAX_UNSENT_BYTES,
     MAX_UNSENT_NOTICES,
-    Endpoint,
     Grace,
     Receiver,
+    ServerEndpoint,
     Transport,
 )
 from ..._jsonrpc.wire import encode
@@ -77,7 +77,7 @@ class PostExchange:
 class PostingTransport(Transport):
     """Queues, sends and cancels POSTs. A subclass reads the replies."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._http = HttpClient(endpoint)
         self._context = contextvars.copy_context()

@@ -10,7 +10,7 @@ import trio
 
 from ..._jsonrpc.failures import Broken, ConnectionLost, Fault
 from ..._jsonrpc.framing import Event, EventParser, Overflow
-from ..._jsonrpc.transport import Endpoint, Receiver
+from ..._jsonrpc.transport import Receiver, ServerEndpoint
 from .bodies import is_unknown_session, quoting, read_body
 from .client import origin_of, resolve
 from .posts import PostExchange, PostingTransport
@@ -21,7 +21,7 @@ _POST = {"content-type": "application/json"}
 class SseTransport(PostingTransport):
     """The older HTTP transport: one GET streams the server's messages, and ours are POSTed."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._announced = trio.Event()
         # The first is in use. The others are tried if it gives a 404.

@@ -33,7 +33,7 @@ from ..._jsonrpc.failures import (
     Unreachable,
 )
 from ..._jsonrpc.framing import Event, EventParser, Overflow
-from ..._jsonrpc.transport import DISCOVER, HANDSHAKES, LISTEN, Endpoint, Grace, Receiver
+from ..._jsonrpc.transport import DISCOVER, HANDSHAKES, LISTEN, Grace, Receiver, ServerEndpoint
 from ..._net.pacing import Pacer
 from .bodies import is_event_stream, is_unknown_session, quoting, read_body, read_start
 from .posts import PostExchange, PostingTransport
@@ -60,7 +60,7 @@ _ABOUT_THE_REQUEST = (RESOURCE_NOT_FOUND, METHOD_NOT_FOUND, INVALID_PARAMS, INTE
 class HttpTransport(PostingTransport):
     """Streamable HTTP: each message is a POST, whose response carries the reply."""
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver) -> None:
         super().__init__(endpoint, peer)
         self._version: str | None = None
         self._session: str | None = None

@@ -20,7 +20,7 @@ from collections.abc import Callable
 import trio
 
 from ..._config.domains import Destination, DomainRules, Refusal
-from ..._jsonrpc.transport import Endpoint
+from ..._jsonrpc.transport import ServerEndpoint
 from ..._values import original_environ
 from .. import platform
 from .entrances import CA_VARIABLES, PROXY_VARIABLES, certificates_in, entrances, hosts_file
@@ -87,7 +87,7 @@ class Network:
     """
 
     def __init__(
-        self, endpoint: Endpoint, guard: platform.Guard, held: contextlib.ExitStack
+        self, endpoint: ServerEndpoint, guard: platform.Guard, held: contextlib.ExitStack
     ) -> None:
         sandbox = endpoint.config.sandbox
         assert sandbox

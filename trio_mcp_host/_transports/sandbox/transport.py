@@ -15,7 +15,7 @@ import trio
 
 from ..._concurrency import off_loop
 from ..._jsonrpc.failures import ConnectionLost
-from ..._jsonrpc.transport import Endpoint, Receiver
+from ..._jsonrpc.transport import Receiver, ServerEndpoint
 from .. import platform
 from ..stdio import KILL_WAIT, StdioTransport, find_program
 from . import packages, protected, seccomp
@@ -49,7 +49,7 @@ class SandboxedTransport(StdioTransport):
     sandbox if a protected file is replaced from outside, and the supervisor then starts a new one.
     """
 
-    def __init__(self, endpoint: Endpoint, peer: Receiver, guard: platform.Guard) -> None:
+    def __init__(self, endpoint: ServerEndpoint, peer: Receiver, guard: platform.Guard) -> None:
         super().__init__(endpoint, peer, guard)
         self._host_files = endpoint.host_files()
         self._held = contextlib.ExitStack()  # What must stay open until the sandbox has ended.
