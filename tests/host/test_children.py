@@ -280,3 +280,18 @@ async def test_a_query_takes_its_hosts_model_and_limits_but_none_of_its_grants(a
     assert (end.subtype, db.calls) == ("error_max_turns", [])
     assert "plan mode" in results.content[0].content
     assert "not been granted" in results.content[1].content
+
+
+@pytest.mark.parametrize("sources", [None, [], ()])
+async def test_a_child_with_no_file_to_read_needs_no_thread(sources):
+    remote = {"mine": {"url": "http://127.0.0.1:9/mcp"}}
+    options = HostOptions(
+        mcp_servers=remote, setting_sources=sources, lazy=True, discovery_cache=False
+    )
+    async with open_host(HostOptions(setting_sources=[])) as parent:
+        async with open_host(options, parent=parent):
+            pass  # The first such host may import something, in a thread.
+        trio.to_thread.current_default_thread_limiter().total_tokens = 0
+        with trio.fail_after(30):
+            async with open_host(options, parent=parent) as child:
+                assert list(child.servers) == ["mine"]

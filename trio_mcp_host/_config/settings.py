@@ -199,6 +199,7 @@ VARIABLES = {
 # from the parent itself.
 _NOT_INHERITED = {"setting_sources", "hooks", "output_dir", "cache_dir", "token_dir"}
 _UNSET_BY_DEFAULT = {field.name for field in attrs.fields(HostOptions) if field.default is None}
+_RULES = _OPTIONS | {option: rule for option, (_, rule) in VARIABLES.items()}
 
 
 def read_settings(options: HostOptions) -> Settings:
@@ -257,8 +258,7 @@ def _check(options: HostOptions) -> None:
     """Raise `ConfigError` if any option has a value of the wrong type or range."""
     if not isinstance(options, HostOptions):
         raise ConfigError(f"options must be a HostOptions, not a {type(options).__name__}.")
-    rules = _OPTIONS | {option: rule for option, (_, rule) in VARIABLES.items()}
-    for option, rule in rules.items():
+    for option, rule in _RULES.items():
         value = getattr(options, option)
         if not ((value is None and option in _UNSET_BY_DEFAULT) or rule.accepts(value)):
             # A misplaced list or string of servers may hold a token, so only numbers are shown.

@@ -24,7 +24,7 @@ from .read.fields import Fields
 from .read.files import FileObject, is_entry, member, parse_document, read_document
 from .read.sandbox import with_file_denials, without_approval
 from .restrictions import ClaudeSettings, Restrictions
-from .servers import Scope, ServerConfig, WrittenEntry
+from .servers import Scope, ServerConfig, StdioServer, WrittenEntry
 from .settings import Settings
 from .wrappers import entries_in
 
@@ -98,6 +98,18 @@ class Loaded(NamedTuple):
     claude_settings: ClaudeSettings
     skills_folders: Sequence[SkillsFolder] = ()  # Highest first.
     locks: Locks = Locks()
+
+
+def may_read_files(options: HostOptions) -> bool:
+    """Whether `load_servers` may use the disk for these options."""
+    entries, sources = options.mcp_servers, options.setting_sources
+    if sources is None or sources or options.plugins or options.lock_file is not None:
+        return True
+    # A command is looked for on the disk, and its entry may name an `envFile`.
+    return not isinstance(entries, Mapping) or any(
+        "command" in entry if isinstance(entry, Mapping) else isinstance(entry, StdioServer)
+        for entry in entries.values()
+    )
 
 
 def load_servers(options: HostOptions, settings: Settings) -> Loaded:

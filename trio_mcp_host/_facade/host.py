@@ -22,7 +22,7 @@ from .._config.entries import parse_code_entry
 from .._config.options import HostOptions, OnElicitation, OnSampling
 from .._config.servers import ServerEntry
 from .._config.settings import Settings, read_settings
-from .._config.sources import Loaded, load_servers
+from .._config.sources import Loaded, load_servers, may_read_files
 from .._errors import CallError, ConfigError
 from .._failure import Failure
 from .._host.fleet import Fleet, open_fleet
@@ -99,13 +99,10 @@ async def open_host(
 
 async def read_servers(options: HostOptions, settings: Settings) -> Loaded:
     """Read the entries from the options and the config files, and ask for any approval."""
-    entries = options.mcp_servers
-    has_files = options.setting_sources != () or options.plugins or options.lock_file is not None
-    if not has_files and isinstance(entries, Mapping):
+    if not may_read_files(options):
         # Most child hosts have no file to read, and a thread would double the cost of opening them.
-        if not any(isinstance(entry, Mapping) and "envFile" in entry for entry in entries.values()):
-            await trio.lowlevel.checkpoint()
-            return load_servers(options, settings)
+        await trio.lowlevel.checkpoint()
+        return load_servers(options, settings)
     loaded = await off_loop(lambda: load_servers(options, settings), abandon_on_cancel=True)
     if options.approve_project is None:
         return loaded
