@@ -20,9 +20,10 @@ from pathlib import Path
 
 import trio
 
+from trio_mcp_host import EmbeddingRanker
 from trio_mcp_host._calls.visibility import FURTHER_MATCHES
 from trio_mcp_host._tools.info import ToolInfo
-from trio_mcp_host._tools.search import EmbeddingRanker, Index
+from trio_mcp_host._tools.search import Index
 
 OWN_QUERIES = Path(__file__).with_name("tool_search_queries")
 SCALE = 5000

@@ -29,7 +29,7 @@ from ._host.status import ServerStatus
 from ._policy.locked import LockChange
 from ._protocol.skills import Skill
 from ._tools.info import ToolInfo
-from ._tools.search import EmbeddingRanker, Ranker
+from ._tools.search import Ranker
 
 if TYPE_CHECKING:
     from ._agent.api import *  # noqa: F403
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from ._gateway.user import GatewayUser
     from ._gateway.users.file import UsersFile
     from ._host.sdk_server import SdkMcpTool, ToolAnnotations, create_sdk_mcp_server, tool
+    from ._tools.search._embeddings import EmbeddingRanker
 else:
     _ELSEWHERE = {
         "._agent.client": ("AgentClient", "ClaudeSDKClient"),
@@ -67,6 +68,7 @@ else:
         "._gateway.user": ("GatewayUser",),
         "._gateway.users.file": ("UsersFile",),
         "._host.sdk_server": ("SdkMcpTool", "ToolAnnotations", "create_sdk_mcp_server", "tool"),
+        "._tools.search._embeddings": ("EmbeddingRanker",),
     }
 
     def __getattr__(name):

@@ -30,7 +30,9 @@ _IDLE_FLAGS = frozenset(
 )
 
 
-@attrs.define(kw_only=True, slots=False, repr=False, on_setattr=attrs.setters.NO_OP)
+@attrs.define(
+    kw_only=True, slots=False, init=False, eq=False, repr=False, on_setattr=attrs.setters.NO_OP
+)
 class SdkOptions:
     """The fields that `AgentOptions` has only so that `claude_agent_sdk` programs run.
 

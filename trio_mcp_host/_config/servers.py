@@ -187,7 +187,7 @@ class ServerConfig:
         return f"<{self.type} server {self.name!r}>"
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, init=False, eq=False, repr=False)
 class _TypedServer:
     """The fields that `StdioServer` and `RemoteServer` share."""
 

@@ -11,8 +11,7 @@ The ranking is BM25F. The same tools and query always give the same order.
 A search runs on the event loop, so every step has a cap on its work.
 """
 
-from ._embeddings import EmbeddingRanker
 from ._index import Index, Ranker
 from ._query import selected_names
 
-__all__ = ["EmbeddingRanker", "Index", "Ranker", "selected_names"]
+__all__ = ["Index", "Ranker", "selected_names"]
