@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 
 import pytest
 import trio
@@ -295,3 +296,18 @@ async def test_a_child_with_no_file_to_read_needs_no_thread(sources):
         with trio.fail_after(30):
             async with open_host(options, parent=parent) as child:
                 assert list(child.servers) == ["mine"]
+
+
+@pytest.mark.parametrize("is_whole_file", [False, True])
+async def test_an_env_file_is_not_read_on_the_event_loop(is_whole_file, tmp_path, monkeypatch):
+    threads = []
+
+    def read_text(*arguments, **keywords):
+        threads.append(threading.current_thread())
+        return "A=1"
+
+    monkeypatch.setattr("trio_mcp_host._config.read.stdio.read_text", read_text)
+    servers = {"s": {"command": "true", "envFile": str(tmp_path / "env"), "disabled": True}}
+    servers = {"mcpServers": servers} if is_whole_file else servers
+    async with open_host(HostOptions(mcp_servers=servers, setting_sources=[])):
+        assert threads and threading.current_thread() not in threads

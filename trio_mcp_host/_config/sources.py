@@ -102,14 +102,20 @@ class Loaded(NamedTuple):
 
 def may_read_files(options: HostOptions) -> bool:
     """Whether `load_servers` may use the disk for these options."""
-    entries, sources = options.mcp_servers, options.setting_sources
+    given, sources = options.mcp_servers, options.setting_sources
     if sources is None or sources or options.plugins or options.lock_file is not None:
         return True
     # A command is looked for on the disk, and its entry may name an `envFile`.
-    return not isinstance(entries, Mapping) or any(
+    return not isinstance(given, Mapping) or any(
         "command" in entry if isinstance(entry, Mapping) else isinstance(entry, StdioServer)
-        for entry in entries.values()
+        for entry in _code_entries(given).values()
     )
+
+
+def _code_entries(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The entries in `mcp_servers`, which may be a whole file, as `json.load` gives it."""
+    inner = given.get("mcpServers")
+    return inner if len(given) == 1 and isinstance(inner, Mapping) else given
 
 
 def load_servers(options: HostOptions, settings: Settings) -> Loaded:
@@ -121,10 +127,7 @@ def load_servers(options: HostOptions, settings: Settings) -> Loaded:
     """
     servers: dict[str, ServerConfig] = {}
     if isinstance(options.mcp_servers, Mapping):
-        entries: Any = options.mcp_servers
-        if entries.keys() == {"mcpServers"} and isinstance(entries["mcpServers"], Mapping):
-            entries = entries["mcpServers"]  # A whole file, as `json.load` gives it.
-        for name, entry in entries.items():
+        for name, entry in _code_entries(options.mcp_servers).items():
             servers[name] = parse_code_entry(name, entry, settings)
 
     # The variables that `${...}` can refer to in any file.
