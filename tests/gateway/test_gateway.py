@@ -1,6 +1,7 @@
 """What a client of either era gets from servers of either era. Times are exact, on a mock clock."""
 
 import contextvars
+import datetime
 import functools
 import json
 import math
@@ -17,6 +18,7 @@ from trio_mcp_host import (
     ConfigError,
     HookMatcher,
     HostError,
+    create_sdk_mcp_server,
     open_gateway,
     open_host,
     tool,
@@ -728,6 +730,46 @@ async def test_a_bad_message_gets_an_error_and_the_client_goes_on(line, code, au
         await client.stream.send_all(line + b"\n")
         assert [reply["error"]["code"] for reply in await client.heard()] == [code]
         assert await client.text("s__echo", text="still here") == "still here"
+
+
+async def test_a_request_that_is_nested_too_deeply_is_refused_by_its_id(autojump_clock):
+    async with serving({}) as gateway, connect(gateway) as client:
+        # The message and its params are two levels.
+        assert await client.result("ping", a=json.loads("[" * 126 + "]" * 126)) == {}
+        reply = await client.reply("ping", a=json.loads("[" * 127 + "]" * 127))
+        assert "nested more than 128 deep" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("value", [math.inf, 10**5000, object()], ids=["inf", "huge", "object"])
+async def test_a_reply_that_is_not_json_fails_only_its_request(value, monkeypatch, caplog):
+    async def ping(dispatcher, request):
+        return {"value": value}
+
+    monkeypatch.setattr("trio_mcp_host._gateway.dispatch.Dispatcher._ping", ping)
+    async with serving({"s": FakeServer()}) as gateway, connect(gateway) as client:
+        assert (await client.reply("ping"))["error"]["code"] == -32603
+        assert "failed to answer ping" in caplog.text
+        assert await client.text("s__echo", text="still here") == "still here"
+
+
+async def test_python_values_in_an_in_process_tools_schema_are_served_as_json():
+    properties = {
+        "day": {"type": "string", "default": datetime.date(2026, 1, 2)},
+        "size": {"type": "number", "maximum": math.inf},
+    }
+
+    @tool("plan", "Plan a day.", {"type": "object", "properties": properties})
+    async def plan(arguments):
+        return "planned"
+
+    servers = {"s": create_sdk_mcp_server("s", tools=[plan])}
+    async with serving(servers) as gateway, connect(gateway) as client:
+        [listed] = (await client.result("tools/list"))["tools"]
+        assert listed["inputSchema"]["properties"] == {
+            "day": {"type": "string", "default": "2026-01-02"},
+            "size": {"type": "number"},
+        }
+        assert await client.text("s__plan", size=3) == "planned"
 
 
 async def test_an_unknown_revision_is_told_which_there_are(autojump_clock):

@@ -460,3 +460,13 @@ async def test_any_other_object_fails_alone():
     async with wrapping(Opaque()) as host:
         assert host.servers["s"].status == "failed"
         assert "use create_sdk_mcp_server" in host.servers["s"].error
+
+
+@pytest.mark.parametrize("value", [object(), b"\xff", 10**5000], ids=["object", "bytes", "huge"])
+def test_a_schema_that_has_no_json_form_is_refused(value):
+    @tool("odd", "", {"type": "object", "properties": {"a": {"default": value}}})
+    async def odd(arguments):
+        return ""
+
+    with pytest.raises(ConfigError, match=r"tool 'odd'.* not JSON"):
+        create_sdk_mcp_server("s", tools=[odd])

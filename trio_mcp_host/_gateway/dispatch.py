@@ -188,9 +188,11 @@ class Dispatcher:
             with request.scope:
                 try:
                     reply = _reply_with(request, await handlers[request.method](request))
+                    encoded = messages.encode(reply)
                 except Exception as error:
                     reply = _as_protocol_error(request, error).reply_to(request.id)
-                if len(encoded := messages.encode(reply)) >= SMALL:
+                    encoded = messages.encode(reply)
+                if len(encoded) >= SMALL:
                     if refusal := unread.hold(request.owner, len(encoded)):
                         reply, encoded = refusal.reply_to(request.id), b""
                     size = len(encoded)
@@ -410,7 +412,8 @@ def _as_protocol_error(request: Request, error: Exception) -> ProtocolError:
         unknown or code in (RESOURCE_NOT_FOUND, INVALID_PARAMS)
     ):
         code = INVALID_PARAMS if request.is_modern else RESOURCE_NOT_FOUND
-        return ProtocolError(code, str(error), {"uri": request.params.get("uri")})
+        uri = request.params.get("uri")
+        return ProtocolError(code, str(error), {"uri": uri if isinstance(uri, str) else None})
     if request.is_modern and code in _RESERVED_CODES and code != MISSING_CAPABILITY:
         code = None
     if isinstance(error, CallError) and code is not None and code not in CONNECTION_ERRORS:

@@ -17,6 +17,7 @@ from .._jsonrpc.codes import (
     RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
 )
+from .._jsonrpc.wire import MAX_DEPTH, is_too_deep
 
 RequestId: TypeAlias = int | str
 
@@ -45,6 +46,8 @@ class Send(Protocol):
 class ProtocolError(Exception):
     """A JSON-RPC error for a client. `status` is the HTTP status if the request is refused."""
 
+    request: RequestId | None = None  # Set by `decode`, whose caller never sees the id.
+
     def __init__(self, code: int, message: str, data: Any = None, *, status: int = 400) -> None:
         super().__init__(message)
         self.code = code
@@ -54,7 +57,8 @@ class ProtocolError(Exception):
     def reply_to(self, request: RequestId | None) -> JsonObject:
         error = {"code": self.code, "message": str(self)}
         data = {} if self.data is None else {"data": self.data}
-        return {"jsonrpc": "2.0", "id": request, "error": error | data}
+        id = self.request if request is None else request
+        return {"jsonrpc": "2.0", "id": id, "error": error | data}
 
 
 def too_large() -> ProtocolError:
@@ -68,16 +72,20 @@ def _not_json(constant: str) -> NoReturn:
 
 
 _DECODER = json.JSONDecoder(parse_constant=_not_json)
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def decode(data: bytes) -> JsonObject:
     try:
-        message = _DECODER.decode(data.decode())
+        message = _DECODER.decode(text := data.decode())
     except (ValueError, RecursionError):
         raise ProtocolError(PARSE_ERROR, "The message is not JSON in UTF-8") from None
     if not isinstance(message, dict):
         raise ProtocolError(INVALID_REQUEST, "A message is one JSON object; there are no batches")
+    if is_too_deep(message, text):
+        error = ProtocolError(INVALID_REQUEST, f"The message is nested more than {MAX_DEPTH} deep")
+        error.request = id_of(message) if "method" in message else None
+        raise error
     return message
 
 

@@ -26,7 +26,7 @@ from typing_extensions import TypeVar
 from .._concurrency import leaves_of
 from .._context import on_callers_loop
 from .._errors import ConfigError
-from .._json import JsonObject, to_utf8
+from .._json import JsonObject, as_json, to_utf8
 from .._jsonrpc.codes import METHOD_NOT_FOUND
 from .._transports.in_process import Incoming, LocalServer
 from .input_schemas import json_schema_for
@@ -160,8 +160,9 @@ class ToolServer(LocalServer):
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
             raise ConfigError(f"server {self._info['name']!r} has two tools of the same name")
-        self._entries = {tool.name: _entry(tool) for tool in tools}
-        self._checkers = {name: _checker(entry) for name, entry in self._entries.items()}
+        entries = {tool.name: _entry(tool) for tool in tools}
+        self._entries = {name: _as_listed(entry) for name, entry in entries.items()}
+        self._checkers = {name: _checker(entry) for name, entry in entries.items()}
 
     async def _serve(
         self, incoming: trio.MemoryReceiveChannel[Incoming], send: Callable[[JsonObject], None]
@@ -243,6 +244,15 @@ def _entry(tool: SdkMcpTool) -> JsonObject:
         "annotations": annotations,
         "_meta": {"anthropic/maxResultSizeChars": limits[0]} if limits else {},
     }
+
+
+def _as_listed(entry: JsonObject) -> JsonObject:
+    """Copy an entry as a transport would deliver it. A schema may hold a date, or infinity."""
+    try:
+        listed: JsonObject = json.loads(json.dumps(as_json(entry)))
+    except ValueError as error:
+        raise ConfigError(f"tool {entry['name']!r} has a value that is not JSON: {error}") from None
+    return listed
 
 
 def _checker(entry: JsonObject) -> "Checker":

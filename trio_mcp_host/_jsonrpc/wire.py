@@ -156,7 +156,7 @@ def decode(data: bytes) -> list[JsonObject | Quoted | Unreadable]:
         if not _is_message(value):
             continue
         source = text[start:position]
-        if not _is_too_deep(value, source):
+        if not is_too_deep(value, source):
             message = _without_lone_surrogates(value, source)
             found.append(_as_quoted(message, log_prefix) or message)
         elif not log_prefix:
@@ -219,7 +219,8 @@ def _ends_of(text: str, *, too_deep: bool) -> Unreadable:
     return Unreadable(text[:EDGE].encode(), text[-EDGE:].encode(), problem)
 
 
-def _is_too_deep(message: JsonObject, source: str) -> bool:
+def is_too_deep(message: JsonObject, source: str) -> bool:
+    """Whether `message`, which was decoded from `source`, is nested deeper than `MAX_DEPTH`."""
     if len(source) <= 2 * MAX_DEPTH or source.count("{") + source.count("[") <= MAX_DEPTH:
         return False
     level: list[Any] = [message]
