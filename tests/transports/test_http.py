@@ -3,6 +3,7 @@
 import gzip
 import json
 import tracemalloc
+import weakref
 import zlib
 
 import httpx2
@@ -33,7 +34,7 @@ from tests.support.remote_server import (
     reply,
     text_result,
 )
-from trio_mcp_host import HostOptions, open_host
+from trio_mcp_host import CallError, HostOptions, open_host
 from trio_mcp_host._jsonrpc.failures import ConnectionLost
 from trio_mcp_host._net.pacing import Pacer, retry_after
 from trio_mcp_host._transports.http import posts
@@ -822,6 +823,26 @@ async def test_a_refused_connection_spares_the_calls_that_are_running(
                 assert (error.failure.kind, error.may_have_run) == ("connection-refused", False)
             server.note("release all")
         assert changes.statistics().current_buffer_used == 0
+
+
+async def test_a_call_that_ends_the_connection_leaves_nothing_of_its_caller(server):
+    async def fail(host):
+        async def on_progress(*progress):
+            pass
+
+        with pytest.raises(CallError):
+            await host.call_tool("mcp__s__echo", {"text": "hi"}, on_progress=on_progress)
+        return weakref.ref(on_progress)
+
+    async def refuse(request):
+        await request.respond(401)
+
+    server.script = on("tools/call", refuse)
+    async with hosting(server.entry()) as host, host.watch() as changes:
+        callback = await fail(host)
+        await statuses_until(changes, "needs-auth")
+        await collect_garbage()
+        assert callback() is None
 
 
 class Busy(FakeServer):

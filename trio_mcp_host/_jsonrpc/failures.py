@@ -56,6 +56,10 @@ class Fault(Exception):
         fault.may_have_run = may_have_run
         return fault
 
+    def without_traceback(self: F) -> F:
+        """Return a copy that refers to no frame and no other exception."""
+        return self._copy(type(self))
+
     def as_drop(self) -> "ConnectionLost":
         """Return this fault as one that ends the whole connection."""
         return self if isinstance(self, ConnectionLost) else self._copy(ConnectionLost)

@@ -304,7 +304,9 @@ class Peer:
             return
         for number in list(self._pending):
             self._give_up(number, cause)
-        self.lost = cause
+        # A request may raise `cause` too. Its traceback would then keep that caller's frames, and
+        # so a whole conversation, for as long as the connection's fault is remembered.
+        self.lost = cause.without_traceback()
         self.closed.set()
 
     def _give_up(self, number: int, cause: Fault) -> None:
