@@ -9,7 +9,6 @@ about whether it ran, or if memory, descriptors or tasks grow after the warm-up.
 import argparse
 import collections
 import contextlib
-import gc
 import itertools
 import os
 import random
@@ -23,7 +22,7 @@ import trio.testing
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.remote_host import all_tasks, open_descriptors
+from tests.support.remote_host import all_tasks, live_objects, open_descriptors
 from tests.support.remote_server import ServerProcess, read_journal, stdio_entry
 from trio_mcp_host import CallError, CallTimeoutError, HostOptions, open_host
 from trio_mcp_host._net.connections import IDLE_EXPIRY
@@ -126,11 +125,11 @@ class Soak:
         for server in self.servers:
             await self.call(server)
         await trio.testing.wait_all_tasks_blocked(0.5)
-        gc.collect()
+        objects = await live_objects()
         pages = int((await trio.Path("/proc/self/statm").read_text()).split()[1])
         return {
             "resident KiB": pages * os.sysconf("SC_PAGE_SIZE") // 1024,
-            "objects": len(gc.get_objects()),
+            "objects": objects,
             "descriptors": open_descriptors(),
             "tasks": len(all_tasks()),
         }

@@ -9,14 +9,14 @@ model is scripted, as a real model would need a socket for each query.
 
 It fails if anything reaches the wrong user, if a call fails on a server that was not restarted, if
 a call runs twice or escapes the audit hooks, or if the host grows after the warm-up. It needs
-Linux.
+Linux with glibc.
 """
 
 import argparse
 import collections
 import contextlib
 import contextvars
-import gc
+import ctypes
 import logging
 import os
 import random
@@ -33,7 +33,7 @@ import trio.testing
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.remote_host import all_tasks
+from tests.support.remote_host import all_tasks, live_objects
 from tests.support.remote_server import RemoteServer, read_journal, stdio_entry
 from trio_mcp_host import AgentOptions, HookMatcher, HostOptions, UserMessage, open_host, query
 from trio_mcp_host._net.connections import IDLE_EXPIRY
@@ -202,8 +202,10 @@ class Soak:
         await trio.sleep(IDLE_EXPIRY + 1)
         await host.call_tool("mcp__restarting__note")  # The server must have reconnected by itself.
         await trio.testing.wait_all_tasks_blocked(0.1)
-        gc.collect()
-        return self.usage() | {"objects": len(gc.get_objects()), "tasks": len(all_tasks())}
+        objects = await live_objects()
+        # The allocator keeps freed memory, up to a third of the total, and more in some rounds.
+        ctypes.CDLL(None).malloc_trim(0)
+        return self.usage() | {"objects": objects, "tasks": len(all_tasks())}
 
 
 async def main(sizes, folder):

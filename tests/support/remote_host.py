@@ -82,6 +82,20 @@ async def collect_garbage():
     await trio.testing.wait_all_tasks_blocked()
 
 
+async def live_objects():
+    """Count the objects that Python's garbage collector tracks and that are still in use.
+
+    Trio keeps finished cancel scopes among its deadlines until there are over a thousand, and then
+    drops them all. So that they are not counted, this first adds enough to make it drop them.
+    """
+    for _ in range(10_000):
+        with trio.move_on_after(1e9):  # noqa: ASYNC100
+            pass
+    await trio.testing.wait_all_tasks_blocked()
+    gc.collect()
+    return len(gc.get_objects())
+
+
 class PrivateCA:
     def __init__(self, folder):
         authority = trustme.CA()
