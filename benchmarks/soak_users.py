@@ -37,6 +37,7 @@ from tests.support.remote_host import all_tasks, live_objects
 from tests.support.remote_server import RemoteServer, read_journal, stdio_entry
 from trio_mcp_host import AgentOptions, HookMatcher, HostOptions, UserMessage, open_host, query
 from trio_mcp_host._net.connections import IDLE_EXPIRY
+from trio_mcp_host._protocol.questions import ASKS_AFTER_CANCEL
 from trio_mcp_host._tools.output_folder import MAX_FINISHED
 from trio_mcp_host.testing import ScriptedModel, tool_call
 
@@ -199,7 +200,9 @@ class Soak:
             await trio.sleep(0.25)
 
     async def measure(self, host):
-        await trio.sleep(IDLE_EXPIRY + 1)
+        # A server's connection remembers who cancelled a call, and so keeps that user's child host,
+        # for up to twice `ASKS_AFTER_CANCEL`.
+        await trio.sleep(max(IDLE_EXPIRY, 2 * ASKS_AFTER_CANCEL) + 1)
         await host.call_tool("mcp__restarting__note")  # The server must have reconnected by itself.
         await trio.testing.wait_all_tasks_blocked(0.1)
         objects = await live_objects()
@@ -221,8 +224,11 @@ async def main(sizes, folder):
         resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, hard))
         soak = Soak(sizes, folder, servers, private_url)
         hooks = [HookMatcher("mcp__.*", [soak.hook])]
+        # With a fixed credential, the host looks for no stored token. Under this load that look-up
+        # can time out, and the host would then import OAuth, which counts as growth.
+        restarting = {"url": restarting_url, "headers": {"Authorization": "Bearer of-the-soak"}}
         options = HostOptions(
-            mcp_servers={"shared": stdio_entry(os.devnull), "restarting": {"url": restarting_url}},
+            mcp_servers={"shared": stdio_entry(os.devnull), "restarting": restarting},
             strict_mcp_config=True,
             discovery_cache=False,
             hooks=dict.fromkeys(("PreToolUse", "PostToolUse", "PostToolUseFailure"), hooks),
